@@ -1,0 +1,93 @@
+//! Text and JSON files, read as editors really save them. Errors name the file and the key.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+/// Reads UTF-8, or UTF-16 with a byte-order mark. The mark is dropped and CRLF becomes LF.
+pub fn read_text(path: &Path) -> Result<String> {
+    let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    check_not_lfs_pointer(path, &bytes)?;
+    let text = decode(bytes).with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(if text.contains('\r') { text.replace("\r\n", "\n") } else { text })
+}
+
+fn decode(mut bytes: Vec<u8>) -> Result<String> {
+    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
+        let (units, rest) = bytes.as_chunks();
+        ensure!(rest.is_empty(), "its UTF-16 text is cut short");
+        Ok(String::from_utf16(&units.iter().copied().map(unit).collect::<Vec<_>>())?)
+    };
+    match &bytes[..] {
+        [0xff, 0xfe, text @ ..] => return utf16(text, u16::from_le_bytes),
+        [0xfe, 0xff, text @ ..] => return utf16(text, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, ..] => drop(bytes.drain(..3)),
+        _ => {}
+    }
+    String::from_utf8(bytes).map_err(|error| {
+        let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
+        anyhow!("line {} is not UTF-8; save the file as UTF-8", valid.split(|&byte| byte == b'\n').count())
+    })
+}
+
+/// `start` is the beginning of the file at `path`.
+pub fn check_not_lfs_pointer(path: &Path, start: &[u8]) -> Result<()> {
+    if start.starts_with(b"version https://git-lfs") {
+        bail!(
+            "{} is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder",
+            path.display()
+        );
+    }
+    Ok(())
+}
+
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    let value =
+        serde_json::from_str(&read_text(path)?).with_context(|| format!("{} is not JSON", path.display()))?;
+    from_value(&value).with_context(|| path.display().to_string())
+}
+
+/// Like [`read_json`], with defaults for a file that is not there.
+pub fn read_optional_json<T: DeserializeOwned + Default>(path: &Path) -> Result<T> {
+    if is_present(path) { read_json(path) } else { Ok(T::default()) }
+}
+
+/// A broken link counts as present, so that reading it fails instead of passing it over.
+pub fn is_present(path: &Path) -> bool {
+    path.symlink_metadata().is_ok()
+}
+
+/// Deserializes `value`, naming the key of whatever is wrong.
+pub fn from_value<T: DeserializeOwned>(value: &Value) -> Result<T> {
+    ensure!(value.is_object(), "expected a JSON object");
+    serde_path_to_error::deserialize(value).map_err(|error| anyhow!("{error}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(bytes: &[u8]) -> Result<String> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, bytes).unwrap();
+        read_text(file.path())
+    }
+
+    #[test]
+    fn every_usual_encoding_gives_the_same_text() {
+        let saved = "\u{feff}a\r\n中😀\r\n";
+        let little: Vec<_> = saved.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let big: Vec<_> = saved.encode_utf16().flat_map(u16::to_be_bytes).collect();
+        for bytes in ["a\n中😀\n".as_bytes(), saved.as_bytes(), &little, &big] {
+            assert_eq!(read(bytes).unwrap(), "a\n中😀\n");
+        }
+    }
+
+    #[test]
+    fn another_encoding_is_refused_by_line() {
+        assert!(format!("{:#}", read(b"a\ncaf\xe9\n").unwrap_err()).contains("line 2 is not UTF-8"));
+    }
+}

@@ -1,0 +1,7 @@
+//! What the router and the workers must agree on, besides the protocol.
+
+pub mod files;
+pub mod log;
+mod refusal;
+
+pub use refusal::{OrRefuse, Refusal};

@@ -1,0 +1,277 @@
+//! Causal attention over the paged cache, with a running softmax and never a full score matrix.
+//!
+//! A task is one piece of a sequence and one key-value head. Its rows are every (token, query head)
+//! that reads that head, so they share each load of keys and values. The context is taken in
+//! *stretches* that start at fixed positions, and masked positions add exact zeros. A row's result
+//! therefore does not depend on the piece it is in, or on the page size.
+
+use std::f32::consts::LOG2_E;
+
+use super::batch::{PIECE_TOKENS, Piece};
+use super::cache::{self, Layout};
+use super::disjoint::Disjoint;
+use super::heads::{EMPTY_HEAD, Inputs, Projection};
+use super::isa::{Dot, Simd, vectorised};
+use super::math::{exp2, largest};
+use super::memory::Memory;
+use super::pool::Pool;
+use super::product::{Bands, MAX_ROWS, Operand, multiply};
+use super::rows::Rows;
+use super::tile::{LANES, Lanes, Tile, Weight};
+use crate::Result;
+
+/// Runs of 16 tokens in a stretch.
+const STRETCH_RUNS: usize = 16;
+
+/// The pages of one cache group, with each thread's memory for attending over them.
+pub struct Cache {
+    pub(super) layout: Layout,
+    memory: Memory,
+    scratch: Vec<Scratch>,
+}
+
+impl Cache {
+    pub(super) fn new(layout: Layout, pages: usize, threads: usize) -> Result<Self> {
+        let scratch = (0..threads).map(|_| Scratch::new(&layout)).collect::<Result<_>>()?;
+        Ok(Self { layout, memory: Memory::new(pages.saturating_mul(layout.page_bytes()))?, scratch })
+    }
+}
+
+struct Scratch {
+    /// Encoded, in bands.
+    queries: Memory,
+    /// For each row, the weighted sum of the values so far.
+    outputs: Memory,
+    softmax: Vec<Softmax>,
+    /// For one band: scores over a stretch, and later their product with its values.
+    products: Memory,
+    /// For one band: softmax weights over a stretch, encoded.
+    weights: Memory,
+}
+
+impl Scratch {
+    fn new(layout: &Layout) -> Result<Self> {
+        let rows = PIECE_TOKENS * layout.shape.heads.query / layout.shape.heads.key_value;
+        let vectors = |count: usize| Memory::new(count * size_of::<Lanes>());
+        Ok(Self {
+            queries: vectors(rows * layout.head_blocks)?,
+            outputs: vectors(rows * layout.head_blocks)?,
+            softmax: vec![Softmax::EMPTY; rows],
+            products: vectors(MAX_ROWS * STRETCH_RUNS.max(layout.head_blocks))?,
+            weights: vectors(MAX_ROWS * STRETCH_RUNS)?,
+        })
+    }
+}
+
+/// One row's softmax over the stretches seen so far.
+#[derive(Clone, Copy)]
+struct Softmax {
+    /// The largest score. Weights are relative to it.
+    peak: f32,
+    /// The sum of the weights, not yet folded across lanes.
+    total: Lanes,
+    /// What the last change of `peak` multiplies earlier sums by.
+    correction: f32,
+}
+
+impl Softmax {
+    const EMPTY: Self = Self { peak: f32::NEG_INFINITY, total: [0.0; LANES], correction: 0.0 };
+
+    /// Takes in the first `visible` of `scores`, and stores a weight for each, `stride` apart.
+    #[inline(always)]
+    fn extend<S: Dot<W>, W: Weight>(
+        &mut self,
+        simd: S,
+        scale: f32,
+        (scores, visible): (&mut [Lanes], usize),
+        (weights, stride): (&mut [[S::Input; LANES]], usize),
+    ) {
+        if let Some(masked) = scores.as_flattened_mut().get_mut(visible..) {
+            masked.fill(f32::NEG_INFINITY);
+        }
+        let peak = self.peak.max(largest(simd, scores) * scale);
+        let correction = exp2(simd, simd.splat(self.peak - peak));
+        let mut total = simd.mul(simd.load(&self.total), correction);
+        for (run, scores) in scores.iter().enumerate() {
+            let weight = exp2(simd, simd.mul_add(simd.load(scores), simd.splat(scale), simd.splat(-peak)));
+            total = simd.add(total, weight);
+            weights[run * stride] = simd.encode(weight);
+        }
+        *self = Self { peak, total: simd.lanes(total), correction: simd.lanes(correction)[0] };
+    }
+}
+
+pub fn attention<S: Dot<W>, W: Weight>(
+    simd: S,
+    pool: &mut Pool,
+    op: &Inputs,
+    cache: &mut Cache,
+    out: &mut Rows,
+) {
+    let (layout, heads) = (cache.layout, cache.layout.shape.heads);
+    assert_eq!(op.qkv.width(), (heads.query + 2 * heads.key_value) * heads.dim);
+    assert_eq!(out.width(), heads.query * heads.dim);
+    assert!(op.batch.writes_are_disjoint(&layout.shape), "two sequences write to one page");
+    let tasks = op.batch.pieces.len() * heads.key_value;
+    let task = |index: usize| {
+        let piece = &op.batch.pieces[index / heads.key_value];
+        let pages = op.batch.pages(piece, layout.shape.group);
+        Task { projection: Projection { op, heads }, layout, piece, pages, head: index % heads.key_value }
+    };
+
+    let tiles = Disjoint::new(cache.memory.view_mut::<Tile<W>>());
+    pool.run(tasks, |index| vectorised!(simd, task(index).store(simd, &tiles)));
+
+    let tiles = cache.memory.view::<Tile<W>>();
+    let stride = out.blocks() * LANES;
+    let out = Disjoint::new(out.resize(op.qkv.len()).as_flattened_mut());
+    pool.run_with(&mut cache.scratch, tasks, |index, scratch| {
+        let (task, next) = (task(index), task((index + 1) % tasks));
+        vectorised!(simd, {
+            task.attend(simd, tiles, &next, scratch);
+            task.write(simd, scratch, &out, stride);
+        });
+    });
+}
+
+struct Task<'a> {
+    projection: Projection<'a>,
+    layout: Layout,
+    piece: &'a Piece,
+    pages: &'a [u32],
+    /// The key-value head.
+    head: usize,
+}
+
+impl Task<'_> {
+    /// Query heads to a key-value head.
+    fn group(&self) -> usize {
+        self.projection.heads.query / self.projection.heads.key_value
+    }
+
+    fn rows(&self) -> usize {
+        self.piece.positions.len() * self.group()
+    }
+
+    /// The batch row and query head of one of this task's rows.
+    #[inline(always)]
+    fn origin(&self, row: usize) -> (usize, usize) {
+        (self.piece.first_row + row / self.group(), self.head * self.group() + row % self.group())
+    }
+
+    /// Where the runs of the stretch from run `first` on lie. Past the context, the last one repeats.
+    #[inline(always)]
+    fn stretch(&self, first: usize) -> [usize; STRETCH_RUNS] {
+        let last = (self.piece.positions.end - 1) / LANES;
+        std::array::from_fn(|run| {
+            self.layout.locate(self.pages, self.projection.op.layer, self.head, last.min(first + run))
+        })
+    }
+
+    #[inline(always)]
+    fn store<W: Weight>(&self, simd: impl Simd, tiles: &Disjoint<Tile<W>>) {
+        let (mut key, mut value) = (EMPTY_HEAD, EMPTY_HEAD);
+        for (row, position) in (self.piece.first_row..).zip(self.piece.positions.clone()) {
+            let first = self.layout.locate(self.pages, self.projection.op.layer, self.head, position / LANES);
+            // SAFETY: pieces of one sequence share no run, and `attention` has checked that no two
+            // sequences write to one page.
+            let run = unsafe { tiles.part(first, self.layout.run_tiles()) };
+            let key = self.projection.key(simd, row, self.head, &mut key);
+            cache::store(run, position % LANES, key, self.projection.value(row, self.head, &mut value));
+        }
+    }
+
+    #[inline(always)]
+    fn attend<S: Dot<W>, W: Weight>(&self, simd: S, tiles: &[Tile<W>], next: &Task, scratch: &mut Scratch) {
+        let blocks = self.layout.head_blocks;
+        let bands = Bands::new::<S, W>(self.rows());
+        let queries = scratch.queries.view_mut::<[S::Input; LANES]>();
+        let weights = scratch.weights.view_mut::<[S::Input; LANES]>();
+        let outputs = &mut scratch.outputs.view_mut::<Lanes>()[..self.rows() * blocks];
+        let products = scratch.products.view_mut::<Lanes>();
+        outputs.fill([0.0; LANES]);
+        scratch.softmax[..self.rows()].fill(Softmax::EMPTY);
+
+        let mut buffer = EMPTY_HEAD;
+        for band in 0..bands.count {
+            let rows = bands.rows(band);
+            for (r, row) in rows.clone().enumerate() {
+                let (row, head) = self.origin(row);
+                for (block, lanes) in self.projection.query(simd, row, head, &mut buffer).iter().enumerate() {
+                    queries[rows.start * blocks + block * rows.len() + r] = simd.encode(simd.load(lanes));
+                }
+            }
+        }
+
+        // Scores are in units of log 2, for `exp2`.
+        let scale = LOG2_E / (self.projection.heads.dim as f32).sqrt();
+        let context_runs = self.piece.positions.end.div_ceil(LANES);
+        let mut upcoming = self.stretch(0);
+        for first in (0..context_runs).step_by(STRETCH_RUNS) {
+            let stretch = upcoming;
+            let after = first + STRETCH_RUNS;
+            upcoming = if after < context_runs { self.stretch(after) } else { next.stretch(0) };
+            let visible = |row: usize| {
+                (self.piece.positions.start + row / self.group() + 1).saturating_sub(first * LANES)
+            };
+
+            for band in 0..bands.count {
+                let rows = bands.rows(band);
+                let runs = visible(rows.end - 1).div_ceil(LANES).min(STRETCH_RUNS);
+                if runs == 0 {
+                    continue;
+                }
+                let keys = Operand {
+                    tiles,
+                    strips: runs,
+                    blocks,
+                    locate: |run: usize, block| stretch[run % STRETCH_RUNS] + block,
+                    upcoming: |run: usize, block| stretch[run % STRETCH_RUNS] + blocks + block,
+                    prefetch_lines: bands.prefetch_share::<W>(band),
+                };
+                multiply(simd, rows.len(), &queries[rows.start * blocks..], &keys, products);
+
+                for (r, (row, scores)) in rows.clone().zip(products.chunks_exact_mut(runs)).enumerate() {
+                    scratch.softmax[row].extend(
+                        simd,
+                        scale,
+                        (scores, visible(row)),
+                        (&mut weights[r..], rows.len()),
+                    );
+                }
+
+                let values = Operand {
+                    tiles,
+                    strips: blocks,
+                    blocks: runs,
+                    locate: |strip, run: usize| stretch[run % STRETCH_RUNS] + blocks + strip,
+                    upcoming: |strip, run: usize| upcoming[run % STRETCH_RUNS] + strip,
+                    prefetch_lines: keys.prefetch_lines,
+                };
+                multiply(simd, rows.len(), weights, &values, products);
+
+                for (row, products) in rows.zip(products.chunks_exact(blocks)) {
+                    let correction = simd.splat(scratch.softmax[row].correction);
+                    for (output, product) in outputs[row * blocks..].iter_mut().zip(products) {
+                        *output = simd.lanes(simd.mul_add(simd.load(output), correction, simd.load(product)));
+                    }
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn write(&self, simd: impl Simd, scratch: &Scratch, out: &Disjoint<f32>, stride: usize) {
+        let dim = self.projection.heads.dim;
+        let outputs = scratch.outputs.view::<Lanes>().chunks_exact(self.layout.head_blocks);
+        for (row, output) in outputs.take(self.rows()).enumerate() {
+            let inverse = simd.sum_lanes(simd.load(&scratch.softmax[row].total)).recip();
+            let (row, head) = self.origin(row);
+            // SAFETY: each (row, query head) belongs to one task.
+            let out = unsafe { out.part(row * stride + head * dim, dim) };
+            for (out, sum) in out.iter_mut().zip(output.as_flattened()) {
+                *out = sum * inverse;
+            }
+        }
+    }
+}

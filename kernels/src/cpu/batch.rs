@@ -1,0 +1,74 @@
+//! A step's rows, cut into the pieces that attention shares out among threads.
+
+use std::ops::Range;
+
+use super::tile::LANES;
+use crate::{CacheShape, Span};
+
+/// A multiple of a tile, so that no two pieces write to one. With any number of query heads to a
+/// key-value head it gives whole 12-row bands, and their sums stay in the second-level cache.
+pub const PIECE_TOKENS: usize = 3 * LANES;
+
+/// Consecutive tokens of one sequence.
+pub struct Piece {
+    pub first_row: usize,
+    pub positions: Range<usize>,
+    /// Where its sequence's entries of `Batch::tables` start.
+    first_table: usize,
+}
+
+#[derive(Default)]
+pub struct Batch {
+    pub(super) tokens: Vec<u32>,
+    pub(super) positions: Vec<usize>,
+    pub(super) pieces: Vec<Piece>,
+    /// Ranges of `pages`: for each span, one for each cache group.
+    tables: Vec<Range<usize>>,
+    pages: Vec<u32>,
+}
+
+impl Batch {
+    pub(super) fn fill(&mut self, spans: &[Span]) {
+        self.tokens.clear();
+        self.positions.clear();
+        self.pieces.clear();
+        self.tables.clear();
+        self.pages.clear();
+        for span in spans {
+            let first_table = self.tables.len();
+            for table in span.pages {
+                self.tables.push(self.pages.len()..self.pages.len() + table.len());
+                self.pages.extend(table);
+            }
+            self.tokens.extend(span.tokens);
+            let (mut start, span_end) = (span.position, span.position + span.tokens.len());
+            while start < span_end {
+                let end = (start + 1).next_multiple_of(PIECE_TOKENS).min(span_end);
+                self.pieces.push(Piece {
+                    first_row: self.positions.len(),
+                    positions: start..end,
+                    first_table,
+                });
+                self.positions.extend(start..end);
+                start = end;
+            }
+        }
+    }
+
+    pub(super) fn pages(&self, piece: &Piece, group: usize) -> &[u32] {
+        &self.pages[self.tables[piece.first_table + group].clone()]
+    }
+
+    /// Whether each run of the cache is written by one piece at most.
+    pub(super) fn writes_are_disjoint(&self, shape: &CacheShape) -> bool {
+        let mut runs = Vec::with_capacity(self.pieces.len());
+        for piece in &self.pieces {
+            let (pages, Range { start, end }) = (self.pages(piece, shape.group), piece.positions.clone());
+            for position in (start - start % LANES..end).step_by(LANES) {
+                runs.push((pages[position / shape.page_tokens], position % shape.page_tokens));
+            }
+        }
+        runs.sort_unstable();
+        runs.windows(2).all(|pair| pair[0] != pair[1])
+    }
+}

@@ -1,0 +1,82 @@
+//! The paged key-value cache, stored as tiles so that attention multiplies it as it lies.
+//!
+//! The order is page, layer, head, *run* of 16 tokens. A page is therefore one stretch of memory,
+//! untouched until it is used. A run is its key tiles (a column for each token, the head's channels
+//! in depth) followed by its value tiles (a column for each channel, the tokens in depth).
+
+use super::tile::{LANES, Lanes, Tile, Weight, set_column};
+use crate::{CacheShape, Error, Precision, Result};
+
+pub const MAX_HEAD_DIM: usize = 256;
+
+#[derive(Clone, Copy)]
+pub struct Layout {
+    pub shape: CacheShape,
+    /// Tiles across a head's channels.
+    pub head_blocks: usize,
+    page_runs: usize,
+}
+
+impl Layout {
+    pub fn new(shape: &CacheShape) -> Result<Self> {
+        let refuse = |what: String| Err(Error::Unsupported(format!("the CPU back end needs {what}")));
+        if shape.page_tokens == 0 || !shape.page_tokens.is_multiple_of(LANES) {
+            return refuse(format!("a block size that is a multiple of {LANES}, not {}", shape.page_tokens));
+        }
+        if shape.heads.dim > MAX_HEAD_DIM {
+            return refuse(format!("a head_dim of at most {MAX_HEAD_DIM}, not {}", shape.heads.dim));
+        }
+        if shape.precision == Precision::Int8 {
+            return refuse("a floating-point cache".into());
+        }
+        Ok(Self {
+            shape: *shape,
+            head_blocks: shape.heads.dim.div_ceil(LANES),
+            page_runs: shape.page_tokens / LANES,
+        })
+    }
+
+    pub fn run_tiles(&self) -> usize {
+        2 * self.head_blocks
+    }
+
+    pub fn page_bytes(&self) -> usize {
+        let runs = self.shape.layers * self.shape.heads.key_value * self.page_runs;
+        runs * self.run_tiles() * LANES * LANES * self.shape.precision.bytes()
+    }
+
+    /// The first tile of the run that holds positions from `16 * run` on.
+    #[inline(always)]
+    pub fn locate(&self, pages: &[u32], layer: usize, head: usize, run: usize) -> usize {
+        let page = pages[run / self.page_runs] as usize;
+        let head = (page * self.shape.layers + layer) * self.shape.heads.key_value + head;
+        (head * self.page_runs + run % self.page_runs) * self.run_tiles()
+    }
+}
+
+/// Writes one token's key and value into its run.
+#[inline(always)]
+pub fn store<W: Weight>(run: &mut [Tile<W>], slot: usize, key: &[Lanes], value: &[Lanes]) {
+    let (keys, values) = run.split_at_mut(key.len());
+    // Attention gives the empty slots a weight of zero, which would not cancel an earlier owner's NaN.
+    if slot == 0 {
+        bytemuck::fill_zeroes(values);
+    }
+    for (tile, lanes) in keys.iter_mut().zip(key) {
+        set_column(tile, slot, &convert(lanes));
+    }
+    for (tile, lanes) in values.iter_mut().zip(value) {
+        for (channel, entry) in convert(lanes).into_iter().enumerate() {
+            tile[W::index(channel, slot % LANES)] = entry;
+        }
+    }
+}
+
+#[inline(always)]
+fn convert<W: Weight>(lanes: &Lanes) -> [W; LANES] {
+    let mut converted = [W::zeroed(); LANES];
+    for (entry, &value) in converted.iter_mut().zip(lanes) {
+        *entry = W::from_f32(value);
+    }
+    converted
+}

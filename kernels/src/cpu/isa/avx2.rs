@@ -1,0 +1,226 @@
+//! AVX2 with FMA: Haswell, Zen and later. A vector is a pair of registers.
+
+use std::arch::x86_64::*;
+
+use bytemuck::cast;
+use half::bf16;
+
+use super::{Dot, Simd, accumulate_floats};
+use crate::cpu::tile::{LANES, Lanes, Tile, Weight, words};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Avx2(());
+
+impl Avx2 {
+    pub fn detect() -> Option<Self> {
+        (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")).then_some(Self(()))
+    }
+}
+
+/// For intrinsics that touch no memory.
+macro_rules! avx2 {
+    ($body:expr) => {
+        // SAFETY: the caller holds an `Avx2`, so the instructions exist.
+        unsafe { $body }
+    };
+}
+
+/// Applies an intrinsic to both halves of its arguments.
+macro_rules! both {
+    ($intrinsic:expr, $($vector:ident),+) => {
+        avx2!([$intrinsic($($vector[0]),+), $intrinsic($($vector[1]),+)])
+    };
+}
+
+/// Folds the 16 lanes into one.
+macro_rules! fold {
+    ($wide:ident, $narrow:ident, $vector:ident) => {{
+        let eight: [__m128; 2] = cast(avx2!($wide($vector[0], $vector[1])));
+        let four = avx2!($narrow(eight[0], eight[1]));
+        let two = avx2!($narrow(four, _mm_movehl_ps(four, four)));
+        avx2!(_mm_cvtss_f32($narrow(two, _mm_movehdup_ps(two))))
+    }};
+}
+
+type Vector = [__m256; 2];
+type Integers = [__m256i; 2];
+
+impl Simd for Avx2 {
+    type Vector = Vector;
+
+    #[inline(always)]
+    fn enter<R>(self, work: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,fma")]
+        fn run<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        avx2!(run(work))
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> Vector {
+        [avx2!(_mm256_set1_ps(value)); 2]
+    }
+
+    #[inline(always)]
+    fn load(self, lanes: &Lanes) -> Vector {
+        cast(*lanes)
+    }
+
+    #[inline(always)]
+    fn lanes(self, vector: Vector) -> Lanes {
+        cast(vector)
+    }
+
+    #[inline(always)]
+    fn add(self, a: Vector, b: Vector) -> Vector {
+        both!(_mm256_add_ps, a, b)
+    }
+
+    #[inline(always)]
+    fn sub(self, a: Vector, b: Vector) -> Vector {
+        both!(_mm256_sub_ps, a, b)
+    }
+
+    #[inline(always)]
+    fn mul(self, a: Vector, b: Vector) -> Vector {
+        both!(_mm256_mul_ps, a, b)
+    }
+
+    #[inline(always)]
+    fn div(self, a: Vector, b: Vector) -> Vector {
+        both!(_mm256_div_ps, a, b)
+    }
+
+    #[inline(always)]
+    fn mul_add(self, a: Vector, b: Vector, c: Vector) -> Vector {
+        both!(_mm256_fmadd_ps, a, b, c)
+    }
+
+    #[inline(always)]
+    fn max(self, a: Vector, b: Vector) -> Vector {
+        both!(_mm256_max_ps, a, b)
+    }
+
+    #[inline(always)]
+    fn min(self, a: Vector, b: Vector) -> Vector {
+        both!(_mm256_min_ps, a, b)
+    }
+
+    #[inline(always)]
+    fn into_exponent(self, a: Vector) -> Vector {
+        let bits: Integers = cast(a);
+        cast(both!(_mm256_slli_epi32::<23>, bits))
+    }
+
+    #[inline(always)]
+    fn sum_lanes(self, a: Vector) -> f32 {
+        fold!(_mm256_add_ps, _mm_add_ps, a)
+    }
+
+    #[inline(always)]
+    fn max_lane(self, a: Vector) -> f32 {
+        fold!(_mm256_max_ps, _mm_max_ps, a)
+    }
+}
+
+impl Dot<f32> for Avx2 {
+    type Input = f32;
+    // 12 of the 16 registers.
+    const ROWS: usize = 6;
+    const SUMS: usize = 4;
+
+    #[inline(always)]
+    fn encode(self, values: Vector) -> Lanes {
+        self.lanes(values)
+    }
+
+    #[inline(always)]
+    fn accumulate<const R: usize, const N: usize>(
+        self,
+        sums: &mut [[Vector; N]; R],
+        inputs: &[Lanes; R],
+        tiles: [&Tile<f32>; N],
+    ) {
+        accumulate_floats(self, sums, inputs, tiles);
+    }
+}
+
+/// Weights are widened in registers, and inputs stay `f32`.
+impl Dot<bf16> for Avx2 {
+    type Input = f32;
+    // One fewer than for `f32`, to leave registers for the widening.
+    const ROWS: usize = 5;
+    const SUMS: usize = 4;
+
+    #[inline(always)]
+    fn encode(self, values: Vector) -> Lanes {
+        self.lanes(values)
+    }
+
+    #[inline(always)]
+    fn accumulate<const R: usize, const N: usize>(
+        self,
+        sums: &mut [[Vector; N]; R],
+        inputs: &[Lanes; R],
+        tiles: [&Tile<bf16>; N],
+    ) {
+        let high_half = [avx2!(_mm256_set1_epi32(-1 << 16)); 2];
+        for line in 0..LANES / 2 {
+            for n in 0..N {
+                let pairs: Integers = cast(words(tiles[n])[line]);
+                let first = cast(both!(_mm256_slli_epi32::<16>, pairs));
+                for r in 0..R {
+                    sums[r][n] = self.mul_add(self.splat(inputs[r][2 * line]), first, sums[r][n]);
+                }
+                let second = cast(both!(_mm256_and_si256, pairs, high_half));
+                for r in 0..R {
+                    sums[r][n] = self.mul_add(self.splat(inputs[r][2 * line + 1]), second, sums[r][n]);
+                }
+            }
+        }
+    }
+}
+
+/// `maddubs` multiplies unsigned by signed bytes, so each weight's sign moves to its input.
+/// A pair of products is at most 2 × 128 × 127, which does not saturate.
+impl Dot<i8> for Avx2 {
+    type Input = i8;
+    const ROWS: usize = 4;
+    const SUMS: usize = 4;
+
+    #[inline(always)]
+    fn encode(self, values: Vector) -> [i8; LANES] {
+        self.lanes(values).map(i8::from_f32)
+    }
+
+    #[inline(always)]
+    fn accumulate<const R: usize, const N: usize>(
+        self,
+        sums: &mut [[Vector; N]; R],
+        inputs: &[[i8; LANES]; R],
+        tiles: [&Tile<i8>; N],
+    ) {
+        let ones = [avx2!(_mm256_set1_epi16(1)); 2];
+        for line in 0..LANES / 4 {
+            for n in 0..N {
+                let weights: Integers = cast(words(tiles[n])[line]);
+                let magnitudes = both!(_mm256_abs_epi8, weights);
+                for r in 0..R {
+                    let quad = [avx2!(_mm256_set1_epi32(cast(inputs[r].as_chunks::<4>().0[line]))); 2];
+                    let signed = both!(_mm256_sign_epi8, quad, weights);
+                    let pairs = both!(_mm256_maddubs_epi16, magnitudes, signed);
+                    let quads = both!(_mm256_madd_epi16, pairs, ones);
+                    let sum: Integers = cast(sums[r][n]);
+                    sums[r][n] = cast(both!(_mm256_add_epi32, sum, quads));
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn decode(self, sum: Vector, _weight_sums: &[i32; LANES]) -> Vector {
+        let sum: Integers = cast(sum);
+        both!(_mm256_cvtepi32_ps, sum)
+    }
+}

@@ -1,0 +1,174 @@
+//! Instruction sets. Kernels are written once, over the 16-lane vector of [`Simd`] and the
+//! multiply-add of [`Dot`], and compiled for each set.
+//!
+//! A value of a set's type can be made only on a processor that has the set, so its methods are safe.
+//! They are fast only inside [`Simd::enter`], which is why all that calls them is `#[inline(always)]`.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod portable;
+
+use bytemuck::Pod;
+
+use super::tile::{LANES, Lanes, Tile, Weight};
+use crate::{Error, Result};
+
+/// An instruction set that this processor has.
+#[derive(Clone, Copy, Debug)]
+pub struct Isa(pub(super) Set);
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Set {
+    #[cfg(target_arch = "x86_64")]
+    Avx512(avx512::Avx512),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(avx2::Avx2),
+    Portable(portable::Portable),
+}
+
+impl Isa {
+    /// Fastest first.
+    pub fn available() -> Vec<Self> {
+        let sets = [
+            #[cfg(target_arch = "x86_64")]
+            avx512::Avx512::detect().map(Set::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            avx2::Avx2::detect().map(Set::Avx2),
+            Some(Set::Portable(portable::Portable)),
+        ];
+        sets.into_iter().flatten().map(Self).collect()
+    }
+
+    pub fn best() -> Self {
+        Self::available()[0]
+    }
+
+    pub fn named(name: &str) -> Result<Self> {
+        let available = Self::available();
+        available.iter().copied().find(|isa| isa.name() == name).ok_or_else(|| {
+            let names: Vec<_> = available.iter().map(|isa| isa.name()).collect();
+            Error::Unsupported(format!("this processor runs {}, but not {name}", names.join(", ")))
+        })
+    }
+
+    pub fn name(self) -> &'static str {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Set::Avx512(_) => "avx512",
+            #[cfg(target_arch = "x86_64")]
+            Set::Avx2(_) => "avx2",
+            Set::Portable(_) => "portable",
+        }
+    }
+}
+
+/// Runs `$body` with `$simd` bound to the concrete set inside an [`Isa`].
+macro_rules! with_simd {
+    ($isa:expr, $simd:ident => $body:expr) => {
+        match $isa.0 {
+            #[cfg(target_arch = "x86_64")]
+            $crate::cpu::isa::Set::Avx512($simd) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::cpu::isa::Set::Avx2($simd) => $body,
+            $crate::cpu::isa::Set::Portable($simd) => $body,
+        }
+    };
+}
+pub(crate) use with_simd;
+
+/// Compiles `$body` for the instruction set of `$simd`, and runs it.
+macro_rules! vectorised {
+    ($simd:expr, $body:expr) => {
+        $simd.enter(
+            #[inline(always)]
+            || $body,
+        )
+    };
+}
+pub(crate) use vectorised;
+
+pub trait Simd: Copy + Send + Sync {
+    type Vector: Copy;
+
+    /// Calls `work` from a function that may use this set's instructions. See [`vectorised`].
+    fn enter<R>(self, work: impl FnOnce() -> R) -> R;
+
+    fn splat(self, value: f32) -> Self::Vector;
+    fn load(self, lanes: &Lanes) -> Self::Vector;
+    fn lanes(self, vector: Self::Vector) -> Lanes;
+    fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn div(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// `a * b + c`.
+    fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+    /// `b` where either is NaN.
+    fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// `b` where either is NaN.
+    fn min(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// Moves the low bits of each lane into its exponent.
+    fn into_exponent(self, a: Self::Vector) -> Self::Vector;
+    fn sum_lanes(self, a: Self::Vector) -> f32;
+    fn max_lane(self, a: Self::Vector) -> f32;
+
+    /// Asks for the cache line at `address`, which need not be valid.
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: every x86-64 processor has SSE, and a prefetch never faults.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+        }
+        let _ = address;
+    }
+}
+
+/// Multiplies rows of inputs by tiles of `W`.
+///
+/// Each sum takes its terms one after another in order of depth, whatever `R` and `N` are.
+/// That is why a row's result does not depend on the rows around it.
+pub trait Dot<W: Weight>: Simd {
+    /// An activation in the form that the instructions want.
+    type Input: Pod + Send + Sync;
+    /// The most rows whose sums fit in registers.
+    const ROWS: usize;
+    /// How many vectors of sums a pass over several strips may keep in registers.
+    const SUMS: usize;
+
+    /// For integer weights, `values` must be within ±127.
+    fn encode(self, values: Self::Vector) -> [Self::Input; LANES];
+
+    /// `sums[r][n] += inputs[r] · tiles[n]`. Integer sums are kept as the bits of the vector.
+    fn accumulate<const R: usize, const N: usize>(
+        self,
+        sums: &mut [[Self::Vector; N]; R],
+        inputs: &[[Self::Input; LANES]; R],
+        tiles: [&Tile<W>; N],
+    );
+
+    /// A finished sum as floats. `weight_sums` is the sum of each column's integer weights.
+    #[inline(always)]
+    fn decode(self, sum: Self::Vector, _weight_sums: &[i32; LANES]) -> Self::Vector {
+        sum
+    }
+}
+
+/// [`Dot::accumulate`] for `f32` tiles, which is the same on every set.
+#[inline(always)]
+fn accumulate_floats<S: Simd, const R: usize, const N: usize>(
+    simd: S,
+    sums: &mut [[S::Vector; N]; R],
+    inputs: &[Lanes; R],
+    tiles: [&Tile<f32>; N],
+) {
+    for depth in 0..LANES {
+        for n in 0..N {
+            let weights = simd.load(&tiles[n].as_chunks().0[depth]);
+            for r in 0..R {
+                sums[r][n] = simd.mul_add(simd.splat(inputs[r][depth]), weights, sums[r][n]);
+            }
+        }
+    }
+}

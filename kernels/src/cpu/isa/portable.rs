@@ -1,0 +1,185 @@
+//! Plain Rust for any processor, shaped so that the compiler can use the baseline vector unit.
+
+use std::array::from_fn;
+
+use half::bf16;
+
+use super::{Dot, Simd, accumulate_floats};
+use crate::cpu::tile::{LANES, Lanes, Tile, Weight, words};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Portable;
+
+impl Simd for Portable {
+    type Vector = Lanes;
+
+    #[inline(always)]
+    fn enter<R>(self, work: impl FnOnce() -> R) -> R {
+        work()
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> Lanes {
+        [value; LANES]
+    }
+
+    #[inline(always)]
+    fn load(self, lanes: &Lanes) -> Lanes {
+        *lanes
+    }
+
+    #[inline(always)]
+    fn lanes(self, vector: Lanes) -> Lanes {
+        vector
+    }
+
+    #[inline(always)]
+    fn add(self, a: Lanes, b: Lanes) -> Lanes {
+        from_fn(|i| a[i] + b[i])
+    }
+
+    #[inline(always)]
+    fn sub(self, a: Lanes, b: Lanes) -> Lanes {
+        from_fn(|i| a[i] - b[i])
+    }
+
+    #[inline(always)]
+    fn mul(self, a: Lanes, b: Lanes) -> Lanes {
+        from_fn(|i| a[i] * b[i])
+    }
+
+    #[inline(always)]
+    fn div(self, a: Lanes, b: Lanes) -> Lanes {
+        from_fn(|i| a[i] / b[i])
+    }
+
+    /// Not fused: without the instruction, that would be a library call.
+    #[inline(always)]
+    fn mul_add(self, a: Lanes, b: Lanes, c: Lanes) -> Lanes {
+        from_fn(|i| a[i] * b[i] + c[i])
+    }
+
+    #[inline(always)]
+    fn max(self, a: Lanes, b: Lanes) -> Lanes {
+        from_fn(|i| if a[i] > b[i] { a[i] } else { b[i] })
+    }
+
+    #[inline(always)]
+    fn min(self, a: Lanes, b: Lanes) -> Lanes {
+        from_fn(|i| if a[i] < b[i] { a[i] } else { b[i] })
+    }
+
+    #[inline(always)]
+    fn into_exponent(self, a: Lanes) -> Lanes {
+        a.map(|lane| f32::from_bits(lane.to_bits() << 23))
+    }
+
+    #[inline(always)]
+    fn sum_lanes(self, a: Lanes) -> f32 {
+        a.into_iter().sum()
+    }
+
+    #[inline(always)]
+    fn max_lane(self, a: Lanes) -> f32 {
+        a.into_iter().fold(f32::NEG_INFINITY, f32::max)
+    }
+}
+
+// A vector is four 128-bit registers, and x86-64 has 16 of them.
+const ROWS: usize = 2;
+const SUMS: usize = 2;
+
+impl Dot<f32> for Portable {
+    type Input = f32;
+    const ROWS: usize = ROWS;
+    const SUMS: usize = SUMS;
+
+    #[inline(always)]
+    fn encode(self, values: Lanes) -> Lanes {
+        values
+    }
+
+    #[inline(always)]
+    fn accumulate<const R: usize, const N: usize>(
+        self,
+        sums: &mut [[Lanes; N]; R],
+        inputs: &[Lanes; R],
+        tiles: [&Tile<f32>; N],
+    ) {
+        accumulate_floats(self, sums, inputs, tiles);
+    }
+}
+
+impl Dot<bf16> for Portable {
+    type Input = f32;
+    const ROWS: usize = ROWS;
+    const SUMS: usize = SUMS;
+
+    #[inline(always)]
+    fn encode(self, values: Lanes) -> Lanes {
+        values
+    }
+
+    #[inline(always)]
+    fn accumulate<const R: usize, const N: usize>(
+        self,
+        sums: &mut [[Lanes; N]; R],
+        inputs: &[Lanes; R],
+        tiles: [&Tile<bf16>; N],
+    ) {
+        for line in 0..LANES / 2 {
+            for n in 0..N {
+                let pairs = words(tiles[n])[line].map(u32::from_le_bytes);
+                let first = pairs.map(|pair| f32::from_bits(pair << 16));
+                let second = pairs.map(|pair| f32::from_bits(pair & 0xffff_0000));
+                for r in 0..R {
+                    let sum = self.mul_add(self.splat(inputs[r][2 * line]), first, sums[r][n]);
+                    sums[r][n] = self.mul_add(self.splat(inputs[r][2 * line + 1]), second, sum);
+                }
+            }
+        }
+    }
+}
+
+impl Dot<i8> for Portable {
+    type Input = f32;
+    const ROWS: usize = ROWS;
+    const SUMS: usize = SUMS;
+
+    #[inline(always)]
+    fn encode(self, values: Lanes) -> Lanes {
+        values.map(|value| i8::from_f32(value).to_f32())
+    }
+
+    /// Multiplies in floats, which every baseline does well. One tile's sum is below 2^24, so it is exact.
+    #[inline(always)]
+    fn accumulate<const R: usize, const N: usize>(
+        self,
+        sums: &mut [[Lanes; N]; R],
+        inputs: &[Lanes; R],
+        tiles: [&Tile<i8>; N],
+    ) {
+        for n in 0..N {
+            let mut products = [self.splat(0.0); R];
+            for line in 0..LANES / 4 {
+                let quads = words(tiles[n])[line].map(i32::from_le_bytes);
+                for byte in 0..4 {
+                    let weights = quads.map(|quad| (quad << (24 - 8 * byte) >> 24) as f32);
+                    for r in 0..R {
+                        let input = self.splat(inputs[r][4 * line + byte]);
+                        products[r] = self.mul_add(input, weights, products[r]);
+                    }
+                }
+            }
+            for r in 0..R {
+                let sum = sums[r][n].map(f32::to_bits);
+                sums[r][n] = from_fn(|i| f32::from_bits(sum[i].wrapping_add_signed(products[r][i] as i32)));
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn decode(self, sum: Lanes, _weight_sums: &[i32; LANES]) -> Lanes {
+        sum.map(|lane| lane.to_bits() as i32 as f32)
+    }
+}

@@ -1,0 +1,72 @@
+//! Vector functions that several kernels share.
+
+use std::f32::consts::{LN_2, LOG2_E};
+
+use super::isa::Simd;
+use super::tile::{LANES, Lanes, ROUNDER};
+
+/// `2^x`, within two units in the last place. It is exactly 1 at 0, and exactly 0 from -127 down,
+/// which lets attention run over masked positions without changing a bit of the result.
+#[inline(always)]
+pub fn exp2<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    const TAYLOR: [f32; 7] = {
+        let mut terms = [1.0; 7];
+        let mut i = 1;
+        while i < terms.len() {
+            terms[i] = terms[i - 1] * LN_2 / i as f32;
+            i += 1;
+        }
+        terms
+    };
+    let x = simd.min(simd.splat(128.0), simd.max(simd.splat(-127.0), x));
+    let rounder = simd.splat(ROUNDER + 127.0);
+    let exponent = simd.add(x, rounder);
+    let fraction = simd.sub(x, simd.sub(exponent, rounder));
+    let mut power = simd.splat(TAYLOR[6]);
+    for &term in TAYLOR[..6].iter().rev() {
+        power = simd.mul_add(power, fraction, simd.splat(term));
+    }
+    simd.mul(power, simd.into_exponent(exponent))
+}
+
+/// `x / (1 + e^-x)`.
+#[inline(always)]
+pub fn silu<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    simd.div(x, simd.add(simd.splat(1.0), exp2(simd, simd.mul(x, simd.splat(-LOG2_E)))))
+}
+
+/// The whole vectors of `values`, and then the rest of them in one that is filled up with `padding`.
+#[inline(always)]
+pub fn split(values: &[f32], padding: f32) -> (&[Lanes], Lanes) {
+    let (whole, rest) = values.as_chunks();
+    let mut last = [padding; LANES];
+    last[..rest.len()].copy_from_slice(rest);
+    (whole, last)
+}
+
+/// The largest value, passing over NaN.
+#[inline(always)]
+pub fn largest<S: Simd>(simd: S, values: &[Lanes]) -> f32 {
+    let mut best = simd.splat(f32::NEG_INFINITY);
+    for lanes in values {
+        best = simd.max(simd.load(lanes), best);
+    }
+    simd.max_lane(best)
+}
+
+/// The scale that takes `values` to ±127, and its inverse. Both are 0 for all zeros.
+/// The scale is NaN if a value is not finite, so that rounding to integers cannot hide one.
+#[inline(always)]
+pub fn int8_scale<S: Simd>(simd: S, values: &[f32]) -> (f32, f32) {
+    let zero = simd.splat(0.0);
+    let (mut magnitude, mut poison) = (zero, zero);
+    let (whole, last) = split(values, 0.0);
+    for lanes in whole.iter().chain([&last]) {
+        let vector = simd.load(lanes);
+        magnitude = simd.max(simd.max(vector, simd.sub(zero, vector)), magnitude);
+        poison = simd.add(poison, simd.sub(vector, vector));
+    }
+    let magnitude = simd.max_lane(magnitude) + simd.sum_lanes(poison);
+    let inverse = 127.0 / magnitude;
+    (magnitude / 127.0, if inverse.is_finite() { inverse } else { 0.0 })
+}

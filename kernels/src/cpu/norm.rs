@@ -1,0 +1,65 @@
+//! RMS norm.
+
+use super::disjoint::Disjoint;
+use super::isa::{Simd, vectorised};
+use super::pool::Pool;
+use super::rows::Rows;
+use super::tile::{LANES, Lanes};
+
+/// Fewer rows than this take less time than handing them to another thread.
+const TASK_ROWS: usize = 8;
+
+pub struct Norm {
+    weights: Vec<Lanes>,
+    width: usize,
+    epsilon: f32,
+}
+
+impl Norm {
+    pub(super) fn new(weights: &[f32], epsilon: f32) -> Self {
+        let mut padded = vec![[0.0; LANES]; weights.len().div_ceil(LANES)];
+        padded.as_flattened_mut()[..weights.len()].copy_from_slice(weights);
+        Self { weights: padded, width: weights.len(), epsilon }
+    }
+
+    #[inline(always)]
+    pub(super) fn apply(&self, simd: impl Simd, row: &mut [Lanes]) {
+        assert_eq!(row.len(), self.weights.len());
+        let mut squares = simd.splat(0.0);
+        for lanes in &*row {
+            squares = simd.mul_add(simd.load(lanes), simd.load(lanes), squares);
+        }
+        let scale = simd.splat((simd.sum_lanes(squares) / self.width as f32 + self.epsilon).sqrt().recip());
+        for (lanes, weights) in row.iter_mut().zip(&self.weights) {
+            *lanes = simd.lanes(simd.mul(simd.mul(simd.load(lanes), scale), simd.load(weights)));
+        }
+    }
+}
+
+pub fn add_norm(
+    simd: impl Simd,
+    pool: &mut Pool,
+    norm: &Norm,
+    residual: &mut Rows,
+    delta: Option<&Rows>,
+    out: &mut Rows,
+) {
+    assert_eq!((residual.width(), out.width()), (norm.width, norm.width));
+    let (len, blocks) = (residual.len(), residual.blocks());
+    let out = Disjoint::new(out.resize(len));
+    pool.run_chunks(residual.resize(len), TASK_ROWS * blocks, |task, rows| {
+        vectorised!(simd, {
+            for (row, residual) in (task * TASK_ROWS..).zip(rows.chunks_exact_mut(blocks)) {
+                if let Some(delta) = delta {
+                    for (lanes, delta) in residual.iter_mut().zip(delta.row(row)) {
+                        *lanes = simd.lanes(simd.add(simd.load(lanes), simd.load(delta)));
+                    }
+                }
+                // SAFETY: each task has its own rows.
+                let out = unsafe { out.part(row * blocks, blocks) };
+                out.copy_from_slice(residual);
+                norm.apply(simd, out);
+            }
+        });
+    });
+}

@@ -1,0 +1,123 @@
+//! The inner loop of every matrix product: a few rows of inputs times strips of tiles, with the
+//! sums in registers. Linear layers and both products of attention run on it.
+
+use std::ops::Range;
+
+use super::isa::{Dot, vectorised};
+use super::tile::{LANES, LINE_BYTES, Lanes, Tile, Weight};
+
+/// No instruction set takes more rows, or more strips, in one pass.
+pub const MAX_ROWS: usize = 12;
+pub const MAX_STRIPS: usize = 4;
+
+/// Rows cut into *bands* of nearly equal height, each low enough for one pass.
+///
+/// Inputs are stored band after band. Within a band the order is block, row, lane, which is the
+/// order in which a pass reads them.
+#[derive(Clone, Copy)]
+pub struct Bands {
+    rows: usize,
+    pub count: usize,
+}
+
+impl Bands {
+    pub fn new<S: Dot<W>, W: Weight>(rows: usize) -> Self {
+        Self { rows, count: rows.div_ceil(S::ROWS) }
+    }
+
+    /// The rows of a band. None is higher than the first.
+    #[inline(always)]
+    pub fn rows(self, band: usize) -> Range<usize> {
+        (self.rows * band).div_ceil(self.count)..(self.rows * (band + 1)).div_ceil(self.count)
+    }
+
+    /// The lines of each upcoming tile that a band prefetches. Between them the bands cover it all,
+    /// so memory stays busy while the same tiles are multiplied again and again.
+    #[inline(always)]
+    pub fn prefetch_share<W>(self, band: usize) -> Range<usize> {
+        let lines = size_of::<Tile<W>>() / LINE_BYTES;
+        lines * band / self.count..lines * (band + 1) / self.count
+    }
+}
+
+/// The right-hand side of a product: `strips` by `blocks` tiles.
+pub struct Operand<'a, W, F, G> {
+    pub tiles: &'a [Tile<W>],
+    pub strips: usize,
+    pub blocks: usize,
+    /// From (strip, block) to an index into `tiles`.
+    pub locate: F,
+    /// From (strip, block) to the index of a tile that will be needed soon. It may be out of range.
+    pub upcoming: G,
+    pub prefetch_lines: Range<usize>,
+}
+
+/// How many strips one pass over `rows` rows takes.
+pub const fn strips_per_pass<S: Dot<W>, W: Weight>(rows: usize) -> usize {
+    match S::SUMS / rows {
+        0 | 1 => 1,
+        2 | 3 => 2,
+        _ => MAX_STRIPS,
+    }
+}
+
+/// Multiplies one band. `out[row * operand.strips + strip]` gets the sums, not yet decoded.
+#[inline(always)]
+pub fn multiply<S: Dot<W>, W: Weight>(
+    simd: S,
+    rows: usize,
+    inputs: &[[S::Input; LANES]],
+    operand: &Operand<W, impl Fn(usize, usize) -> usize, impl Fn(usize, usize) -> usize>,
+    out: &mut [Lanes],
+) {
+    // Only the shapes that a set uses are compiled.
+    macro_rules! by_height {
+        ($($rows:literal)+) => {
+            match rows {
+                $($rows if const { $rows <= S::ROWS } => {
+                    if const { strips_per_pass::<S, W>($rows) == 1 } {
+                        passes::<S, W, $rows, 1>(simd, inputs, operand, out)
+                    } else if const { strips_per_pass::<S, W>($rows) == 2 } {
+                        passes::<S, W, $rows, 2>(simd, inputs, operand, out)
+                    } else {
+                        passes::<S, W, $rows, MAX_STRIPS>(simd, inputs, operand, out)
+                    }
+                })+
+                _ => unreachable!("a band of {rows} rows"),
+            }
+        };
+    }
+    by_height!(1 2 3 4 5 6 7 8 9 10 11 12);
+}
+
+#[inline(never)]
+fn passes<S: Dot<W>, W: Weight, const R: usize, const N: usize>(
+    simd: S,
+    inputs: &[[S::Input; LANES]],
+    operand: &Operand<W, impl Fn(usize, usize) -> usize, impl Fn(usize, usize) -> usize>,
+    out: &mut [Lanes],
+) {
+    let Operand { tiles, strips, blocks, ref locate, ref upcoming, ref prefetch_lines } = *operand;
+    let inputs = &inputs.as_chunks::<R>().0[..blocks];
+    vectorised!(simd, {
+        for first in (0..strips).step_by(N) {
+            // A short last pass does its last strip more than once.
+            let pass: [usize; N] = std::array::from_fn(|n| (first + n).min(strips - 1));
+            let mut sums = [[simd.splat(0.0); N]; R];
+            for (block, inputs) in inputs.iter().enumerate() {
+                for line in prefetch_lines.clone() {
+                    for strip in pass {
+                        let tile = tiles.as_ptr().wrapping_add(upcoming(strip, block));
+                        simd.prefetch(tile.cast::<u8>().wrapping_add(line * LINE_BYTES));
+                    }
+                }
+                simd.accumulate(&mut sums, inputs, std::array::from_fn(|n| &tiles[locate(pass[n], block)]));
+            }
+            for r in 0..R {
+                for n in 0..N {
+                    out[r * strips + pass[n]] = simd.lanes(sums[r][n]);
+                }
+            }
+        }
+    });
+}

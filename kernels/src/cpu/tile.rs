@@ -1,0 +1,122 @@
+//! The one layout of everything that is multiplied: weights, cached keys and cached values.
+//!
+//! A *tile* is 16 output columns by 16 steps of depth. It is stored as 64-byte lines, each holding a
+//! 32-bit word for every column: one `f32`, two `bf16` or four `i8` that are neighbours in depth.
+//! That is the operand of the dot-product instructions, so a line is one load.
+//! A *strip* is the tiles of 16 columns, in order of depth; each tile of it is one *block* deep.
+
+use bytemuck::Pod;
+use half::bf16;
+
+use crate::Element;
+
+/// Columns in a tile, its depth, and the values in a vector on every instruction set.
+pub const LANES: usize = 16;
+pub const LINE_BYTES: usize = 64;
+
+pub type Lanes = [f32; LANES];
+pub type Tile<W> = [W; LANES * LANES];
+
+/// What a tile is made of.
+pub trait Weight: Pod + Send + Sync {
+    const ELEMENT: Element;
+    /// How many share a 32-bit word.
+    const PER_WORD: usize = 4 / size_of::<Self>();
+    /// Whether the values are integers, to be multiplied by a scale.
+    const SCALED: bool = matches!(Self::ELEMENT, Element::I8);
+
+    /// The nearest value, ties to even.
+    fn from_f32(value: f32) -> Self;
+    fn to_f32(self) -> f32;
+
+    /// Where an entry lies in a tile.
+    #[inline(always)]
+    fn index(column: usize, depth: usize) -> usize {
+        (depth / Self::PER_WORD * LANES + column) * Self::PER_WORD + depth % Self::PER_WORD
+    }
+}
+
+impl Weight for f32 {
+    const ELEMENT: Element = Element::F32;
+
+    #[inline(always)]
+    fn from_f32(value: f32) -> Self {
+        value
+    }
+
+    #[inline(always)]
+    fn to_f32(self) -> f32 {
+        self
+    }
+}
+
+// Unlike the conversions of `half`, these have no branches, so loops over them are vectorised.
+impl Weight for bf16 {
+    const ELEMENT: Element = Element::Bf16;
+
+    #[inline(always)]
+    fn from_f32(value: f32) -> Self {
+        let bits = value.to_bits();
+        let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16;
+        Self::from_bits(if value.is_nan() { 0x7fc0 } else { rounded as u16 })
+    }
+
+    #[inline(always)]
+    fn to_f32(self) -> f32 {
+        f32::from_bits(u32::from(self.to_bits()) << 16)
+    }
+}
+
+/// Adding this to a small float leaves the nearest integer in the low bits of the sum.
+pub const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
+
+impl Weight for i8 {
+    const ELEMENT: Element = Element::I8;
+
+    /// `value` must be within range.
+    #[inline(always)]
+    fn from_f32(value: f32) -> Self {
+        (value + ROUNDER).to_bits() as i8
+    }
+
+    #[inline(always)]
+    fn to_f32(self) -> f32 {
+        f32::from(self)
+    }
+}
+
+/// The 32-bit words of a tile, line by line.
+#[inline(always)]
+pub fn words<W: Weight>(tile: &Tile<W>) -> &[[[u8; 4]; LANES]] {
+    bytemuck::cast_slice(tile)
+}
+
+/// Stores the 16 depth steps of one column.
+#[inline(always)]
+pub fn set_column<W: Weight>(tile: &mut Tile<W>, column: usize, values: &[W; LANES]) {
+    let lines: &mut [[[u8; 4]; LANES]] = bytemuck::cast_slice_mut(tile);
+    for (line, word) in lines.iter_mut().zip(bytemuck::cast_slice::<W, [u8; 4]>(values)) {
+        line[column] = *word;
+    }
+}
+
+/// Runs `$body` with `$weight` naming the element type of a [`crate::Precision`].
+macro_rules! with_weight {
+    ($precision:expr, $weight:ident => $body:expr) => {
+        match $precision {
+            $crate::Precision::Float32 => {
+                type $weight = f32;
+                $body
+            }
+            $crate::Precision::Bfloat16 => {
+                type $weight = half::bf16;
+                $body
+            }
+            $crate::Precision::Int8 => {
+                type $weight = i8;
+                $body
+            }
+        }
+    };
+}
+pub(crate) use with_weight;

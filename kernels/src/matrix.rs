@@ -1,0 +1,87 @@
+//! A weight matrix as a checkpoint stores it. Devices read it a few rows at a time, so loading
+//! never holds a second copy of the weights.
+
+use std::io;
+use std::sync::Arc;
+
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+
+/// The bytes of one tensor: row-major and little-endian.
+pub trait Storage: Send + Sync {
+    fn read(&self, offset: usize, out: &mut [u8]) -> io::Result<()>;
+}
+
+impl Storage for Vec<u8> {
+    fn read(&self, offset: usize, out: &mut [u8]) -> io::Result<()> {
+        out.copy_from_slice(self.get(offset..offset + out.len()).ok_or(io::ErrorKind::UnexpectedEof)?);
+        Ok(())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Element {
+    F32,
+    F16,
+    Bf16,
+    I8,
+}
+
+impl Element {
+    pub fn bytes(self) -> usize {
+        match self {
+            Self::F32 => 4,
+            Self::F16 | Self::Bf16 => 2,
+            Self::I8 => 1,
+        }
+    }
+
+    /// Reads `out.len()` values from element `first` on.
+    pub fn read_floats(self, storage: &dyn Storage, first: usize, out: &mut [f32]) -> io::Result<()> {
+        fn read<T: bytemuck::Pod>(storage: &dyn Storage, first: usize, count: usize) -> io::Result<Vec<T>> {
+            let mut values = vec![T::zeroed(); count];
+            storage.read(first * size_of::<T>(), bytemuck::cast_slice_mut(&mut values))?;
+            Ok(values)
+        }
+        match self {
+            Self::F32 => storage.read(first * 4, bytemuck::cast_slice_mut(out))?,
+            Self::F16 => read::<f16>(storage, first, out.len())?.convert_to_f32_slice(out),
+            Self::Bf16 => {
+                for (stored, value) in read::<bf16>(storage, first, out.len())?.into_iter().zip(out) {
+                    *value = f32::from_bits(u32::from(stored.to_bits()) << 16);
+                }
+            }
+            Self::I8 => {
+                for (stored, value) in read::<i8>(storage, first, out.len())?.into_iter().zip(out) {
+                    *value = f32::from(stored);
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// `[rows, columns]`: a row for each output channel.
+#[derive(Clone)]
+pub struct Matrix {
+    pub rows: usize,
+    pub columns: usize,
+    pub element: Element,
+    pub storage: Arc<dyn Storage>,
+    /// What each row is multiplied by. Quantized matrices have them.
+    pub scales: Option<Vec<f32>>,
+    pub bias: Option<Vec<f32>>,
+}
+
+impl Matrix {
+    /// Decodes whole rows into `out`, from row `first` on.
+    pub fn read_floats(&self, first: usize, out: &mut [f32]) -> io::Result<()> {
+        self.element.read_floats(&*self.storage, first * self.columns, out)?;
+        if let Some(scales) = &self.scales {
+            for (row, scale) in out.chunks_exact_mut(self.columns).zip(&scales[first..]) {
+                row.iter_mut().for_each(|value| *value *= scale);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,172 @@
+use std::sync::Arc;
+
+use half::{bf16, f16};
+use pypto_kernels::cpu::{Cpu, Isa};
+use pypto_kernels::{Device, Element, Matrix, Precision, Span};
+
+use crate::{assert_close, bits, contents, dot, noise, rows_of, widen};
+
+type Linear = <Cpu as Device>::Linear;
+const PRECISIONS: [Precision; 3] = [Precision::Float32, Precision::Bfloat16, Precision::Int8];
+
+fn stored<T: bytemuck::Pod>(element: Element, values: &[T], columns: usize) -> Matrix {
+    let storage = Arc::new(bytemuck::cast_slice(values).to_vec());
+    Matrix { rows: values.len() / columns, columns, element, storage, scales: None, bias: None }
+}
+
+fn random_matrix(seed: usize, rows: usize, columns: usize) -> Matrix {
+    Matrix {
+        bias: Some(noise(seed + 1, rows)),
+        ..stored(Element::F32, &noise(seed, rows * columns), columns)
+    }
+}
+
+/// A row as `precision` holds it.
+fn rounded(row: &[f32], precision: Precision) -> Vec<f64> {
+    if precision != Precision::Int8 {
+        return widen(row);
+    }
+    let largest = row.iter().fold(0.0_f32, |largest, value| largest.max(value.abs()));
+    let step = f64::from(largest) / 127.0;
+    row.iter().map(|value| f64::from((value * (127.0 / largest)).round_ties_even()) * step).collect()
+}
+
+fn scalar_product(matrix: &Matrix, input: &[f32], precision: Precision) -> Vec<f64> {
+    let mut weights = vec![0.0; matrix.rows * matrix.columns];
+    matrix.read_floats(0, &mut weights).unwrap();
+    let rows = weights.chunks(matrix.columns).zip(matrix.bias.as_ref().unwrap());
+    rows.map(|(row, &bias)| dot(&rounded(row, precision), &rounded(input, precision)) + f64::from(bias))
+        .collect()
+}
+
+fn apply(cpu: &mut Cpu, layer: &Linear, input: &[f32], inputs: usize, outputs: usize) -> Vec<f32> {
+    let len = input.len() / inputs;
+    let (input, mut out) = (rows_of(cpu, input, inputs), cpu.new_rows(len, outputs).unwrap());
+    cpu.linear(layer, &input, &mut out).unwrap();
+    contents(&out, len)
+}
+
+fn variants() -> impl Iterator<Item = (Isa, Precision)> {
+    Isa::available().into_iter().flat_map(|isa| PRECISIONS.map(|precision| (isa, precision)))
+}
+
+#[test]
+fn stacked_layers_match_scalar_code() {
+    for (isa, precision) in variants() {
+        let mut cpu = Cpu::new(isa, 3).unwrap();
+        for (inputs, heights) in [(1, [1, 1, 1]), (15, [17, 3, 30]), (64, [16, 32, 16]), (203, [5, 70, 6])] {
+            let parts = heights.map(|rows| random_matrix(rows, rows, inputs));
+            let layer = cpu.load_linear(&parts, precision).unwrap();
+            for len in (0..=13).chain([25, 49]) {
+                let input = noise(len + 100, len * inputs);
+                let expected: Vec<_> = input
+                    .chunks(inputs)
+                    .flat_map(|row| parts.iter().flat_map(|part| scalar_product(part, row, precision)))
+                    .collect();
+                let actual = apply(&mut cpu, &layer, &input, inputs, heights.iter().sum());
+                assert_close(&actual, &expected, 2e-5, (isa, precision, inputs, len));
+            }
+        }
+    }
+}
+
+#[test]
+fn gated_layers_match_scalar_code() {
+    for (isa, precision) in variants() {
+        let mut cpu = Cpu::new(isa, 2).unwrap();
+        for (inputs, outputs, len) in [(7, 1, 1), (33, 47, 5), (100, 80, 14)] {
+            let (gate, up) = (random_matrix(1, outputs, inputs), random_matrix(3, outputs, inputs));
+            let layer = cpu.load_gated(&gate, &up, precision).unwrap();
+            let input = noise(5, len * inputs);
+            let expected: Vec<_> = input
+                .chunks(inputs)
+                .flat_map(|row| {
+                    scalar_product(&gate, row, precision).into_iter().zip(scalar_product(&up, row, precision))
+                })
+                .map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up)
+                .collect();
+            assert_close(
+                &apply(&mut cpu, &layer, &input, inputs, outputs),
+                &expected,
+                2e-5,
+                (isa, precision, inputs),
+            );
+        }
+    }
+}
+
+#[test]
+fn a_row_gives_the_same_bits_in_any_batch_on_any_threads() {
+    let (inputs, outputs) = (333, 150);
+    let input: Vec<_> = noise(9, 40 * inputs).iter().map(|value| value * 1.234_567).collect();
+    for (isa, precision) in variants() {
+        let mut cpu = Cpu::new(isa, 1).unwrap();
+        let layer = cpu.load_linear(&[random_matrix(7, outputs, inputs)], precision).unwrap();
+        let alone: Vec<_> =
+            input.chunks(inputs).flat_map(|row| apply(&mut cpu, &layer, row, inputs, outputs)).collect();
+        for len in 2..=40 {
+            let mut cpu = Cpu::new(isa, 1 + len % 4).unwrap();
+            let together = apply(&mut cpu, &layer, &input[..len * inputs], inputs, outputs);
+            assert_eq!(bits(&together), bits(&alone[..len * outputs]), "{isa:?} {precision:?} {len}");
+        }
+    }
+}
+
+#[test]
+fn int8_extremes_do_not_saturate() {
+    let inputs = 20_000;
+    let weights = [vec![-128_i8; inputs], vec![127; inputs]].concat();
+    let matrix = Matrix { scales: Some(vec![0.5, 2.0]), ..stored(Element::I8, &weights, inputs) };
+    let input = [vec![127.0; inputs], vec![-127.0; inputs], vec![0.0; inputs]].concat();
+    let expected = [-64.0, 254.0, 64.0, -254.0, 0.0, 0.0].map(|weight| weight * 127.0 * inputs as f64);
+    for isa in Isa::available() {
+        let mut cpu = Cpu::new(isa, 1).unwrap();
+        let layer = cpu.load_linear(std::slice::from_ref(&matrix), Precision::Int8).unwrap();
+        assert_close(&apply(&mut cpu, &layer, &input, inputs, 2), &expected, 1e-6, isa);
+    }
+}
+
+#[test]
+fn a_nan_input_spoils_its_own_row_only() {
+    for (isa, precision) in variants() {
+        let mut cpu = Cpu::new(isa, 1).unwrap();
+        let layer = cpu.load_linear(&[random_matrix(1, 3, 20)], precision).unwrap();
+        let mut input = noise(2, 40);
+        input[7] = f32::NAN;
+        let spoiled: Vec<_> = apply(&mut cpu, &layer, &input, 20, 3).into_iter().map(f32::is_nan).collect();
+        assert_eq!(spoiled, [true, true, true, false, false, false], "{isa:?} {precision:?}");
+    }
+}
+
+#[test]
+fn embeddings_come_back_from_every_stored_type() {
+    let width = 21;
+    let mut integers: Vec<_> = noise(4, 37 * width).iter().map(|value| (value * 127.0) as i8).collect();
+    integers.chunks_mut(width).for_each(|row| row[0] = 127);
+    let values: Vec<_> = integers.iter().map(|&value| f32::from(value) / 64.0).collect();
+    let tables = [
+        stored(Element::F32, &values, width),
+        stored(Element::F16, &values.iter().copied().map(f16::from_f32).collect::<Vec<_>>(), width),
+        stored(Element::Bf16, &values.iter().copied().map(bf16::from_f32).collect::<Vec<_>>(), width),
+        Matrix { scales: Some(vec![1.0 / 64.0; 37]), ..stored(Element::I8, &integers, width) },
+    ];
+    let tokens = [36, 0, 17, 17];
+    let expected: Vec<_> =
+        tokens.iter().flat_map(|&token| widen(&values[token as usize * width..][..width])).collect();
+    for (isa, precision) in variants() {
+        let mut cpu = Cpu::new(isa, 2).unwrap();
+        let (mut batch, mut out) = (Default::default(), cpu.new_rows(4, width).unwrap());
+        cpu.upload(&[Span { tokens: &tokens, position: 0, pages: &[] }], &mut batch).unwrap();
+        for table in &tables {
+            let loaded = cpu.load_embedding(table, precision).unwrap();
+            cpu.embed(&loaded, &batch, &mut out).unwrap();
+            assert_close(&contents(&out, 4), &expected, 0.0, (isa, precision, table.element));
+        }
+    }
+}
+
+#[test]
+fn a_failed_read_fails_the_load() {
+    let cut_short = Matrix { rows: 100, ..stored(Element::F32, &noise(0, 50 * 8), 8) };
+    assert!(Cpu::new(Isa::best(), 2).unwrap().load_linear(&[cut_short], Precision::Bfloat16).is_err());
+}

@@ -1,0 +1,54 @@
+//! Every instruction set that this processor has, against scalar `f64` code on awkward sizes.
+
+mod attention;
+mod linear;
+mod rows;
+
+use half::bf16;
+use pypto_kernels::Device;
+use pypto_kernels::cpu::{Cpu, Rows};
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+
+/// Values in (-1, 1) that BF16 holds exactly, so that all kernels start from the same numbers.
+fn noise(seed: usize, count: usize) -> Vec<f32> {
+    let mut rng = StdRng::seed_from_u64(seed as u64);
+    (0..count).map(|_| bf16::from_f32(rng.random_range(-1.0..1.0)).to_f32()).collect()
+}
+
+fn rows_of(cpu: &mut Cpu, values: &[f32], width: usize) -> Rows {
+    let mut rows = cpu.new_rows(values.len() / width, width).unwrap();
+    rows.write(values);
+    rows
+}
+
+fn contents(rows: &Rows, len: usize) -> Vec<f32> {
+    (0..len).flat_map(|row| rows.values(row)).copied().collect()
+}
+
+fn bits(values: &[f32]) -> Vec<u32> {
+    values.iter().map(|value| value.to_bits()).collect()
+}
+
+/// `tolerance` is absolute below 1 and relative above.
+#[track_caller]
+fn assert_close(actual: &[f32], expected: &[f64], tolerance: f64, case: impl std::fmt::Debug) {
+    assert_eq!(actual.len(), expected.len(), "{case:?}");
+    for (index, (&actual, expected)) in actual.iter().zip(expected).enumerate() {
+        let error = (f64::from(actual) - expected).abs() / expected.abs().max(1.0);
+        assert!(error <= tolerance, "{case:?}: entry {index} is {actual}, not {expected}");
+    }
+}
+
+fn widen(values: &[f32]) -> Vec<f64> {
+    values.iter().copied().map(f64::from).collect()
+}
+
+fn dot(a: &[f64], b: &[f64]) -> f64 {
+    a.iter().zip(b).map(|(a, b)| a * b).sum()
+}
+
+fn rms_norm(row: &[f64], weights: &[f32], epsilon: f64) -> Vec<f64> {
+    let scale = (dot(row, row) / row.len() as f64 + epsilon).sqrt().recip();
+    row.iter().zip(weights).map(|(value, &weight)| value * scale * f64::from(weight)).collect()
+}

@@ -1,0 +1,80 @@
+//! One safetensors file. Opening it reads and checks the header alone.
+//!
+//! Tensors are read with `pread` and not mapped: the device keeps its own packed copy, and a file
+//! that is cut meanwhile gives an error instead of a signal.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use pypto_common::files::check_not_lfs_pointer;
+use pypto_kernels::Storage;
+use safetensors::Dtype;
+use safetensors::tensor::Metadata;
+
+/// The format's own limit.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+
+struct Shard {
+    path: PathBuf,
+    file: File,
+}
+
+/// Where a tensor lies, and what its header says about it.
+#[derive(Clone)]
+pub struct Stored {
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+    shard: Arc<Shard>,
+    start: u64,
+}
+
+impl Stored {
+    pub fn path(&self) -> &Path {
+        &self.shard.path
+    }
+}
+
+impl Storage for Stored {
+    fn read(&self, offset: usize, out: &mut [u8]) -> io::Result<()> {
+        self.shard.file.read_exact_at(out, self.start + offset as u64).map_err(|error| {
+            io::Error::new(error.kind(), format!("cannot read {}: {error}", self.path().display()))
+        })
+    }
+}
+
+pub fn read_header(path: &Path) -> Result<Vec<(String, Stored)>> {
+    let name = path.display();
+    ensure!(path.is_file(), "the shard {name} is missing");
+    let file = File::open(path).with_context(|| format!("cannot read {name}"))?;
+    let size = file.metadata()?.len();
+    let cut_short =
+        |expected: &str| format!("{name} is cut short: it has {size} bytes, {expected}; download it again");
+
+    let mut start = Vec::new();
+    (&file).take(64).read_to_end(&mut start).with_context(|| format!("cannot read {name}"))?;
+    check_not_lfs_pointer(path, &start)?;
+    let header_bytes =
+        u64::from_le_bytes(*start.first_chunk().with_context(|| cut_short("too few for a header"))?);
+    ensure!(header_bytes <= MAX_HEADER_BYTES, "{name} is not a safetensors file");
+    let data_start = 8 + header_bytes;
+    ensure!(data_start <= size, cut_short("too few for its header"));
+
+    let mut header = vec![0; header_bytes as usize];
+    file.read_exact_at(&mut header, 8).with_context(|| format!("cannot read {name}"))?;
+    let header: Metadata =
+        serde_json::from_slice(&header).with_context(|| format!("{name} has a damaged header"))?;
+    let expected = data_start.saturating_add(header.data_len() as u64);
+    ensure!(size >= expected, cut_short(&format!("and its header describes {expected}")));
+    ensure!(size == expected, "{name} is damaged: it has {size} bytes, and its header describes {expected}");
+
+    let shard = Arc::new(Shard { path: path.to_owned(), file });
+    let tensors = header.tensors().into_iter().map(|(name, info)| {
+        let start = data_start + info.data_offsets.0 as u64;
+        (name, Stored { dtype: info.dtype, shape: info.shape.clone(), shard: Arc::clone(&shard), start })
+    });
+    Ok(tensors.collect())
+}

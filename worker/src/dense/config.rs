@@ -1,0 +1,173 @@
+//! The config.json of a Qwen3 or Llama model, in the older or the newer spelling.
+//! A key that would change the maths is either honoured or refused.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use pypto_common::files::{from_value, is_present, read_json};
+use pypto_kernels::{Heads, Rotary};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::rope::Rope;
+use crate::checkpoint::check_quantization;
+
+/// Far above any real model, and low enough that products of sizes cannot overflow.
+const MAX_SIZE: usize = 1 << 24;
+const MAX_HEAD_SIZE: usize = 1 << 12;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Family {
+    /// Llama with a norm over each query and key head.
+    Qwen3,
+    Llama,
+}
+
+const FAMILIES: [(Family, &str, &str); 2] =
+    [(Family::Qwen3, "qwen3", "Qwen3ForCausalLM"), (Family::Llama, "llama", "LlamaForCausalLM")];
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub family: Family,
+    pub vocab: usize,
+    pub hidden: usize,
+    pub inner: usize,
+    pub layers: usize,
+    pub heads: Heads,
+    pub epsilon: f32,
+    pub tied: bool,
+    pub attention_bias: bool,
+    pub mlp_bias: bool,
+    pub rotary: Rotary,
+    pub max_positions: usize,
+}
+
+#[derive(Deserialize)]
+struct Identity {
+    model_type: Option<String>,
+    architectures: Option<Vec<String>>,
+}
+
+#[derive(Deserialize)]
+struct Keys {
+    vocab_size: usize,
+    hidden_size: usize,
+    intermediate_size: usize,
+    num_hidden_layers: usize,
+    num_attention_heads: usize,
+    num_key_value_heads: Option<usize>,
+    head_dim: Option<usize>,
+    max_position_embeddings: Option<usize>,
+    rms_norm_eps: Option<f32>,
+    hidden_act: Option<String>,
+    tie_word_embeddings: Option<bool>,
+    attention_bias: Option<bool>,
+    mlp_bias: Option<bool>,
+    use_sliding_window: Option<bool>,
+    sliding_window: Option<usize>,
+    max_window_layers: Option<usize>,
+    layer_types: Option<Vec<String>>,
+}
+
+impl Config {
+    pub fn read(dir: &Path) -> Result<Self> {
+        let msmodelslim = dir.join("quant_model_description.json");
+        ensure!(
+            !is_present(&msmodelslim),
+            "unsupported quantization: {} marks an msModelSlim checkpoint, but only compressed-tensors W8A8 is read",
+            msmodelslim.display()
+        );
+        let path = dir.join("config.json");
+        Self::parse(&read_json(&path)?).with_context(|| path.display().to_string())
+    }
+
+    fn parse(json: &Value) -> Result<Self> {
+        let family = from_value::<Identity>(json)?.family()?;
+        check_quantization(json.get("quantization_config").unwrap_or(&json["compression_config"]))?;
+        let keys: Keys = from_value(json)?;
+        keys.check_supported()?;
+
+        let size = |name: &str, value: usize, most: usize| {
+            ensure!((1..=most).contains(&value), "{name} is {value}; expected 1 to {most}");
+            Ok(value)
+        };
+        let hidden = size("hidden_size", keys.hidden_size, MAX_SIZE)?;
+        let query = size("num_attention_heads", keys.num_attention_heads, MAX_HEAD_SIZE)?;
+        let key_value =
+            size("num_key_value_heads", keys.num_key_value_heads.unwrap_or(query), MAX_HEAD_SIZE)?;
+        ensure!(
+            query.is_multiple_of(key_value),
+            "num_attention_heads ({query}) is not a multiple of num_key_value_heads ({key_value})"
+        );
+        // Absent keys mean what they mean to transformers.
+        let (default_dim, default_positions) = match family {
+            Family::Qwen3 => (128, 32768),
+            Family::Llama => (hidden / query, 2048),
+        };
+        let dim = size("head_dim", keys.head_dim.unwrap_or(default_dim), MAX_HEAD_SIZE)?;
+        ensure!(dim.is_multiple_of(2), "head_dim is {dim}; RoPE needs an even number");
+        let positions = keys.max_position_embeddings.unwrap_or(default_positions);
+        let rope = Rope::parse(json, dim, size("max_position_embeddings", positions, MAX_SIZE)?)?;
+        let epsilon = keys.rms_norm_eps.unwrap_or(1e-6);
+        ensure!((0.0..1.0).contains(&epsilon), "rms_norm_eps is {epsilon}; expected a small positive number");
+
+        Ok(Self {
+            family,
+            vocab: size("vocab_size", keys.vocab_size, MAX_SIZE)?,
+            hidden,
+            inner: size("intermediate_size", keys.intermediate_size, MAX_SIZE)?,
+            layers: size("num_hidden_layers", keys.num_hidden_layers, MAX_SIZE)?,
+            heads: Heads { query, key_value, dim },
+            epsilon,
+            tied: keys.tie_word_embeddings.unwrap_or(false),
+            attention_bias: keys.attention_bias.unwrap_or(false),
+            mlp_bias: family == Family::Llama && keys.mlp_bias.unwrap_or(false),
+            rotary: rope.rotary,
+            max_positions: rope.max_positions.min(MAX_SIZE),
+        })
+    }
+}
+
+impl Identity {
+    fn family(&self) -> Result<Family> {
+        let architecture = self.architectures.iter().flatten().next().map(String::as_str);
+        let model_type = self.model_type.as_deref();
+        let named: Vec<_> = architecture.into_iter().chain(model_type).collect();
+        ensure!(!named.is_empty(), "it names no architecture: model_type and architectures are both absent");
+        let known = FAMILIES.iter().find(|(_, known_type, known_architecture)| {
+            model_type.is_none_or(|name| name == *known_type)
+                && architecture.is_none_or(|name| name == *known_architecture)
+        });
+        match known {
+            Some(&(family, ..)) => Ok(family),
+            None => bail!(
+                "unsupported architecture {named:?}; the supported ones are {}",
+                FAMILIES.map(|(_, _, architecture)| architecture).join(" and ")
+            ),
+        }
+    }
+}
+
+impl Keys {
+    fn check_supported(&self) -> Result<()> {
+        let activation = self.hidden_act.as_deref().unwrap_or("silu");
+        ensure!(
+            ["silu", "swish"].contains(&activation),
+            "hidden_act is {activation:?}; only \"silu\" is supported"
+        );
+        match &self.layer_types {
+            Some(kinds) => {
+                if let Some(kind) = kinds.iter().find(|kind| *kind != "full_attention") {
+                    bail!("layer_types has {kind:?}; only \"full_attention\" is supported");
+                }
+            }
+            None => ensure!(
+                self.use_sliding_window != Some(true)
+                    || self.sliding_window.is_none()
+                    || self.max_window_layers.unwrap_or(28) >= self.num_hidden_layers,
+                "use_sliding_window is true; sliding-window attention is not supported"
+            ),
+        }
+        Ok(())
+    }
+}

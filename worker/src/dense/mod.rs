@@ -1,0 +1,85 @@
+//! Qwen3 and Llama: the forward pass, on any device.
+
+mod config;
+mod rope;
+mod tensors;
+mod weights;
+
+use std::ops::Range;
+
+use pypto_kernels::{Attention, Device, Result};
+
+pub use self::config::Config;
+pub use self::tensors::Tensors;
+pub use self::weights::Weights;
+use crate::executor::{LOGIT_ROWS, Model};
+
+/// The activations of the largest step.
+pub struct Scratch<D: Device> {
+    residual: D::Rows,
+    normed: D::Rows,
+    /// A sublayer's output, waiting to be added to the residual.
+    delta: D::Rows,
+    angles: D::Rows,
+    qkv: D::Rows,
+    attended: D::Rows,
+    inner: D::Rows,
+    logits: D::Rows,
+}
+
+impl<D: Device> Scratch<D> {
+    pub fn new(device: &mut D, config: &Config, step_tokens: usize) -> Result<Self> {
+        let heads = config.heads;
+        Ok(Self {
+            residual: device.new_rows(step_tokens, config.hidden)?,
+            normed: device.new_rows(step_tokens, config.hidden)?,
+            delta: device.new_rows(step_tokens, config.hidden)?,
+            angles: device.new_rows(step_tokens, heads.dim)?,
+            qkv: device.new_rows(step_tokens, (heads.query + 2 * heads.key_value) * heads.dim)?,
+            attended: device.new_rows(step_tokens, heads.query * heads.dim)?,
+            inner: device.new_rows(step_tokens, config.inner)?,
+            logits: device.new_rows(LOGIT_ROWS, config.vocab)?,
+        })
+    }
+}
+
+pub struct Dense<D: Device> {
+    pub weights: Weights<D>,
+    pub scratch: Scratch<D>,
+    pub cache: D::Cache,
+}
+
+impl<D: Device> Model<D> for Dense<D> {
+    fn forward(&mut self, device: &mut D, batch: &D::Batch, wanted: &[usize]) -> Result<()> {
+        let Scratch { residual, normed, delta, angles, qkv, attended, inner, .. } = &mut self.scratch;
+        device.embed(&self.weights.embedding, batch, residual)?; // [tokens, hidden]
+        device.angles(&self.weights.rotary, batch, angles)?;
+
+        for (index, layer) in self.weights.layers.iter().enumerate() {
+            device.add_norm(&layer.attention_norm, residual, (index > 0).then_some(delta), normed)?;
+            device.linear(&layer.qkv, normed, qkv)?;
+            let head_norms = layer.head_norms.as_ref().map(|(query, key)| (query, key));
+            let op = Attention { layer: index, qkv, head_norms, angles, batch };
+            device.attention(op, &mut self.cache, attended)?;
+
+            // The cache is complete now. What remains matters only to rows whose logits are wanted.
+            if index + 1 == self.weights.layers.len() {
+                device.keep_rows(attended, wanted)?;
+                device.keep_rows(residual, wanted)?; // [wanted, hidden]
+            }
+            device.linear(&layer.output, attended, delta)?;
+
+            device.add_norm(&layer.mlp_norm, residual, Some(delta), normed)?;
+            device.linear(&layer.gate_up, normed, inner)?;
+            device.linear(&layer.down, inner, delta)?;
+        }
+        device.add_norm(&self.weights.norm, residual, Some(delta), normed)
+    }
+
+    fn logits(&mut self, device: &mut D, rows: Range<usize>) -> Result<&D::Rows> {
+        let Scratch { normed, delta: selected, logits, .. } = &mut self.scratch;
+        device.copy_rows(normed, rows, selected)?;
+        device.linear(&self.weights.head, selected, logits)?; // [rows, vocab]
+        Ok(logits)
+    }
+}

@@ -1,0 +1,114 @@
+//! Finds and checks every tensor of a dense model, and chooses the precision of each layer.
+
+use anyhow::Result;
+use pypto_kernels::{Matrix, Precision};
+
+use super::config::{Config, Family};
+use crate::checkpoint::{Checkpoint, LinearTensors, Tensor};
+
+/// The linear layers that a device runs as one.
+pub struct Fused {
+    parts: Vec<LinearTensors>,
+    pub precision: Precision,
+}
+
+impl Fused {
+    /// `wanted` is the precision asked for. Quantized weights stay so, unless it is the `f32` reference.
+    fn new<const N: usize>(parts: [LinearTensors; N], wanted: Precision) -> Self {
+        let stays_quantized = wanted == Precision::Bfloat16 && parts.iter().all(LinearTensors::is_quantized);
+        Self { parts: parts.into(), precision: if stays_quantized { Precision::Int8 } else { wanted } }
+    }
+
+    /// Memory on the device.
+    pub fn bytes(&self) -> u64 {
+        self.parts.iter().map(LinearTensors::elements).sum::<u64>() * self.precision.bytes() as u64
+    }
+
+    pub fn matrices(&self) -> Result<Vec<Matrix>> {
+        self.parts.iter().map(LinearTensors::matrix).collect()
+    }
+}
+
+pub struct LayerTensors {
+    pub attention_norm: Tensor,
+    pub qkv: Fused,
+    pub head_norms: Option<(Tensor, Tensor)>,
+    pub output: Fused,
+    pub mlp_norm: Tensor,
+    pub gate_up: Fused,
+    pub down: Fused,
+}
+
+pub struct Tensors {
+    pub embedding: Fused,
+    pub layers: Vec<LayerTensors>,
+    pub norm: Tensor,
+    /// Absent when the head is tied to the embedding.
+    pub head: Option<Fused>,
+}
+
+impl Tensors {
+    pub fn take(checkpoint: &mut Checkpoint, config: &Config, wanted: Precision) -> Result<Self> {
+        let table = [config.vocab, config.hidden];
+        // An embedding is only looked up, so quantizing gains no speed unless it is the head too.
+        let embedding = if wanted == Precision::Int8 && !config.tied { Precision::Bfloat16 } else { wanted };
+        Ok(Self {
+            embedding: Fused::new([checkpoint.linear("model.embed_tokens", table, false)?], embedding),
+            layers: (0..config.layers)
+                .map(|index| LayerTensors::take(checkpoint, config, &format!("model.layers.{index}"), wanted))
+                .collect::<Result<_>>()?,
+            norm: checkpoint.vector("model.norm.weight", config.hidden)?,
+            head: match config.tied {
+                true => None,
+                false => Some(Fused::new([checkpoint.linear("lm_head", table, false)?], wanted)),
+            },
+        })
+    }
+
+    /// Whether checkpoints often hold a tensor of this name that the model has no use for.
+    pub fn is_redundant(name: &str) -> bool {
+        ["lm_head.weight", ".inv_freq", ".input_scale", "_zero_point"].iter().any(|end| name.ends_with(end))
+    }
+
+    pub fn linears(&self) -> impl Iterator<Item = &Fused> {
+        let layers =
+            self.layers.iter().flat_map(|layer| [&layer.qkv, &layer.output, &layer.gate_up, &layer.down]);
+        layers.chain([&self.embedding]).chain(&self.head)
+    }
+}
+
+impl LayerTensors {
+    fn take(checkpoint: &mut Checkpoint, config: &Config, layer: &str, wanted: Precision) -> Result<Self> {
+        let Config { hidden, inner, heads, .. } = *config;
+        let (queries, keys) = (heads.query * heads.dim, heads.key_value * heads.dim);
+
+        let mut attention = |name, shape| {
+            checkpoint.linear(&format!("{layer}.self_attn.{name}"), shape, config.attention_bias)
+        };
+        let qkv = [
+            attention("q_proj", [queries, hidden])?,
+            attention("k_proj", [keys, hidden])?,
+            attention("v_proj", [keys, hidden])?,
+        ];
+        let output = [attention("o_proj", [hidden, queries])?];
+        let mut mlp = |name, shape| checkpoint.linear(&format!("{layer}.mlp.{name}"), shape, config.mlp_bias);
+        let gate_up = [mlp("gate_proj", [inner, hidden])?, mlp("up_proj", [inner, hidden])?];
+        let down = [mlp("down_proj", [hidden, inner])?];
+        let mut norm = |name, len| checkpoint.vector(&format!("{layer}.{name}.weight"), len);
+
+        Ok(Self {
+            attention_norm: norm("input_layernorm", hidden)?,
+            qkv: Fused::new(qkv, wanted),
+            head_norms: match config.family {
+                Family::Qwen3 => {
+                    Some((norm("self_attn.q_norm", heads.dim)?, norm("self_attn.k_norm", heads.dim)?))
+                }
+                Family::Llama => None,
+            },
+            output: Fused::new(output, wanted),
+            mlp_norm: norm("post_attention_layernorm", hidden)?,
+            gate_up: Fused::new(gate_up, wanted),
+            down: Fused::new(down, wanted),
+        })
+    }
+}

@@ -1,0 +1,13 @@
+//! The seam between the protocol and whatever computes: an executor turns a step into tokens.
+
+mod on_device;
+mod sequence;
+
+use pypto_proto::{Step, StepResult};
+
+pub use self::on_device::{LOGIT_ROWS, Model, OnDevice};
+
+pub trait Executor {
+    /// An error means that the worker cannot go on. One sequence's failure is part of the result.
+    fn step(&mut self, step: Step) -> anyhow::Result<StepResult>;
+}

@@ -1,0 +1,145 @@
+//! The usual executor: a model running on a device, with sampling on the host.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use anyhow::{Context, Result, ensure};
+use pypto_kernels::Device;
+use pypto_proto::{Description, Step, StepResult, Token, Work, WorkResult};
+
+use super::Executor;
+use super::sequence::Sequence;
+use crate::sampler::Sampler;
+
+/// Logits are made this many rows at a time, since a row can be 600 KB. By then the head is bound
+/// by arithmetic, so reading its weights again costs little.
+pub const LOGIT_ROWS: usize = 32;
+
+/// An architecture, with its weights and cache on a device.
+pub trait Model<D: Device> {
+    /// Runs a batch, and keeps the final states of the rows in `wanted`.
+    fn forward(&mut self, device: &mut D, batch: &D::Batch, wanted: &[usize]) -> pypto_kernels::Result<()>;
+    /// The logits for up to [`LOGIT_ROWS`] of the rows that were kept.
+    fn logits(&mut self, device: &mut D, rows: Range<usize>) -> pypto_kernels::Result<&D::Rows>;
+}
+
+pub struct OnDevice<D: Device, M> {
+    device: D,
+    model: M,
+    limits: Description,
+    batch: D::Batch,
+    sequences: HashMap<u64, Sequence>,
+    sampler: Sampler,
+}
+
+/// A row whose logits are wanted.
+struct Prediction {
+    /// Index into the step's work.
+    work: usize,
+    /// The position of the token that it predicts.
+    position: usize,
+}
+
+impl<D: Device, M: Model<D>> OnDevice<D, M> {
+    pub fn new(device: D, model: M, sampler: Sampler, limits: Description) -> Self {
+        Self { device, model, limits, batch: D::Batch::default(), sequences: HashMap::new(), sampler }
+    }
+
+    fn apply_changes(&mut self, step: Step) -> Result<Vec<Work>> {
+        for id in step.released {
+            self.sequences
+                .remove(&id)
+                .with_context(|| format!("cannot release the unknown sequence {id}"))?;
+        }
+        for admission in step.admitted {
+            let id = admission.sequence;
+            let sequence =
+                Sequence::admit(admission, &self.limits).with_context(|| format!("sequence {id}"))?;
+            self.sequences.insert(id, sequence);
+        }
+        for work in &step.work {
+            let id = work.sequence;
+            let sequence =
+                self.sequences.get_mut(&id).with_context(|| format!("sequence {id} is unknown"))?;
+            sequence.prepare(work, &self.limits).with_context(|| format!("sequence {id}"))?;
+        }
+        let tokens: u64 = step.work.iter().map(|work| u64::from(work.tokens)).sum();
+        ensure!(tokens <= self.limits.max_step_tokens.into(), "a step of {tokens} tokens is over the limit");
+        Ok(step.work)
+    }
+
+    fn forward(&mut self, work: &[Work]) -> Result<Vec<Prediction>> {
+        let (mut spans, mut rows, mut predictions) = (Vec::new(), Vec::new(), Vec::new());
+        let mut first_row = 0;
+        for (index, work) in work.iter().enumerate() {
+            let sequence = &self.sequences[&work.sequence];
+            let span = sequence.span(work.tokens as usize);
+            for offset in 0..span.tokens.len() {
+                let position = span.position + offset + 1;
+                if sequence.needs(position) {
+                    rows.push(first_row + offset);
+                    predictions.push(Prediction { work: index, position });
+                }
+            }
+            first_row += span.tokens.len();
+            spans.push(span);
+        }
+        self.device.upload(&spans, &mut self.batch)?;
+        self.model.forward(&mut self.device, &self.batch, &rows)?;
+        Ok(predictions)
+    }
+
+    fn predict(&mut self, predictions: &[Prediction], results: &mut [WorkResult]) -> Result<()> {
+        let mut best = Vec::new();
+        for (first, predictions) in (0..).step_by(LOGIT_ROWS).zip(predictions.chunks(LOGIT_ROWS)) {
+            let logits = self.model.logits(&mut self.device, first..first + predictions.len())?;
+            self.device.greedy(logits, &mut best)?;
+            for (row, &Prediction { work, position }) in predictions.iter().enumerate() {
+                let result = &mut results[work];
+                let sequence = self.sequences.get_mut(&result.sequence).expect("the step was checked");
+                let (best_token, peak) = best[row];
+                if !peak.is_finite() {
+                    result.error =
+                        Some("the model computed NaN or infinity; its weights may be damaged".into());
+                }
+                let known = sequence.token(position);
+                // A failed sequence still gets a token, since its next step may be on its way.
+                let token = if result.error.is_some() || known.is_none() && sequence.chooser.takes_the_best()
+                {
+                    Token { id: best_token, ..Token::default() }
+                } else {
+                    self.device.read_row(logits, row, self.sampler.logits_mut())?;
+                    match known {
+                        Some(token) => self.sampler.score(&sequence.chooser, token),
+                        None => self.sampler.sample(&sequence.chooser, position),
+                    }
+                };
+                if known.is_some() {
+                    result.scored_prompt.push(token);
+                } else {
+                    sequence.push(token.id);
+                    result.sampled.push(token);
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl<D: Device, M: Model<D>> Executor for OnDevice<D, M> {
+    fn step(&mut self, step: Step) -> Result<StepResult> {
+        let work = self.apply_changes(step)?;
+        if work.is_empty() {
+            return Ok(StepResult::default());
+        }
+        let predictions = self.forward(&work)?;
+        let advance = |work: &Work| {
+            let sequence = self.sequences.get_mut(&work.sequence).expect("the step was checked");
+            let computed_tokens = sequence.advance(work.tokens as usize) as u32;
+            WorkResult { sequence: work.sequence, computed_tokens, ..WorkResult::default() }
+        };
+        let mut results: Vec<_> = work.iter().map(advance).collect();
+        self.predict(&predictions, &mut results)?;
+        Ok(StepResult { results })
+    }
+}

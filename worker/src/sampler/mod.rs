@@ -1,0 +1,169 @@
+//! From a row of logits to a token and its log-probabilities.
+//!
+//! The order is: bias, penalties, temperature, min-p, top-k, top-p, draw. The draw depends on the
+//! seed and the position alone, so a sequence that is run again draws the same tokens.
+
+mod chooser;
+mod select;
+
+use pypto_kernels::cpu::Isa;
+use pypto_proto::{Alternative, Sampling, Token};
+
+pub use self::chooser::Chooser;
+use self::select::{Candidate, best_first, top_k, top_p, total};
+
+/// Buffers that all sequences share.
+pub struct Sampler {
+    isa: Isa,
+    logits: Vec<f32>,
+    adjusted: Vec<f32>,
+    weights: Vec<f32>,
+    candidates: Vec<Candidate>,
+    scratch: Vec<Candidate>,
+}
+
+impl Sampler {
+    pub fn new(isa: Isa, vocab: usize) -> Self {
+        let [logits, adjusted, weights] = [(); 3].map(|()| vec![0.0; vocab]);
+        Self { isa, logits, adjusted, weights, candidates: Vec::new(), scratch: Vec::new() }
+    }
+
+    /// Where the row goes before [`Self::sample`] or [`Self::score`].
+    pub fn logits_mut(&mut self) -> &mut [f32] {
+        &mut self.logits
+    }
+
+    pub fn sample(&mut self, chooser: &Chooser, position: usize) -> Token {
+        self.adjusted.copy_from_slice(&self.logits);
+        chooser.adjust(&mut self.adjusted);
+        let (best, peak) = self.isa.argmax(&self.adjusted);
+        let drawn =
+            (chooser.settings.temperature > 0.0).then(|| self.draw(&chooser.settings, peak, position));
+        self.score(chooser, drawn.flatten().unwrap_or(best as u32))
+    }
+
+    /// Token `id`, with the log-probabilities that the sequence asked for.
+    pub fn score(&mut self, chooser: &Chooser, id: u32) -> Token {
+        let Some(alternatives) = chooser.settings.top_logprobs else {
+            return Token { id, ..Token::default() };
+        };
+        let peak = self.isa.argmax(&self.logits).1;
+        let log_total = self.isa.softmax_weights(&self.logits, peak, 1.0, &mut self.weights).ln();
+        let logprob = |id: u32| self.logits[id as usize] - peak - log_total;
+        top_k(&self.logits, alternatives as usize, &mut self.candidates);
+        self.candidates.sort_unstable_by(best_first);
+        let top =
+            self.candidates.iter().map(|&Candidate { id, .. }| Alternative { id, logprob: logprob(id) });
+        Token { id, logprob: Some(logprob(id)), top: top.collect() }
+    }
+
+    /// `None` if every token is ruled out.
+    fn draw(&mut self, settings: &Sampling, peak: f32, position: usize) -> Option<u32> {
+        // The best token has weight 1, so min-p is a plain floor.
+        self.isa.softmax_weights(&self.adjusted, peak, settings.temperature, &mut self.weights);
+        let candidates = &mut self.candidates;
+        if settings.top_k > 0 {
+            top_k(&self.adjusted, settings.top_k as usize, candidates);
+            candidates.sort_unstable_by_key(|candidate| candidate.id);
+            candidates.iter_mut().for_each(|candidate| candidate.value = self.weights[candidate.id as usize]);
+        } else {
+            candidates.clear();
+            candidates.extend((0..).zip(&self.weights).map(|(id, &value)| Candidate { id, value }));
+        }
+        candidates.retain(|candidate| candidate.value > 0.0 && candidate.value >= settings.min_p);
+        if settings.top_p < 1.0 {
+            top_p(candidates, settings.top_p, &mut self.scratch);
+        }
+
+        let mut remaining = uniform(settings.seed, position) * total(candidates);
+        let drawn = candidates.iter().find(|candidate| {
+            remaining -= f64::from(candidate.value);
+            remaining < 0.0
+        });
+        drawn.or(candidates.last()).map(|candidate| candidate.id)
+    }
+}
+
+/// A number in [0, 1): output `position` of a SplitMix64 stream, which can be read at any point.
+fn uniform(seed: u64, position: usize) -> f64 {
+    fn output(state: u64, index: u64) -> u64 {
+        let bits = state.wrapping_add((index + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+        let bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        bits ^ bits >> 31
+    }
+    (output(output(seed, 0), position as u64) >> 11) as f64 / (1_u64 << 53) as f64
+}
+
+#[cfg(test)]
+mod tests {
+    use pypto_proto::LogitBias;
+
+    use super::*;
+
+    const PROBABILITIES: [f32; 4] = [0.1, 0.4, 0.2, 0.3];
+
+    fn sampler(logits: &[f32]) -> Sampler {
+        let mut sampler = Sampler::new(Isa::best(), logits.len());
+        sampler.logits_mut().copy_from_slice(logits);
+        sampler
+    }
+
+    /// Draws across positions and across seeds must both follow `weights`.
+    #[track_caller]
+    fn assert_draws(settings: Sampling, weights: [f32; 4]) {
+        const DRAWS: usize = 20_000;
+        let mut sampler = sampler(&PROBABILITIES.map(f32::ln));
+        for (seed_step, position_step) in [(0, 1), (1, 0)] {
+            let mut shares = [0.0; 4];
+            for draw in 0..DRAWS {
+                let chooser =
+                    Chooser::new(Sampling { seed: (draw * seed_step) as u64, ..settings.clone() }, &[], 0);
+                shares[sampler.sample(&chooser, draw * position_step).id as usize] += 1.0 / DRAWS as f32;
+            }
+            for (share, weight) in shares.iter().zip(weights) {
+                let expected = weight / weights.iter().sum::<f32>();
+                assert!((share - expected).abs() <= 0.03 * expected.sqrt(), "{shares:?}, not {weights:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn draws_follow_the_filtered_distribution() {
+        let plain = || Sampling { temperature: 1.0, ..Sampling::greedy() };
+        assert_draws(plain(), PROBABILITIES);
+        assert_draws(Sampling { temperature: 0.5, ..plain() }, PROBABILITIES.map(|p| p * p));
+        assert_draws(Sampling { top_k: 2, ..plain() }, [0.0, 0.4, 0.0, 0.3]);
+        assert_draws(Sampling { top_k: u32::MAX, ..plain() }, PROBABILITIES);
+        assert_draws(Sampling { top_p: 0.75, ..plain() }, [0.0, 0.4, 0.2, 0.3]);
+        assert_draws(Sampling { min_p: 0.6, ..plain() }, [0.0, 0.4, 0.0, 0.3]);
+        assert_draws(Sampling { top_k: 2, top_p: 0.55, ..plain() }, [0.0, 1.0, 0.0, 0.0]);
+    }
+
+    #[test]
+    fn repetition_counts_the_prompt_and_the_other_penalties_do_not() {
+        let settings = Sampling {
+            repetition_penalty: 2.0,
+            presence_penalty: 0.5,
+            frequency_penalty: 0.25,
+            logit_bias: vec![LogitBias { token: 3, bias: -1.0 }],
+            ..Sampling::greedy()
+        };
+        let mut logits = [4.0, -4.0, 4.0, 4.0];
+        Chooser::new(settings, &[0, 2, 1, 2, 2], 2).adjust(&mut logits);
+        assert_eq!(logits, [2.0, -8.75, 1.0, 3.0]);
+    }
+
+    #[test]
+    fn logprobs_are_the_models_own_whatever_is_chosen() {
+        let settings =
+            Sampling { stop_tokens: vec![1], min_tokens: 1, top_logprobs: Some(2), ..Sampling::greedy() };
+        let mut chooser = Chooser::new(settings, &[], 0);
+        let mut sampler = sampler(&PROBABILITIES.map(|p| p.ln() + 7.0));
+        let token = sampler.sample(&chooser, 0);
+        assert_eq!((token.id, token.top[0].id, token.top[1].id), (3, 1, 3));
+        assert!((token.logprob() - 0.3_f32.ln()).abs() < 1e-6);
+        chooser.record(token.id);
+        assert_eq!(sampler.sample(&chooser, 1).id, 1);
+    }
+}

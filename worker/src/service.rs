@@ -1,0 +1,133 @@
+//! The worker process: a gRPC server on the main thread, and one thread that drives the device.
+//!
+//! The router decides when a worker ends. The worker ignores SIGINT and SIGTERM, which often go to the
+//! whole process group while requests are still draining, and exits when its standard input closes.
+//! That also happens if the router is killed.
+
+use std::io::{self, Write};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
+use std::sync::mpsc;
+use std::thread;
+
+use anyhow::{Context, Result, anyhow};
+use nix::sys::signal::{SigSet, Signal};
+use pypto_common::Refusal;
+use pypto_proto::load_event::Event;
+use pypto_proto::worker_server::{Worker, WorkerServer};
+use pypto_proto::{LoadEvent, LoadRequest, MAX_MESSAGE_BYTES, Step, StepResult};
+use tokio::net::UnixListener;
+use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+use tokio_stream::wrappers::{UnboundedReceiverStream, UnixListenerStream};
+use tonic::{Request, Response, Status, Streaming};
+use tonic_health::ServingStatus;
+use tonic_health::server::{HealthReporter, health_reporter};
+
+use crate::executor::Executor;
+use crate::startup;
+
+/// Serves on the Unix socket `socket`, and writes a line to standard output once it listens.
+pub fn run(socket: &Path) -> Result<()> {
+    SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM]).thread_block()?;
+    #[cfg(target_os = "linux")]
+    nix::sys::prctl::set_name(c"pypto-worker")?;
+    thread::Builder::new().name("lifeline".into()).spawn(|| {
+        let _ = io::copy(&mut io::stdin(), &mut io::sink());
+        std::process::exit(0);
+    })?;
+
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let (health, health_service) = health_reporter();
+    runtime.block_on(health.set_service_status("", ServingStatus::NotServing));
+    let (calls, inbox) = mpsc::channel();
+    let handle = runtime.handle().clone();
+    thread::Builder::new().name("device".into()).spawn(move || drive(&inbox, &health, &handle))?;
+
+    runtime.block_on(async {
+        let listener =
+            UnixListener::bind(socket).with_context(|| format!("cannot listen on {}", socket.display()))?;
+        writeln!(io::stdout(), "listening")?;
+        tonic::transport::Server::builder()
+            .add_service(health_service)
+            .add_service(WorkerServer::new(Service { calls }).max_decoding_message_size(MAX_MESSAGE_BYTES))
+            .serve_with_incoming(UnixListenerStream::new(listener))
+            .await?;
+        Ok(())
+    })
+}
+
+type Replies<T> = UnboundedSender<Result<T, Status>>;
+
+enum Call {
+    Load(LoadRequest, Replies<LoadEvent>),
+    Step(Step, Replies<StepResult>),
+}
+
+/// The device thread. A reply that cannot be sent means that the router has gone, and so will we.
+fn drive(calls: &mpsc::Receiver<Call>, health: &HealthReporter, runtime: &tokio::runtime::Handle) {
+    let set_health = |status| runtime.block_on(health.set_service_status("", status));
+    let mut executor: Option<Box<dyn Executor>> = None;
+    for call in calls {
+        match call {
+            Call::Load(request, replies) => {
+                let report = |event| drop(replies.send(Ok(LoadEvent { event: Some(event) })));
+                match attempt(|| startup::start(&request, &report)) {
+                    Ok((loaded, description)) => {
+                        executor = Some(loaded);
+                        set_health(ServingStatus::Serving);
+                        report(Event::Ready(description));
+                    }
+                    Err(status) => drop(replies.send(Err(status))),
+                }
+            }
+            Call::Step(step, replies) => {
+                let result = attempt(|| executor.as_mut().context("no model is loaded")?.step(step));
+                if result.is_err() {
+                    executor = None;
+                    set_health(ServingStatus::NotServing);
+                }
+                drop(replies.send(result));
+            }
+        }
+    }
+}
+
+/// Turns an error or a panic into the status that the router gets.
+fn attempt<T>(work: impl FnOnce() -> Result<T>) -> Result<T, Status> {
+    let outcome = catch_unwind(AssertUnwindSafe(work));
+    outcome.unwrap_or_else(|_| Err(anyhow!("the device thread panicked; its message is in the log"))).map_err(
+        |error| {
+            let message = format!("{error:#}");
+            if error.is::<Refusal>() { Status::invalid_argument(message) } else { Status::internal(message) }
+        },
+    )
+}
+
+struct Service {
+    calls: mpsc::Sender<Call>,
+}
+
+#[tonic::async_trait]
+impl Worker for Service {
+    type LoadStream = UnboundedReceiverStream<Result<LoadEvent, Status>>;
+    type RunStream = UnboundedReceiverStream<Result<StepResult, Status>>;
+
+    async fn load(&self, request: Request<LoadRequest>) -> Result<Response<Self::LoadStream>, Status> {
+        let (replies, events) = unbounded_channel();
+        let call = Call::Load(request.into_inner(), replies);
+        self.calls.send(call).map_err(|_| Status::internal("the device thread has ended"))?;
+        Ok(Response::new(events.into()))
+    }
+
+    async fn run(&self, request: Request<Streaming<Step>>) -> Result<Response<Self::RunStream>, Status> {
+        let (replies, results) = unbounded_channel();
+        let (mut steps, calls) = (request.into_inner(), self.calls.clone());
+        tracing::info!("Worker entering busy loop");
+        tokio::spawn(async move {
+            while let Ok(Some(step)) = steps.message().await
+                && calls.send(Call::Step(step, replies.clone())).is_ok()
+            {}
+        });
+        Ok(Response::new(results.into()))
+    }
+}
