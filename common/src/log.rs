@@ -10,18 +10,24 @@ use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::registry::LookupSpan;
 
+/// The target of the line that each request leaves.
+pub const REQUESTS: &str = "pypto::requests";
+
 /// Starts logging for the process called `name`, such as `router` or `rank-0`.
-pub fn init(name: String) {
+pub fn init(name: &'static str, log_requests: bool) {
+    let targets = Targets::new()
+        .with_target("pypto", Level::INFO)
+        .with_target(REQUESTS, if log_requests { Level::INFO } else { Level::WARN });
     let lines = tracing_subscriber::fmt::layer()
         .with_writer(std::io::stderr)
         .with_ansi(false)
         .log_internal_errors(false)
         .event_format(Line { name });
-    tracing_subscriber::registry().with(lines).with(Targets::new().with_target("pypto", Level::INFO)).init();
+    tracing_subscriber::registry().with(lines).with(targets).init();
 }
 
 struct Line {
-    name: String,
+    name: &'static str,
 }
 
 impl<S, N> FormatEvent<S, N> for Line

@@ -1,0 +1,120 @@
+//! Requests in, tokens out. HTTP and offline generation both go through an [`Engine`].
+//!
+//! The `driver` task owns the scheduler and never waits for a client: it puts updates on each
+//! client's own unbounded channel, which `max_tokens` bounds in practice. Text is made at the
+//! receiving end, in a [`Generation`].
+
+mod choice;
+mod driver;
+mod generation;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use pypto_proto::Description;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+
+use self::choice::Choice;
+pub use self::choice::{Delta, Finish, Piece};
+use self::driver::{Command, Submission};
+pub use self::driver::{Driver, StepLink};
+pub use self::generation::{Generation, Usage};
+use crate::error::{RequestError, invalid};
+use crate::metrics::Metrics;
+use crate::request::Prepared;
+use crate::scheduler::{Policy, RequestId, Scheduler};
+use crate::text::Tokenizer;
+
+#[derive(Clone, Copy, Debug)]
+pub struct EngineSettings {
+    pub policy: Policy,
+    /// How many requests may be open beyond those that can run.
+    pub max_queued: usize,
+    pub step_timeout: Duration,
+}
+
+pub struct Engine {
+    commands: mpsc::UnboundedSender<Command>,
+    /// A permit for each request that is running or waiting.
+    places: Arc<Semaphore>,
+    capacity: usize,
+    next_request: AtomicU64,
+    tokenizer: Arc<Tokenizer>,
+    metrics: Arc<Metrics>,
+}
+
+impl Engine {
+    /// Nothing happens until the driver runs.
+    pub fn new(
+        settings: EngineSettings,
+        worker: &Description,
+        tokenizer: Arc<Tokenizer>,
+        metrics: Arc<Metrics>,
+    ) -> (Self, Driver) {
+        let (commands, inbox) = mpsc::unbounded_channel();
+        let scheduler = Scheduler::new(worker, settings.policy);
+        let driver = Driver::new(scheduler, inbox, Arc::clone(&metrics), settings.step_timeout);
+        let capacity = worker.max_sequences as usize + settings.max_queued;
+        let places = Arc::new(Semaphore::new(capacity));
+        (Self { commands, places, capacity, next_request: AtomicU64::new(0), tokenizer, metrics }, driver)
+    }
+
+    /// How many requests can be open at once.
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    /// Queues all of `prompts`, or none. Dropping the generation aborts what is left of them.
+    pub fn submit(&self, prompts: Vec<Prepared>) -> Result<Generation, RequestError> {
+        let count = prompts.len();
+        if count > self.capacity {
+            return Err(invalid(
+                "prompt",
+                format!("{count} prompts are more than the {} that the queue holds", self.capacity),
+            ));
+        }
+        let places = Arc::clone(&self.places).try_acquire_many_owned(count as u32);
+        self.enqueue(prompts, places.map_err(|_| RequestError::Overloaded)?)
+    }
+
+    /// Waits for a place in the queue, instead of being refused.
+    pub async fn submit_when_free(&self, prompt: Prepared) -> Result<Generation, RequestError> {
+        let place = Arc::clone(&self.places).acquire_owned().await.map_err(|_| stopping())?;
+        self.enqueue(vec![prompt], place)
+    }
+
+    fn enqueue(
+        &self,
+        prompts: Vec<Prepared>,
+        mut places: OwnedSemaphorePermit,
+    ) -> Result<Generation, RequestError> {
+        let first = self.next_request.fetch_add(prompts.len() as u64, Ordering::Relaxed);
+        let (events, inbox) = mpsc::unbounded_channel();
+
+        let (mut choices, mut submissions) = (Vec::new(), Vec::new());
+        for (index, Prepared { request, text }) in prompts.into_iter().enumerate() {
+            let id = RequestId(first + index as u64);
+            choices.push(Choice::new(index, id, &request, text));
+            let place = places.split(1).expect("there is a place for each prompt");
+            submissions.push(Submission { id, request, events: events.clone(), place });
+        }
+        self.commands.send(Command::Submit(submissions)).map_err(|_| stopping())?;
+        Ok(Generation::new(
+            choices,
+            inbox,
+            self.commands.clone(),
+            Arc::clone(&self.tokenizer),
+            Arc::clone(&self.metrics),
+        ))
+    }
+
+    /// Makes the driver return once no request is open.
+    pub fn drain(&self) {
+        let _ = self.commands.send(Command::Drain);
+    }
+}
+
+pub fn stopping() -> RequestError {
+    RequestError::Unavailable("the request was aborted because the server is stopping".into())
+}

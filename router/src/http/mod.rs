@@ -1,0 +1,114 @@
+//! The OpenAI API. Each route is a thin translation to an `Ask` and from a stream of `Delta`.
+
+mod chat;
+mod completions;
+mod error;
+mod generate;
+mod logprobs;
+
+use std::sync::{Arc, RwLock};
+use std::time::SystemTime;
+
+use axum::extract::{DefaultBodyLimit, Path, State};
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use serde_json::{Value, json};
+
+use self::chat::Chat;
+use self::completions::Completions;
+use self::generate::generate;
+use crate::error::RequestError;
+use crate::launch::Service;
+use crate::metrics::Metrics;
+
+const MAX_BODY_BYTES: usize = 16 << 20;
+
+pub struct Api {
+    model_name: String,
+    always_include_usage: bool,
+    started: u64,
+    metrics: Arc<Metrics>,
+    /// The model, or why it cannot be used now.
+    service: RwLock<Result<Arc<Service>, String>>,
+}
+
+impl Api {
+    pub fn new(model_name: String, always_include_usage: bool, metrics: Arc<Metrics>) -> Arc<Self> {
+        let service = RwLock::new(Err("the model is loading".into()));
+        Arc::new(Self { model_name, always_include_usage, started: unix_time(), metrics, service })
+    }
+
+    pub fn set_service(&self, service: Result<Arc<Service>, String>) {
+        *self.service.write().expect("no writer panics") = service;
+    }
+
+    pub fn routes(self: Arc<Self>) -> Router {
+        Router::new()
+            .route("/v1/completions", post(generate::<Completions>))
+            .route("/v1/chat/completions", post(generate::<Chat>))
+            .route("/v1/models", get(models))
+            .route("/v1/models/{*name}", get(model))
+            .route("/health", get(health))
+            .route("/metrics", get(metrics))
+            .fallback(error::no_route)
+            .method_not_allowed_fallback(error::wrong_method)
+            .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
+            .with_state(self)
+    }
+
+    fn service(&self) -> Result<Arc<Service>, RequestError> {
+        self.service.read().expect("no writer panics").clone().map_err(RequestError::Unavailable)
+    }
+
+    fn check_model(&self, asked: &str) -> Result<(), RequestError> {
+        if asked == self.model_name {
+            return Ok(());
+        }
+        Err(RequestError::UnknownModel {
+            asked: asked.chars().take(200).collect(),
+            served: self.model_name.clone(),
+        })
+    }
+
+    fn model_card(&self) -> Result<Value, RequestError> {
+        Ok(json!({
+            "id": self.model_name,
+            "object": "model",
+            "owned_by": "pypto",
+            "created": self.started,
+            "max_model_len": self.service()?.intake.worker.max_sequence_tokens,
+        }))
+    }
+}
+
+fn unix_time() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_secs())
+}
+
+async fn models(State(api): State<Arc<Api>>) -> Result<Json<Value>, RequestError> {
+    Ok(Json(json!({"object": "list", "data": [api.model_card()?]})))
+}
+
+async fn model(State(api): State<Arc<Api>>, Path(name): Path<String>) -> Result<Json<Value>, RequestError> {
+    api.check_model(&name)?;
+    api.model_card().map(Json)
+}
+
+async fn health(State(api): State<Arc<Api>>) -> Response {
+    match api.service() {
+        Ok(_) => Json(json!({"status": "ok"})).into_response(),
+        Err(reason) => {
+            let body = json!({"status": "unavailable", "reason": reason.to_string()});
+            (StatusCode::SERVICE_UNAVAILABLE, Json(body)).into_response()
+        }
+    }
+}
+
+async fn metrics(State(api): State<Arc<Api>>) -> impl IntoResponse {
+    (
+        [(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],
+        api.metrics.encode(),
+    )
+}

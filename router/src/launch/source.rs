@@ -1,0 +1,74 @@
+//! What `--model` names: a folder, or a Hugging Face id.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use pypto_common::refuse;
+
+#[derive(Debug, PartialEq)]
+pub enum Source {
+    Folder(PathBuf),
+    Hub { owner: String, name: String },
+}
+
+impl Source {
+    /// Looks at the disk only. Whatever is more likely a mistyped folder than an id fails here.
+    pub fn find(model: &Path) -> Result<Self> {
+        let shown = model.display();
+        match model.metadata() {
+            Ok(found) if found.is_dir() => return Ok(Self::Folder(model.into())),
+            Ok(_) => refuse!("--model {shown} is a file; expected the folder that holds config.json"),
+            Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
+                refuse!("cannot open --model {shown}: {error}")
+            }
+            Err(_) => {}
+        }
+        let is_word = |word: &str| {
+            word.starts_with(|first: char| first.is_ascii_alphanumeric())
+                && word.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter))
+        };
+        match model
+            .to_str()
+            .and_then(|id| id.split_once('/'))
+            .filter(|(owner, name)| is_word(owner) && is_word(name))
+        {
+            Some((owner, _)) if Path::new(owner).is_dir() => refuse!(
+                "the model folder {shown} does not exist; to mean a Hugging Face id, run where there is no folder {owner}"
+            ),
+            Some((owner, name)) => Ok(Self::Hub { owner: owner.into(), name: name.into() }),
+            None => {
+                refuse!("the model folder {shown} does not exist, and is no Hugging Face id (OWNER/NAME)")
+            }
+        }
+    }
+
+    /// The last component, which is the name that the API uses unless told otherwise.
+    pub fn name(&self) -> String {
+        match self {
+            Self::Hub { name, .. } => name.clone(),
+            Self::Folder(path) => {
+                let named = if path.file_name().is_some() {
+                    path.clone()
+                } else {
+                    path.canonicalize().unwrap_or_default()
+                };
+                named.file_name().map_or("model".into(), |name| name.to_string_lossy().into())
+            }
+        }
+    }
+
+    /// The folder that holds the model, downloaded if need be.
+    pub async fn fetch(&self) -> Result<PathBuf> {
+        match self {
+            Self::Folder(path) => Ok(path.clone()),
+            #[cfg(feature = "hub")]
+            Self::Hub { owner, name } => super::hub::fetch(owner, name).await,
+            #[cfg(not(feature = "hub"))]
+            Self::Hub { owner, name } => {
+                refuse!(
+                    "the model folder {owner}/{name} does not exist, and this build has no `hub` feature to download it"
+                )
+            }
+        }
+    }
+}

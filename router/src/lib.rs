@@ -1,0 +1,27 @@
+//! The router process. It never loads weights or a device library.
+//!
+//! A request goes one way, and its tokens come back the same way:
+//!
+//! ```text
+//! http or offline → request (chat, text) → engine → scheduler → a worker's step stream
+//! ```
+
+mod chat;
+mod engine;
+mod error;
+mod http;
+mod launch;
+mod metrics;
+mod offline;
+mod progress;
+mod request;
+mod scheduler;
+mod server;
+mod text;
+
+pub use engine::EngineSettings;
+pub use launch::{Settings, Source};
+pub use offline::{generate_batch, generate_prompts};
+pub use request::GenerateConfig;
+pub use scheduler::{Chunking, Policy};
+pub use server::{ServerSettings, serve};

@@ -1,0 +1,82 @@
+//! Generation without a server, on the same engine. Every prompt is checked before any runs, and
+//! the first failure cancels the rest.
+
+mod batch;
+mod prompts;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow};
+use futures_util::{StreamExt, stream};
+use pypto_common::OrRefuse;
+
+pub use self::batch::generate_batch;
+pub use self::prompts::generate_prompts;
+use crate::engine::{Delta, Engine};
+use crate::launch::{Sampling, Settings, Signals, block_on, launch};
+use crate::metrics::Metrics;
+use crate::request::{Ask, DEFAULT_MAX_TOKENS, Prepared};
+
+/// A prompt, and what messages call it.
+struct Named<T> {
+    name: String,
+    prompt: T,
+}
+
+/// Loads the model, prepares each ask, and hands them to `work`.
+fn with_engine(
+    mut settings: Settings,
+    asks: Vec<Named<Ask>>,
+    work: impl AsyncFnOnce(&Engine, Vec<Named<Prepared>>) -> Result<()>,
+) -> Result<()> {
+    settings
+        .defaults
+        .max_tokens
+        .get_or_insert(DEFAULT_MAX_TOKENS.max(settings.defaults.min_tokens.unwrap_or(0)));
+    let run = async {
+        let (service, mut supervisor) =
+            launch(settings, Sampling::Greedy, Arc::new(Metrics::new("pypto", ""))).await?;
+        let preparer = Arc::clone(&service);
+        let prepare = move |Named { name, prompt }: Named<Ask>| {
+            let prompt = preparer.intake.prepare(prompt).context(name.clone()).or_refuse()?.remove(0);
+            Ok(Named { name, prompt })
+        };
+        let prompts = tokio::task::spawn_blocking(|| asks.into_iter().map(prepare).collect::<Result<_>>());
+        let outcome = async { work(&service.engine, prompts.await??).await }.await;
+        let stopped = supervisor.stop().await;
+        outcome.and(stopped)
+    };
+    block_on(async {
+        let mut signals = Signals::listen()?;
+        tokio::select! {
+            outcome = run => outcome,
+            signal = signals.next() => Err(anyhow!("stopped by {signal} before all prompts were done")),
+        }
+    })
+}
+
+/// Runs `prompts` together. `finished` is told how many have ended, and `answered` gets each
+/// answer in the order of the prompts.
+async fn run_all(
+    engine: &Engine,
+    prompts: Vec<Named<Prepared>>,
+    mut finished: impl FnMut(usize),
+    mut answered: impl FnMut(usize, Delta) -> Result<()>,
+) -> Result<()> {
+    let answer = async |(index, Named { name, prompt }): (usize, Named<Prepared>)| {
+        let answer = async { engine.submit_when_free(prompt).await?.collect().await };
+        answer.await.map(|mut answers| (index, answers.remove(0))).context(name)
+    };
+    let mut answers = stream::iter(prompts).enumerate().map(answer).buffer_unordered(engine.capacity());
+    let (mut early, mut next) = (BTreeMap::new(), 0);
+    while let Some(answer) = answers.next().await {
+        early.extend([answer?]);
+        finished(next + early.len());
+        while let Some(answer) = early.remove(&next) {
+            answered(next, answer)?;
+            next += 1;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,169 @@
+//! The fields that shape generation. Requests, `--generate-config` and the checkpoint each give
+//! some, and the first of those to give a field decides it.
+
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+use std::ops::RangeInclusive;
+
+use pypto_proto::{LogitBias, Sampling};
+use serde::Deserialize;
+
+use crate::error::{RequestError, invalid};
+
+const MAX_STOPS: usize = 64;
+const MAX_STOP_BYTES: usize = 1024;
+const MAX_STOP_TOKENS: usize = 1024;
+/// Below this a temperature would overflow the softmax, and means greedy anyway.
+const GREEDY_TEMPERATURE: f64 = 1e-5;
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(untagged, expecting = "expected a string or a list of strings")]
+pub enum Stop {
+    One(String),
+    Many(Vec<String>),
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(untagged, expecting = "expected a 64-bit integer")]
+pub enum Seed {
+    Unsigned(u64),
+    Signed(i64),
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+pub struct Options {
+    pub max_tokens: Option<u64>,
+    pub min_tokens: Option<u64>,
+    pub temperature: Option<f64>,
+    pub top_k: Option<i64>,
+    pub top_p: Option<f64>,
+    pub min_p: Option<f64>,
+    pub seed: Option<Seed>,
+    pub repetition_penalty: Option<f64>,
+    pub presence_penalty: Option<f64>,
+    pub frequency_penalty: Option<f64>,
+    pub logit_bias: Option<BTreeMap<String, f64>>,
+    pub ignore_eos: Option<bool>,
+    pub stop: Option<Stop>,
+    pub stop_token_ids: Option<Vec<u32>>,
+    pub include_stop_str_in_output: Option<bool>,
+    pub skip_special_tokens: Option<bool>,
+    pub cache_salt: Option<String>,
+}
+
+fn within<T: PartialOrd + Debug>(
+    field: &str,
+    value: Option<T>,
+    range: RangeInclusive<T>,
+) -> Result<(), RequestError> {
+    match value.filter(|value| !range.contains(value)) {
+        Some(value) => {
+            Err(invalid(field, format!("expected {:?} to {:?}, not {value:?}", range.start(), range.end())))
+        }
+        None => Ok(()),
+    }
+}
+
+pub fn check_token(field: &str, token: u32, vocab: u32) -> Result<u32, RequestError> {
+    if token < vocab {
+        Ok(token)
+    } else {
+        Err(invalid(field, format!("token {token} is outside the vocabulary of {vocab}")))
+    }
+}
+
+impl Options {
+    /// Checks what can be checked without a model.
+    pub fn check(&self) -> Result<(), RequestError> {
+        within("temperature", self.temperature, 0.0..=100.0)?;
+        within("top_p", self.top_p, 0.0..=1.0)?;
+        within("min_p", self.min_p, 0.0..=1.0)?;
+        within("repetition_penalty", self.repetition_penalty, 0.01..=100.0)?;
+        within("presence_penalty", self.presence_penalty, -2.0..=2.0)?;
+        within("frequency_penalty", self.frequency_penalty, -2.0..=2.0)?;
+        for &bias in self.logit_bias.iter().flat_map(BTreeMap::values) {
+            within("logit_bias", Some(bias), -100.0..=100.0)?;
+        }
+        if self.top_p == Some(0.0) {
+            return Err(invalid("top_p", "expected more than 0; a temperature of 0 takes the best token"));
+        }
+        if self.top_k.is_some_and(|k| k < -1) {
+            return Err(invalid("top_k", "expected a positive number, or 0 or -1 for no limit"));
+        }
+        if let Some((min, max)) = self.min_tokens.zip(self.max_tokens).filter(|(min, max)| min > max) {
+            return Err(invalid(
+                "min_tokens",
+                format!("{min} is more than the {max} tokens allowed at most"),
+            ));
+        }
+        let stops = self.stops();
+        if stops.len() > MAX_STOPS || stops.iter().any(|stop| !(1..=MAX_STOP_BYTES).contains(&stop.len())) {
+            return Err(invalid(
+                "stop",
+                format!("expected at most {MAX_STOPS} strings of 1 to {MAX_STOP_BYTES} bytes"),
+            ));
+        }
+        if self.stop_token_ids.as_ref().is_some_and(|ids| ids.len() > MAX_STOP_TOKENS) {
+            return Err(invalid("stop_token_ids", format!("expected at most {MAX_STOP_TOKENS} ids")));
+        }
+        Ok(())
+    }
+
+    /// Fills in the fields that can have defaults.
+    pub fn or(self, defaults: &Self) -> Self {
+        Self {
+            max_tokens: self.max_tokens.or(defaults.max_tokens),
+            min_tokens: self.min_tokens.or(defaults.min_tokens),
+            temperature: self.temperature.or(defaults.temperature),
+            top_k: self.top_k.or(defaults.top_k),
+            top_p: self.top_p.or(defaults.top_p),
+            min_p: self.min_p.or(defaults.min_p),
+            seed: self.seed.or(defaults.seed),
+            repetition_penalty: self.repetition_penalty.or(defaults.repetition_penalty),
+            ignore_eos: self.ignore_eos.or(defaults.ignore_eos),
+            stop: self.stop.or_else(|| defaults.stop.clone()),
+            ..self
+        }
+    }
+
+    pub fn stops(&self) -> &[String] {
+        match &self.stop {
+            None => &[],
+            Some(Stop::One(stop)) => std::slice::from_ref(stop),
+            Some(Stop::Many(stops)) => stops,
+        }
+    }
+
+    /// The worker's settings for one prompt. Without a seed, each call draws its own.
+    pub fn sampling(&self, vocab: u32, eos_tokens: &[u32]) -> Result<Sampling, RequestError> {
+        let mut stop_tokens = if self.ignore_eos == Some(true) { Vec::new() } else { eos_tokens.to_vec() };
+        for &token in self.stop_token_ids.iter().flatten() {
+            stop_tokens.push(check_token("stop_token_ids", token, vocab)?);
+        }
+        let logit_bias = self.logit_bias.iter().flatten().map(|(key, &bias)| {
+            let token = key.parse().map_err(|_| invalid("logit_bias", "expected token ids as its keys"))?;
+            Ok(LogitBias { token: check_token("logit_bias", token, vocab)?, bias: bias as f32 })
+        });
+        Ok(Sampling {
+            temperature: self
+                .temperature
+                .filter(|&temperature| temperature >= GREEDY_TEMPERATURE)
+                .unwrap_or(0.0) as f32,
+            top_k: self.top_k.and_then(|k| u32::try_from(k).ok()).filter(|&k| k < vocab).unwrap_or(0),
+            top_p: self.top_p.unwrap_or(1.0) as f32,
+            min_p: self.min_p.unwrap_or(0.0) as f32,
+            seed: match self.seed {
+                Some(Seed::Unsigned(seed)) => seed,
+                Some(Seed::Signed(seed)) => seed.cast_unsigned(),
+                None => rand::random(),
+            },
+            repetition_penalty: self.repetition_penalty.unwrap_or(1.0) as f32,
+            presence_penalty: self.presence_penalty.unwrap_or(0.0) as f32,
+            frequency_penalty: self.frequency_penalty.unwrap_or(0.0) as f32,
+            logit_bias: logit_bias.collect::<Result<_, _>>()?,
+            stop_tokens,
+            min_tokens: self.min_tokens.unwrap_or(0).try_into().unwrap_or(u32::MAX),
+            top_logprobs: None,
+        })
+    }
+}

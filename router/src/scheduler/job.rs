@@ -1,0 +1,144 @@
+//! A request as the scheduler keeps it, through any number of admissions.
+
+use std::mem::take;
+
+use pypto_proto::{Admission, Sampling, Token, WorkResult};
+
+use super::cache::{Cache, History};
+
+/// Lower ids are older and go first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RequestId(pub u64);
+
+/// One admission of a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct SequenceId(pub u64);
+
+/// One prompt to continue. It has been checked against the worker's description.
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub prompt: Vec<u32>,
+    pub max_tokens: usize,
+    pub sampling: Sampling,
+    /// Report a log-probability for each prompt token after the first.
+    pub score_prompt: bool,
+    pub cache_salt: Option<String>,
+}
+
+/// What a step did for a request.
+#[derive(Debug)]
+pub struct Update {
+    pub request: RequestId,
+    /// In the first update only.
+    pub prefill: Option<Prefill>,
+    pub tokens: Vec<Token>,
+    pub end: Option<End>,
+}
+
+#[derive(Debug, Default)]
+pub struct Prefill {
+    pub cached_tokens: usize,
+    pub scores: Vec<Token>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum End {
+    /// The last token is a stop token.
+    Stop,
+    Length,
+    Failed(String),
+}
+
+pub struct Job {
+    pub id: RequestId,
+    pub history: History,
+    prompt_len: usize,
+    max_tokens: usize,
+    sampling: Sampling,
+    score_prompt: bool,
+    /// Until it has been reported.
+    prefill: Option<Prefill>,
+    admitted_before: bool,
+}
+
+impl Job {
+    pub fn new(id: RequestId, request: Request, cache: &Cache) -> Self {
+        let Request { prompt, max_tokens, sampling, score_prompt, cache_salt } = request;
+        Self {
+            id,
+            prompt_len: prompt.len(),
+            history: cache.history(prompt, cache_salt.as_deref()),
+            max_tokens,
+            sampling,
+            score_prompt,
+            prefill: Some(Prefill::default()),
+            admitted_before: false,
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.history.tokens.len()
+    }
+
+    pub fn is_new(&self) -> bool {
+        !self.admitted_before
+    }
+
+    /// How many tokens could be planned after the first `planned`.
+    pub fn pending(&self, planned: usize) -> usize {
+        // The last token is sampled, but never run.
+        let most = self.prompt_len + self.max_tokens.saturating_sub(1);
+        // Past the known tokens there is always one more, which the worker is about to sample.
+        self.len().max(planned + 1).min(most) - planned
+    }
+
+    /// The first prompt position that still lacks a score.
+    fn unscored(&self) -> Option<usize> {
+        self.prefill.as_ref().filter(|_| self.score_prompt).map(|prefill| prefill.scores.len() + 1)
+    }
+
+    /// How much may come from the prefix cache, which holds no logits.
+    pub fn reusable(&self) -> usize {
+        self.unscored().unwrap_or(self.len()) - 1
+    }
+
+    pub fn admit(&mut self, sequence: SequenceId, cached: usize) -> Admission {
+        if let Some(prefill) = self.prefill.as_mut().filter(|_| !self.admitted_before) {
+            prefill.cached_tokens = cached;
+        }
+        self.admitted_before = true;
+        Admission {
+            sequence: sequence.0,
+            tokens: self.history.tokens.clone(),
+            prompt_tokens: self.prompt_len as u32,
+            cached_tokens: cached as u32,
+            score_from: self.unscored().map(|position| position as u32),
+            sampling: Some(self.sampling.clone()),
+        }
+    }
+
+    /// `None` while the prompt is still being read.
+    pub fn absorb(&mut self, mut result: WorkResult) -> Option<Update> {
+        let mut update = Update { request: self.id, prefill: None, tokens: Vec::new(), end: None };
+        if let Some(error) = result.error {
+            return Some(Update { end: Some(End::Failed(error)), ..update });
+        }
+        if let Some(prefill) = &mut self.prefill {
+            prefill.scores.append(&mut result.scored_prompt);
+        }
+        if result.sampled.is_empty() {
+            return None;
+        }
+        update.prefill = take(&mut self.prefill);
+        let limit = self.prompt_len + self.max_tokens;
+        for token in result.sampled.into_iter().take(limit - self.len()) {
+            let stops = self.sampling.stop_tokens.contains(&token.id);
+            self.history.tokens.push(token.id);
+            update.tokens.push(token);
+            if stops {
+                return Some(Update { end: Some(End::Stop), ..update });
+            }
+        }
+        Some(Update { end: (self.len() == limit).then_some(End::Length), ..update })
+    }
+}

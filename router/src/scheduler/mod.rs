@@ -1,0 +1,228 @@
+//! Decides what each step computes. It is a pure state machine: requests and results go in, steps
+//! and updates come out.
+//!
+//! There is no prefill or decode phase. A sequence is a count of planned tokens chasing its length,
+//! and a step shares a token budget among sequences, oldest first. Planning runs ahead of results.
+//! When pages run out the youngest sequence goes back to the queue, so the oldest always advances.
+
+mod cache;
+mod job;
+mod pool;
+mod prefix;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::mem::take;
+
+use pypto_proto::{Description, Step, StepResult, Work};
+
+use self::cache::{Cache, Tables};
+pub use self::job::{End, Request, RequestId, Update};
+use self::job::{Job, SequenceId};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Policy {
+    pub prefix_caching: bool,
+    pub chunking: Chunking,
+}
+
+/// How much of a prompt goes into one step.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Chunking {
+    /// As much as fits, up to this many tokens.
+    UpTo(usize),
+    Whole,
+}
+
+impl Chunking {
+    fn cut(self, pending: usize, budget: usize) -> usize {
+        match self {
+            Self::UpTo(most) => pending.min(most).min(budget),
+            Self::Whole if pending <= budget => pending,
+            Self::Whole => 0,
+        }
+    }
+}
+
+/// What has happened since it was last taken. The counts are in tokens, except for preemptions.
+#[derive(Debug, Default)]
+pub struct Tally {
+    pub prefix_queries: u64,
+    pub prefix_hits: u64,
+    pub prefilled: u64,
+    pub preemptions: u64,
+}
+
+struct Sequence {
+    job: Job,
+    tables: Tables,
+    /// Tokens in the steps planned so far, including those that are still running.
+    planned: usize,
+    /// How long it was when admitted. Up to there, computing is prefill.
+    admitted_len: usize,
+}
+
+pub struct Scheduler {
+    policy: Policy,
+    max_sequences: usize,
+    step_tokens: usize,
+    cache: Cache,
+    waiting: BTreeMap<RequestId, Job>,
+    running: BTreeMap<SequenceId, Sequence>,
+    next_sequence: u64,
+    /// Sequences that the worker has yet to be told to forget.
+    released: Vec<u64>,
+    tally: Tally,
+}
+
+impl Scheduler {
+    pub fn new(worker: &Description, policy: Policy) -> Self {
+        Self {
+            policy,
+            max_sequences: worker.max_sequences as usize,
+            step_tokens: worker.max_step_tokens as usize,
+            cache: Cache::new(&worker.cache_groups, policy.prefix_caching),
+            waiting: BTreeMap::new(),
+            running: BTreeMap::new(),
+            next_sequence: 0,
+            released: Vec::new(),
+            tally: Tally::default(),
+        }
+    }
+
+    pub fn running(&self) -> usize {
+        self.running.len()
+    }
+
+    pub fn waiting(&self) -> usize {
+        self.waiting.len()
+    }
+
+    pub fn cache_usage(&self) -> f64 {
+        self.cache.usage()
+    }
+
+    pub fn take_tally(&mut self) -> Tally {
+        take(&mut self.tally)
+    }
+
+    pub fn add(&mut self, id: RequestId, request: Request) {
+        self.waiting.insert(id, Job::new(id, request, &self.cache));
+    }
+
+    /// Forgets a request and frees its pages.
+    pub fn abort(&mut self, id: RequestId) {
+        if self.waiting.remove(&id).is_none()
+            && let Some((&sequence, _)) = self.running.iter().find(|(_, sequence)| sequence.job.id == id)
+        {
+            self.retire(sequence);
+        }
+    }
+
+    /// The next step, or `None` until something changes.
+    pub fn plan(&mut self) -> Option<Step> {
+        let (mut step, mut budget) = (Step::default(), self.step_tokens);
+        let pages_to_spare = self.continue_running(&mut step, &mut budget);
+        while pages_to_spare
+            && self.running.len() < self.max_sequences
+            && self.admit_next(&mut step, &mut budget)
+        {}
+        step.released = take(&mut self.released);
+        (!step.work.is_empty() || !step.released.is_empty()).then_some(step)
+    }
+
+    /// Takes the results of the oldest running step.
+    pub fn settle(&mut self, step: StepResult) -> Vec<Update> {
+        let mut updates = Vec::with_capacity(step.results.len());
+        for result in step.results {
+            let id = SequenceId(result.sequence);
+            // An unknown sequence ended, was aborted or was preempted after the step was planned.
+            let Some(sequence) = self.running.get_mut(&id) else { continue };
+            if result.error.is_none() {
+                self.cache.commit(
+                    &mut sequence.tables,
+                    &mut sequence.job.history,
+                    result.computed_tokens as usize,
+                );
+            }
+            if let Some(update) = sequence.job.absorb(result) {
+                if update.end.is_some() {
+                    self.retire(id);
+                }
+                updates.push(update);
+            }
+        }
+        updates
+    }
+
+    /// Returns whether every sequence got its pages without preempting another.
+    fn continue_running(&mut self, step: &mut Step, budget: &mut usize) -> bool {
+        let mut pages_to_spare = true;
+        let mut next = SequenceId(0);
+        while let Some((&id, sequence)) = self.running.range_mut(next..).next() {
+            let tokens = self.policy.chunking.cut(sequence.job.pending(sequence.planned), *budget);
+            if tokens == 0 {
+                next = SequenceId(id.0 + 1);
+            } else if self.cache.reserve(&mut sequence.tables, sequence.planned + tokens, sequence.job.len())
+            {
+                step.work.push(sequence.advance(id, tokens, &mut self.tally));
+                *budget -= tokens;
+                next = SequenceId(id.0 + 1);
+            } else {
+                pages_to_spare = false;
+                // The youngest itself just waits, keeping what it has for as long as it can.
+                let Some((&youngest, _)) = self.running.last_key_value().filter(|(last, _)| **last != id)
+                else {
+                    break;
+                };
+                let job = self.retire(youngest);
+                self.waiting.insert(job.id, job);
+                self.tally.preemptions += 1;
+            }
+        }
+        pages_to_spare
+    }
+
+    /// Admits the head of the queue if it fits. Nothing overtakes it, so a long prompt cannot starve.
+    fn admit_next(&mut self, step: &mut Step, budget: &mut usize) -> bool {
+        let Some(mut head) = self.waiting.first_entry().filter(|_| *budget > 0) else { return false };
+        let job = head.get_mut();
+        let reusable = job.reusable();
+        let (mut tables, cached) = self.cache.attach(&mut job.history, reusable);
+        let tokens = self.policy.chunking.cut(job.pending(cached), *budget);
+        if tokens == 0 || !self.cache.reserve(&mut tables, cached + tokens, job.len()) {
+            self.cache.release(tables);
+            return false;
+        }
+
+        let mut job = head.remove();
+        if job.is_new() && self.policy.prefix_caching {
+            self.tally.prefix_queries += job.len() as u64;
+            self.tally.prefix_hits += cached as u64;
+        }
+        let id = SequenceId(self.next_sequence);
+        self.next_sequence += 1;
+        step.admitted.push(job.admit(id, cached));
+        let mut sequence = Sequence { admitted_len: job.len(), job, tables, planned: cached };
+        step.work.push(sequence.advance(id, tokens, &mut self.tally));
+        *budget -= tokens;
+        self.running.insert(id, sequence);
+        true
+    }
+
+    fn retire(&mut self, id: SequenceId) -> Job {
+        let sequence = self.running.remove(&id).expect("the sequence is running");
+        self.cache.release(sequence.tables);
+        self.released.push(id.0);
+        sequence.job
+    }
+}
+
+impl Sequence {
+    fn advance(&mut self, id: SequenceId, tokens: usize, tally: &mut Tally) -> Work {
+        tally.prefilled += tokens.min(self.admitted_len.saturating_sub(self.planned)) as u64;
+        self.planned += tokens;
+        Work { sequence: id.0, tokens: tokens as u32, pages: self.tables.take_news() }
+    }
+}

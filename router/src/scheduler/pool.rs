@@ -1,0 +1,117 @@
+//! One cache group's pages: which are held, which still hold a reusable prefix, and which are blank.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::prefix::Key;
+
+/// A hold on a page. It cannot be copied and releasing consumes it, so nothing is freed twice.
+#[derive(Debug)]
+#[must_use = "a page that is dropped is never freed"]
+pub struct Page(u32);
+
+impl Page {
+    pub fn id(&self) -> u32 {
+        self.0
+    }
+}
+
+#[derive(Default)]
+struct State {
+    holders: u32,
+    key: Option<Key>,
+    /// Its place in `Pool::idle`, while it is there.
+    idle_since: u64,
+}
+
+pub struct Pool {
+    capacity: usize,
+    /// The pages handed out so far. The rest have never been touched, so they cost no memory.
+    states: Vec<State>,
+    /// Not held, and holding nothing.
+    blank: Vec<u32>,
+    /// Not held, but published. The least recently used comes first.
+    idle: BTreeMap<u64, u32>,
+    published: HashMap<Key, u32>,
+    clock: u64,
+}
+
+impl Pool {
+    pub fn new(capacity: usize) -> Self {
+        let (states, blank, idle, published) = Default::default();
+        Self { capacity, states, blank, idle, published, clock: 0 }
+    }
+
+    pub fn held(&self) -> usize {
+        self.states.len() - self.blank.len() - self.idle.len()
+    }
+
+    pub fn available(&self) -> usize {
+        self.capacity - self.held()
+    }
+
+    pub fn allocate(&mut self) -> Option<Page> {
+        let id = if let Some(id) = self.blank.pop() {
+            id
+        } else if self.states.len() < self.capacity {
+            self.states.push(State::default());
+            self.states.len() as u32 - 1
+        } else {
+            self.idle.pop_first()?.1
+        };
+        let state = &mut self.states[id as usize];
+        if let Some(key) = state.key.take() {
+            self.published.remove(&key);
+        }
+        state.holders = 1;
+        Some(Page(id))
+    }
+
+    pub fn has(&self, key: &Key) -> bool {
+        self.published.contains_key(key)
+    }
+
+    pub fn share(&mut self, key: &Key) -> Option<Page> {
+        let id = *self.published.get(key)?;
+        let state = &mut self.states[id as usize];
+        if state.holders == 0 {
+            self.idle.remove(&state.idle_since);
+        }
+        state.holders += 1;
+        Some(Page(id))
+    }
+
+    /// Offers a full page for reuse. Of two pages with the same contents, the first stays on offer.
+    pub fn publish(&mut self, page: &Page, key: Key) {
+        if *self.published.entry(key).or_insert(page.0) == page.0 {
+            self.states[page.0 as usize].key = Some(key);
+        }
+    }
+
+    pub fn release(&mut self, Page(id): Page) {
+        let state = &mut self.states[id as usize];
+        state.holders -= 1;
+        match (state.holders, state.key) {
+            (1.., _) => {}
+            (0, None) => self.blank.push(id),
+            (0, Some(_)) => {
+                self.clock += 1;
+                state.idle_since = self.clock;
+                self.idle.insert(self.clock, id);
+            }
+        }
+    }
+
+    /// Panics unless every page is in exactly one state, and `holds` are all the holds there are.
+    #[cfg(test)]
+    pub fn audit(&self, holds: &[u32]) {
+        let count = |ids: &mut dyn Iterator<Item = &u32>, id| ids.filter(|&&other| other == id).count();
+        assert!(self.states.len() <= self.capacity);
+        for (id, state) in (0..).zip(&self.states) {
+            let free = state.holders == 0;
+            assert_eq!(count(&mut holds.iter(), id), state.holders as usize, "holders of page {id}");
+            assert_eq!(count(&mut self.blank.iter(), id), usize::from(free && state.key.is_none()));
+            assert_eq!(count(&mut self.idle.values(), id), usize::from(free && state.key.is_some()));
+            assert_eq!(count(&mut self.published.values(), id), usize::from(state.key.is_some()));
+        }
+    }
+}

@@ -1,0 +1,121 @@
+use super::{Rig, group, request};
+use crate::scheduler::{Chunking, Policy, Request};
+
+const USUAL: Policy = Policy { prefix_caching: true, chunking: Chunking::UpTo(usize::MAX) };
+
+/// Pages of 4 tokens, and steps of 10.
+fn rig(pages: u32) -> Rig {
+    Rig::new(vec![group(4, pages, None)], 8, 10, USUAL)
+}
+
+/// Runs the requests one after another, and returns how much of each was cached.
+fn hits(mut rig: Rig, requests: impl IntoIterator<Item = Request>) -> Vec<usize> {
+    for request in requests {
+        rig.add(request);
+        rig.finish();
+    }
+    rig.clients.iter().map(|client| client.cached_tokens).collect()
+}
+
+#[test]
+fn a_long_prompt_is_chunked_beside_a_decoding_sequence_without_waiting_for_results() {
+    let mut rig = rig(100);
+    rig.add(request(0..3, 3));
+    rig.add(request(5..30, 1));
+    let steps: Vec<_> = std::iter::from_fn(|| rig.plan()).collect();
+    assert_eq!(steps, [[3, 7], [1, 9], [1, 9]]);
+    rig.finish();
+}
+
+#[test]
+fn a_chunk_limit_lets_a_short_prompt_pass_a_long_one() {
+    let mut rig = Rig::new(vec![group(4, 100, None)], 8, 10, Policy { chunking: Chunking::UpTo(6), ..USUAL });
+    rig.add(request(0..50, 1));
+    rig.add(request(0..3, 1));
+    assert_eq!(rig.plan().unwrap(), [6, 3]);
+}
+
+#[test]
+fn without_chunking_a_prompt_waits_for_a_step_that_holds_it() {
+    let mut rig = Rig::new(vec![group(4, 100, None)], 8, 10, Policy { chunking: Chunking::Whole, ..USUAL });
+    rig.add(request(0..6, 2));
+    rig.add(request(1..8, 1));
+    assert_eq!([rig.plan().unwrap(), rig.plan().unwrap()], [vec![6], vec![1, 7]]);
+}
+
+#[test]
+fn a_hit_is_whole_pages_and_leaves_a_token_to_run() {
+    let prompts = [request(0..12, 1), request(0..12, 1), request(0..13, 1), request((0..7).chain(0..6), 1)];
+    assert_eq!(hits(rig(100), prompts), [0, 8, 12, 4]);
+}
+
+#[test]
+fn salts_keep_prefixes_apart() {
+    let salted = |salt: Option<&str>| Request { cache_salt: salt.map(String::from), ..request(0..9, 1) };
+    assert_eq!(
+        hits(rig(100), [None, Some(""), Some("a"), Some("b"), Some("a")].map(salted)),
+        [0, 0, 0, 0, 8]
+    );
+}
+
+#[test]
+fn a_scored_prompt_is_computed_whole_and_still_fills_the_cache() {
+    let scored = Request { score_prompt: true, ..request(0..9, 0) };
+    assert_eq!(hits(rig(100), [scored.clone(), request(0..9, 1), scored]), [0, 8, 0]);
+}
+
+#[test]
+fn eviction_takes_the_tail_of_the_least_recently_used_prefix() {
+    let prompts = [request(0..13, 1), request(20..29, 1), request(40..45, 1), request(0..13, 1)];
+    assert_eq!(hits(rig(6), prompts), [0, 0, 0, 8]);
+}
+
+#[test]
+fn a_hit_ends_where_every_group_can_go_on() {
+    let rig = Rig::new(vec![group(4, 100, None), group(6, 100, Some(5))], 8, 10, USUAL);
+    assert_eq!(hits(rig, [request(0..35, 1), request(0..35, 1)]), [0, 24]);
+}
+
+#[test]
+fn a_window_group_needs_pages_for_its_window_only() {
+    let mut rig = Rig::new(vec![group(2, 8, Some(3))], 8, 10, USUAL);
+    rig.add(request(0..100, 100));
+    rig.finish();
+}
+
+#[test]
+fn an_abort_frees_pages_at_once_and_its_late_result_is_dropped() {
+    let mut rig = rig(100);
+    rig.add(request(0..9, 50));
+    rig.plan();
+    rig.abort(0);
+    assert_eq!(rig.scheduler.cache_usage(), 0.0);
+    rig.finish();
+    assert!(rig.clients[0].answer.tokens.is_empty());
+}
+
+#[test]
+fn running_out_of_pages_preempts_the_youngest_and_changes_no_token() {
+    let mut rig = rig(6);
+    rig.add(request(0..4, 20));
+    rig.add(request(1..5, 20));
+    while rig.scheduler.tally.preemptions == 0 {
+        rig.plan();
+        assert!(rig.settle());
+    }
+    assert_eq!(rig.scheduler.waiting.keys().map(|id| id.0).collect::<Vec<_>>(), [1]);
+    rig.finish();
+}
+
+#[test]
+fn a_failed_sequence_ends_alone_and_publishes_nothing() {
+    let mut rig = rig(100);
+    rig.add(request(0..5, 5));
+    rig.add(request(1..6, 5));
+    let mut result = rig.worker.run(rig.scheduler.plan().unwrap());
+    result.results[0].error = Some("NaN".into());
+    let ends: Vec<_> = rig.scheduler.settle(result).into_iter().map(|update| update.end).collect();
+    assert_eq!(ends, [Some(super::End::Failed("NaN".into())), None]);
+    (0..2).for_each(|client| rig.abort(client));
+    assert_eq!(hits(rig, [request(0..5, 1), request(1..6, 1)])[2..], [0, 4]);
+}

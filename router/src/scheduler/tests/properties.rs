@@ -1,0 +1,94 @@
+//! Random events under random limits. The seed is fixed; `PROPTEST_RNG_SEED` and `PROPTEST_CASES` vary it.
+
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use pypto_proto::CacheGroup;
+
+use super::worker::VOCAB;
+use super::{Rig, group, request};
+use crate::scheduler::{Chunking, Policy, Request};
+
+const MAX_PROMPT: u32 = 28;
+const MAX_NEW: u32 = 20;
+
+#[derive(Clone, Debug)]
+enum Event {
+    Add(Request),
+    Abort(usize),
+    Plan,
+    Settle,
+}
+
+fn requests() -> impl Strategy<Value = Request> {
+    // A few stems, so that prompts share prefixes of every length.
+    let prompt = (0..3_u32, 0..MAX_PROMPT - 4, vec(0..VOCAB, 1..=4)).prop_map(|(stem, len, tail)| {
+        (0..len).map(|index| (index + stem) % VOCAB).chain(tail).collect::<Vec<_>>()
+    });
+    let flags = (prop::bool::weighted(0.2), prop::option::weighted(0.2, "[ab]"));
+    (prompt, 0..=MAX_NEW as usize, vec(0..VOCAB, 0..2), flags).prop_map(
+        |(prompt, max_tokens, stops, flags)| {
+            let mut request =
+                Request { score_prompt: flags.0, cache_salt: flags.1, ..request(prompt, max_tokens) };
+            request.sampling.stop_tokens = stops;
+            request
+        },
+    )
+}
+
+fn events() -> impl Strategy<Value = Event> {
+    prop_oneof![
+        3 => requests().prop_map(Event::Add),
+        1 => any::<usize>().prop_map(Event::Abort),
+        8 => Just(Event::Plan),
+        8 => Just(Event::Settle),
+    ]
+}
+
+/// Pools from the least that the protocol allows to a few times that.
+fn groups(step_tokens: u32) -> impl Strategy<Value = CacheGroup> {
+    let longest = MAX_PROMPT + MAX_NEW;
+    (1..7_u32, prop::option::weighted(0.4, 0..9_u32), 0..3_u32, prop_oneof![Just(0), 0..30_u32]).prop_map(
+        move |(page_tokens, window, lookahead_tokens, spare)| {
+            let tokens = window.map_or(longest, |window| longest.min(window + step_tokens + page_tokens - 1));
+            let pages = (tokens + lookahead_tokens).div_ceil(page_tokens) + spare;
+            CacheGroup { lookahead_tokens, ..group(page_tokens, pages, window) }
+        },
+    )
+}
+
+fn limits() -> impl Strategy<Value = (Chunking, u32, Vec<CacheGroup>)> {
+    let chunked = ((1..40_usize).prop_map(Chunking::UpTo), 1..40_u32);
+    prop_oneof![4 => chunked, 1 => Just((Chunking::Whole, MAX_PROMPT + MAX_NEW))].prop_flat_map(
+        |(chunking, step_tokens)| (Just(chunking), Just(step_tokens), vec(groups(step_tokens), 1..4)),
+    )
+}
+
+fn config() -> ProptestConfig {
+    let config = ProptestConfig::default();
+    let rng_seed = if config.rng_seed == RngSeed::Random { RngSeed::Fixed(1) } else { config.rng_seed };
+    ProptestConfig { rng_seed, failure_persistence: None, ..config }
+}
+
+proptest! {
+    #![proptest_config(config())]
+
+    #[test]
+    fn every_request_gets_its_own_tokens_and_every_page_comes_back(
+        (chunking, step_tokens, groups) in limits(),
+        sequences in 1..7_u32,
+        prefix_caching in prop::bool::weighted(0.8),
+        events in vec(events(), 0..120),
+    ) {
+        let mut rig = Rig::new(groups, sequences, step_tokens, Policy { prefix_caching, chunking });
+        for event in events {
+            match event {
+                Event::Add(request) => rig.add(request),
+                Event::Abort(client) if !rig.clients.is_empty() => rig.abort(client % rig.clients.len()),
+                Event::Plan if rig.in_flight.len() < 3 => _ = rig.plan(),
+                _ => _ = rig.settle(),
+            }
+        }
+        rig.finish();
+    }
+}

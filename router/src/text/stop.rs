@@ -1,0 +1,108 @@
+//! Ends a text at a stop string, and never lets out any part of one.
+
+use std::sync::Arc;
+
+pub struct StopFilter {
+    /// None is empty.
+    stops: Arc<[String]>,
+    keep_stop: bool,
+    /// The end of the text so far, where it could be the start of a stop string.
+    held: String,
+}
+
+impl StopFilter {
+    pub fn new(stops: Arc<[String]>, keep_stop: bool) -> Self {
+        Self { stops, keep_stop, held: String::new() }
+    }
+
+    /// Appends to `out` what is safe to send. Returns whether `text` completed a stop string, which
+    /// counts only when `armed`.
+    pub fn push(&mut self, text: &str, armed: bool, out: &mut String) -> bool {
+        let seen = self.held.len();
+        self.held += text;
+        let matches = self.stops.iter().filter_map(|stop| {
+            let from = self.held.ceil_char_boundary((seen + 1).saturating_sub(stop.len()));
+            let start = from + self.held[from..].find(stop)?;
+            Some((start + stop.len(), start))
+        });
+        // The one that ends first, so the result does not depend on how the text was cut into tokens.
+        if armed && let Some((end, start)) = matches.min() {
+            *out += &self.held[..if self.keep_stop { end } else { start }];
+            return true;
+        }
+
+        let could_begin =
+            |rest: &str| self.stops.iter().any(|stop| stop.len() > rest.len() && stop.starts_with(rest));
+        let mut starts = self.held.char_indices().map(|(start, _)| start);
+        let safe = starts.find(|&start| could_begin(&self.held[start..])).unwrap_or(self.held.len());
+        out.extend(self.held.drain(..safe));
+        false
+    }
+
+    /// At the end of the text, what was held back is no stop string after all.
+    pub fn flush(&mut self, out: &mut String) {
+        out.extend(self.held.drain(..));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn filter(stops: &[&str], keep_stop: bool) -> StopFilter {
+        StopFilter::new(stops.iter().map(|&stop| stop.into()).collect(), keep_stop)
+    }
+
+    fn run(mut filter: StopFilter, pieces: &[&str]) -> (String, bool) {
+        let mut out = String::new();
+        let stopped = pieces.iter().any(|piece| filter.push(piece, true, &mut out));
+        if !stopped {
+            filter.flush(&mut out);
+        }
+        (out, stopped)
+    }
+
+    #[test]
+    fn a_stop_string_across_tokens_is_never_sent() {
+        assert_eq!(run(filter(&["DEFGHIJ"], false), &["ABC", "DEF", "G", "HI", "J"]), ("ABC".into(), true));
+        assert_eq!(
+            run(filter(&["DEFGHIJ"], true), &["ABC", "DEF", "G", "HI", "JK"]),
+            ("ABCDEFGHIJ".into(), true)
+        );
+    }
+
+    #[test]
+    fn every_split_gives_the_same_text() {
+        let cases = [
+            ("aaab!", &["aab"][..], "a", true),
+            ("x中文中国y", &["中国"], "x中文", true),
+            ("abcd", &["abcd", "bc"], "a", true),
+            ("abc", &["bc", "abc"], "", true),
+            ("one tw", &["two"], "one tw", false),
+        ];
+        for (text, stops, expected, stopped) in cases {
+            let cuts = || (0..=text.len()).filter(|&cut| text.is_char_boundary(cut));
+            for (a, b) in cuts().flat_map(|a| cuts().filter(move |&b| a <= b).map(move |b| (a, b))) {
+                let pieces = [&text[..a], &text[a..b], &text[b..]];
+                assert_eq!(run(filter(stops, false), &pieces), (expected.into(), stopped), "{pieces:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn text_is_held_no_longer_than_it_must_be() {
+        let (mut filter, mut out) = (filter(&["stop"], false), String::new());
+        filter.push("a st", true, &mut out);
+        assert_eq!(out, "a ");
+        filter.push("ar", true, &mut out);
+        assert_eq!(out, "a star");
+    }
+
+    #[test]
+    fn a_match_completed_while_unarmed_does_not_count_later() {
+        let (mut filter, mut out) = (filter(&["ab", "abcd"], false), String::new());
+        assert!(!filter.push("ab", false, &mut out) && !filter.push("xa", true, &mut out));
+        assert!(filter.push("b", true, &mut out));
+        assert_eq!(out, "abx");
+    }
+}

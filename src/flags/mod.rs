@@ -1,0 +1,219 @@
+//! The flags that serving and offline generation share.
+
+mod backend;
+mod seconds;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::value_parser;
+use pypto_common::{OrRefuse, refuse};
+use pypto_proto::LoadRequest;
+use pypto_router::{Chunking, EngineSettings, GenerateConfig, Policy, Settings, Source};
+
+use self::backend::BackendFlags;
+pub use self::seconds::Seconds;
+
+const STEP_TIMEOUT: Duration = Duration::from_secs(300);
+const INIT_TIMEOUT: Duration = Duration::from_secs(600);
+/// Far above any real use, and low enough that no size overflows.
+const MAX_COUNT: i64 = 1 << 24;
+
+/// One warning for all the settings that were given but mean nothing here.
+pub fn warn_unused<const N: usize>(when: &str, settings: [(&str, bool); N]) {
+    let given: Vec<_> = settings.into_iter().filter(|(_, given)| *given).map(|(name, _)| name).collect();
+    if !given.is_empty() {
+        tracing::warn!("No effect {when}: {}", given.join(", "));
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Dtype {
+    Auto,
+    #[value(alias = "bf16")]
+    Bfloat16,
+    #[value(alias = "fp32")]
+    Float32,
+}
+
+impl Dtype {
+    fn or(self, auto: pypto_proto::Dtype) -> pypto_proto::Dtype {
+        match self {
+            Self::Auto => auto,
+            Self::Bfloat16 => pypto_proto::Dtype::Bfloat16,
+            Self::Float32 => pypto_proto::Dtype::Float32,
+        }
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Model")]
+struct ModelFlags {
+    /// A checkpoint folder, or a Hugging Face id to download
+    #[arg(long, alias = "model-dir", value_name = "DIR|ID", required = true)]
+    model: Option<PathBuf>,
+    /// `auto` is bfloat16. `float32` is the slow reference, with nothing quantized
+    #[arg(long, value_enum, default_value = "auto")]
+    dtype: Dtype,
+    /// `auto` follows --dtype
+    #[arg(long, value_enum, value_name = "DTYPE", default_value = "auto")]
+    kv_cache_dtype: Dtype,
+    /// Quantize every linear layer and the output head at load. Quantized checkpoints need no flag
+    #[arg(long, value_parser = ["w8a8"])]
+    quantization: Option<String>,
+    /// The longest prompt plus answer [default: the model's, or what the cache holds]
+    #[arg(long, alias = "max-seq-len", value_name = "TOKENS", value_parser = value_parser!(u32).range(2..=MAX_COUNT))]
+    max_model_len: Option<u32>,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Scheduling")]
+struct SchedulingFlags {
+    /// Sequences that run at once [default: 32]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_COUNT))]
+    max_num_seqs: Option<u32>,
+    /// Tokens in one step [default: 512]
+    #[arg(long, value_name = "TOKENS", value_parser = value_parser!(u32).range(1..=MAX_COUNT))]
+    max_num_batched_tokens: Option<u32>,
+    /// The most of one prompt in a step, so that others can pass it; 0 for no limit
+    #[arg(long, value_name = "TOKENS", default_value_t = 0)]
+    long_prefill_token_threshold: usize,
+    /// Tokens in a cache page, a multiple of 16 [default: 32]
+    #[arg(long, value_name = "TOKENS", value_parser = value_parser!(u32).range(1..=4096))]
+    block_size: Option<u32>,
+    /// Pages in the cache [default: sized from memory]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    num_kv_blocks: Option<u32>,
+    /// Requests that may wait, beyond --max-num-seqs
+    #[arg(long, value_name = "N", default_value_t = 2048, value_parser = value_parser!(u32).range(..=MAX_COUNT))]
+    max_queued_requests: u32,
+    /// Reuse the cache pages of earlier prompts (the default)
+    #[arg(long, overrides_with = "no_enable_prefix_caching")]
+    enable_prefix_caching: bool,
+    /// Compute every prompt in full
+    #[arg(long)]
+    no_enable_prefix_caching: bool,
+    /// Spread long prompts over several steps (the default)
+    #[arg(long, overrides_with = "no_enable_chunked_prefill")]
+    enable_chunked_prefill: bool,
+    /// Run each prompt in one step
+    #[arg(long)]
+    no_enable_chunked_prefill: bool,
+    /// The longest that a step may take [env: SERVING_WORKER_STEP_TIMEOUT] [default: 300]
+    #[arg(long, value_name = "SECONDS")]
+    step_timeout: Option<Seconds>,
+    /// The longest that loading may go without progress [env: PYPTO_WORKER_INIT_TIMEOUT] [default: 600]
+    #[arg(long, value_name = "SECONDS")]
+    init_timeout: Option<Seconds>,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Generation", allow_negative_numbers = true)]
+struct GenerationFlags {
+    /// Defaults for requests: max_new_tokens, min_tokens, temperature, top_p, top_k, seed, stop,
+    /// ignore_eos and stream
+    #[arg(long, value_name = "JSON")]
+    generate_config: Option<GenerateConfig>,
+    /// The default length of an answer [default: 256, but the rest of the context for served chat]
+    #[arg(long, value_name = "TOKENS")]
+    max_new_tokens: Option<u64>,
+    /// The default temperature
+    #[arg(long)]
+    temperature: Option<f64>,
+    /// The default top-p
+    #[arg(long)]
+    top_p: Option<f64>,
+    /// The default top-k
+    #[arg(long)]
+    top_k: Option<i64>,
+}
+
+#[derive(clap::Args)]
+pub struct EngineFlags {
+    #[command(flatten)]
+    model: ModelFlags,
+    #[command(flatten)]
+    backend: BackendFlags,
+    #[command(flatten)]
+    scheduling: SchedulingFlags,
+    #[command(flatten)]
+    generation: GenerationFlags,
+}
+
+impl EngineFlags {
+    pub fn settings(&self) -> Result<Settings> {
+        self.backend.check()?;
+        let Self { model, scheduling, .. } = self;
+        if model.dtype == Dtype::Float32 && model.quantization.is_some() {
+            refuse!("--dtype float32 is the unquantized reference, so it cannot go with --quantization");
+        }
+        let dtype = model.dtype.or(pypto_proto::Dtype::Bfloat16);
+        Ok(Settings {
+            worker: LoadRequest {
+                model_dir: String::new(),
+                dtype: dtype.into(),
+                cache_dtype: model.kv_cache_dtype.or(dtype).into(),
+                quantize: model.quantization.is_some(),
+                threads: self.backend.threads,
+                cpu_kernels: self.backend.cpu_kernels.clone(),
+                page_tokens: scheduling.block_size,
+                pages: scheduling.num_kv_blocks,
+                max_sequence_tokens: model.max_model_len,
+                max_sequences: scheduling.max_num_seqs,
+                max_step_tokens: scheduling.max_num_batched_tokens,
+                whole_prompts: scheduling.no_enable_chunked_prefill,
+            },
+            engine: EngineSettings {
+                policy: Policy {
+                    prefix_caching: !scheduling.no_enable_prefix_caching,
+                    chunking: scheduling.chunking(),
+                },
+                max_queued: scheduling.max_queued_requests as usize,
+                step_timeout: Seconds::resolve(
+                    scheduling.step_timeout,
+                    "SERVING_WORKER_STEP_TIMEOUT",
+                    STEP_TIMEOUT,
+                )?,
+            },
+            defaults: self.generation.merged().options().or_refuse()?,
+            init_timeout: Seconds::resolve(
+                scheduling.init_timeout,
+                "PYPTO_WORKER_INIT_TIMEOUT",
+                INIT_TIMEOUT,
+            )?,
+            source: Source::find(model.model.as_ref().expect("clap requires it"))?,
+        })
+    }
+
+    pub fn streams(&self) -> bool {
+        self.generation.merged().stream == Some(true)
+    }
+}
+
+impl SchedulingFlags {
+    fn chunking(&self) -> Chunking {
+        match (self.no_enable_chunked_prefill, self.long_prefill_token_threshold) {
+            (false, 0) => Chunking::UpTo(usize::MAX),
+            (false, tokens) => Chunking::UpTo(tokens),
+            (true, tokens) => {
+                warn_unused("without chunked prefill", [("--long-prefill-token-threshold", tokens > 0)]);
+                Chunking::Whole
+            }
+        }
+    }
+}
+
+impl GenerationFlags {
+    /// A flag of its own wins over the same key in `--generate-config`.
+    fn merged(&self) -> GenerateConfig {
+        let config = self.generate_config.clone().unwrap_or_default();
+        GenerateConfig {
+            max_new_tokens: self.max_new_tokens.or(config.max_new_tokens),
+            temperature: self.temperature.or(config.temperature),
+            top_p: self.top_p.or(config.top_p),
+            top_k: self.top_k.or(config.top_k),
+            ..config
+        }
+    }
+}

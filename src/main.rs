@@ -1,0 +1,52 @@
+//! The command line. Each subcommand turns flags into settings, and calls the router or the worker.
+
+mod flags;
+mod generate;
+mod serve;
+mod worker;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use pypto_common::Refusal;
+
+/// An LLM inference server with an OpenAI API.
+#[derive(Parser)]
+#[command(
+    version,
+    args_conflicts_with_subcommands = true,
+    arg_required_else_help = true,
+    args_override_self = true
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    serve: serve::Serve,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Serve a model over HTTP (the default)
+    Serve(serve::Serve),
+    /// Generate from prompts or a JSON Lines file, with no server
+    Generate(generate::Generate),
+    #[command(hide = true)]
+    Worker(worker::Worker),
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let outcome = match cli.command.unwrap_or(Command::Serve(cli.serve)) {
+        Command::Serve(serve) => serve.run(),
+        Command::Generate(generate) => generate.run(),
+        Command::Worker(worker) => worker.run(),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            tracing::error!("{error:#}");
+            ExitCode::from(if error.is::<Refusal>() { 2 } else { 1 })
+        }
+    }
+}

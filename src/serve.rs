@@ -1,0 +1,77 @@
+//! `pypto-serving serve`, which is also what runs without a subcommand.
+
+use std::time::Duration;
+
+use pypto_router::ServerSettings;
+
+use crate::flags::{EngineFlags, Seconds, warn_unused};
+
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
+/// `task-submit` sends SIGKILL three seconds after SIGTERM.
+const TASK_DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
+
+#[derive(clap::Args)]
+pub struct Serve {
+    #[command(flatten)]
+    engine: EngineFlags,
+    /// Continue this text and exit, with no server; may be repeated
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, help_heading = "Generation")]
+    prompt: Vec<String>,
+    /// The address to listen on [default: 127.0.0.1]
+    #[arg(long, help_heading = "Server")]
+    host: Option<String>,
+    /// The port to listen on; 0 takes a free one [default: 8000]
+    #[arg(long, help_heading = "Server")]
+    port: Option<u16>,
+    /// The model's name in the API [default: the last component of --model]
+    #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new(), help_heading = "Server")]
+    served_model_name: Option<String>,
+    /// End every stream with its usage, asked for or not
+    #[arg(long, help_heading = "Server")]
+    enable_force_include_usage: bool,
+    /// What metric names start with [default: pypto]
+    #[arg(long, value_parser = ["pypto", "vllm"], help_heading = "Server")]
+    metrics_prefix: Option<String>,
+    /// How long open requests may go on after SIGTERM [env: PYPTO_GRACEFUL_SHUTDOWN_TIMEOUT] [default: 30]
+    #[arg(long, value_name = "SECONDS", help_heading = "Server")]
+    drain_timeout: Option<Seconds>,
+}
+
+impl Serve {
+    pub fn run(self) -> anyhow::Result<()> {
+        pypto_common::log::init("router", self.prompt.is_empty());
+        let settings = self.engine.settings()?;
+        if !self.prompt.is_empty() {
+            let server_flags = [
+                ("--host", self.host.is_some()),
+                ("--port", self.port.is_some()),
+                ("--served-model-name", self.served_model_name.is_some()),
+                ("--enable-force-include-usage", self.enable_force_include_usage),
+                ("--metrics-prefix", self.metrics_prefix.is_some()),
+                ("--drain-timeout", self.drain_timeout.is_some()),
+            ];
+            warn_unused("with --prompt, which starts no server", server_flags);
+            return pypto_router::generate_prompts(settings, self.prompt, self.engine.streams());
+        }
+
+        warn_unused(
+            "in a server, where each request decides",
+            [("`stream` in --generate-config", self.engine.streams())],
+        );
+        let in_task = std::env::var_os("TASKQUEUE_INSIDE").is_some_and(|value| value == "1");
+        let drain_timeout = if in_task { TASK_DRAIN_TIMEOUT } else { DRAIN_TIMEOUT };
+        let server = ServerSettings {
+            host: self.host.unwrap_or("127.0.0.1".into()),
+            port: self.port.unwrap_or(8000),
+            model_name: self.served_model_name.unwrap_or_else(|| settings.source.name()),
+            metrics_prefix: self.metrics_prefix.unwrap_or("pypto".into()),
+            always_include_usage: self.enable_force_include_usage,
+            drain_timeout: Seconds::resolve(
+                self.drain_timeout,
+                "PYPTO_GRACEFUL_SHUTDOWN_TIMEOUT",
+                drain_timeout,
+            )?,
+        };
+        pypto_router::serve(settings, server)
+    }
+}
