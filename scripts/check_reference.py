@@ -55,9 +55,7 @@ def decode_errors(url: str, case: Json, extra: Json) -> tuple[list[float], float
     reply = complete(url, request)
     errors: list[float] = []
     steps = zip(reply["token_ids"], reply["logprobs"]["top_logprobs"], strict=True)
-    for (token, top), ids, expected in zip(
-        steps, case["top5_ids"], case["top5_logprobs"], strict=True
-    ):
+    for (token, top), ids, expected in zip(steps, case["top5_ids"], case["top5_logprobs"], strict=True):
         got = sorted(top.values(), reverse=True)[:5]
         errors += [abs(a - b) for a, b in zip(got, expected, strict=True)]
         if token != ids[0]:
@@ -96,9 +94,7 @@ def score(url: str, expected: Json, tier: str, model: str | None = None) -> tupl
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("expected", type=Path)
     parser.add_argument("--url", default="http://127.0.0.1:8000")
     parser.add_argument("--tier", choices=("float32", "bfloat16", "int8"), default="bfloat16")

@@ -31,8 +31,7 @@ import peft
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers
-from tokenizers import pre_tokenizers, processors, trainers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as hf_v4
@@ -79,7 +78,8 @@ def write_weights(folder: Path, tensors: Tensors, shards: int) -> None:
     if shards == 1:
         save_tensors(folder / "model.safetensors", tensors)
         return
-    names, weight_map = list(tensors), {}
+    names = list(tensors)
+    weight_map: dict[str, str] = {}
     step = math.ceil(len(names) / shards)
     for i in range(shards):
         file = f"model-{i + 1:05d}-of-{shards:05d}.safetensors"
@@ -101,9 +101,7 @@ def load_model(config: Json, tensors: Tensors, dtype: torch.dtype, **options: st
         plain = {k: v for k, v in config.items() if k not in ("quantization_config", "expert_dtype")}
         write_json(Path(tmp) / "config.json", plain)
         write_weights(Path(tmp), tensors, shards=1)
-        model, report = AutoModelForCausalLM.from_pretrained(
-            tmp, dtype=dtype, output_loading_info=True, **options
-        )
+        model, report = AutoModelForCausalLM.from_pretrained(tmp, dtype=dtype, output_loading_info=True, **options)
         if any(report.values()):
             raise RuntimeError(f"transformers did not accept the tensors: {report}")
         return copy.deepcopy(model).eval()  # the copy does not map the temporary file
@@ -337,10 +335,15 @@ def rounded(values: Tensor) -> list[float]:
 
 
 def distance(actual: Sequence[Tensor], wanted: Sequence[Tensor], sequences: Sequence[list[int]]) -> Json:
-    errors = [(chosen(a, s) - chosen(w, s)).abs() for a, w, s in zip(actual, wanted, sequences)]
+    errors = [(chosen(a, s) - chosen(w, s)).abs() for a, w, s in zip(actual, wanted, sequences, strict=True)]
     every = torch.cat(errors)
-    late = torch.cat([e[max(0, LATE - (len(s) - len(e))) :] for e, s in zip(errors, sequences)])
-    top5 = torch.cat([(a[-NEW_TOKENS:].topk(5).values - w[-NEW_TOKENS:].topk(5).values).abs() for a, w in zip(actual, wanted)])
+    late = torch.cat([e[max(0, LATE - (len(s) - len(e))) :] for e, s in zip(errors, sequences, strict=True)])
+    top5 = torch.cat(
+        [
+            (a[-NEW_TOKENS:].topk(5).values - w[-NEW_TOKENS:].topk(5).values).abs()
+            for a, w in zip(actual, wanted, strict=True)
+        ]
+    )
     a, w = torch.cat(list(actual)), torch.cat(list(wanted))
     gap = w.amax(-1) - w.gather(1, a.argmax(-1, keepdim=True))[:, 0]
     figures = {
@@ -396,7 +399,7 @@ def expectations(subject: Subject, prompts: Sequence[Json], tokenizer: Any, eos:
         return [log_probs(candidate, ids[:-1], chunk) for ids in sequences]
 
     wanted = score(model, None)
-    for case, ids, rows in zip(cases, sequences, wanted):
+    for case, ids, rows in zip(cases, sequences, wanted, strict=True):
         top = rows[-NEW_TOKENS:].topk(5)
         if top.indices[:, 0].tolist() != case["greedy_ids"]:
             raise RuntimeError(f"{subject.name} {case['name']}: cached and uncached decoding differ")
@@ -485,8 +488,12 @@ def dense_ablations(config: Json, qk_norm: bool) -> dict[str, Edit]:
         "layer_norm_weights_ignored": tensors_edit(r"layernorm\.weight", torch.ones_like),
         "final_norm_weight_ignored": tensors_edit(r"model\.norm\.weight", torch.ones_like),
         "gelu_for_silu": attribute_edit(r"mlp$", "act_fn", nn.GELU()),
-        "last_attention_dropped": tensors_edit(rf"\.{config['num_hidden_layers'] - 1}\..*o_proj{base}", torch.zeros_like),
-        "one_eighth_of_mlp_dropped": input_edit(r"down_proj$", lambda x: x * (torch.arange(x.shape[-1]) >= x.shape[-1] // 8)),
+        "last_attention_dropped": tensors_edit(
+            rf"\.{config['num_hidden_layers'] - 1}\..*o_proj{base}", torch.zeros_like
+        ),
+        "one_eighth_of_mlp_dropped": input_edit(
+            r"down_proj$", lambda x: x * (torch.arange(x.shape[-1]) >= x.shape[-1] // 8)
+        ),
     }
     if qk_norm:
         edits["qk_norm_off"] = skip(r"[qk]_norm$")
@@ -514,15 +521,16 @@ QWEN3_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-QWEN3_SPECIAL = (
-    "<|endoftext|> <|im_start|> <|im_end|> <|object_ref_start|> <|object_ref_end|> <|box_start|> "
-    "<|box_end|> <|quad_start|> <|quad_end|> <|vision_start|> <|vision_end|> <|vision_pad|> "
-    "<|image_pad|> <|video_pad|>"
-).split()
-QWEN3_MARKERS = (
-    "<tool_call> </tool_call> <|fim_prefix|> <|fim_middle|> <|fim_suffix|> <|fim_pad|> "
-    "<|repo_name|> <|file_sep|> <tool_response> </tool_response> <think> </think>"
-).split()
+QWEN3_SPECIAL = [
+    "<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|object_ref_start|>", "<|object_ref_end|>",
+    "<|box_start|>", "<|box_end|>", "<|quad_start|>", "<|quad_end|>", "<|vision_start|>",
+    "<|vision_end|>", "<|vision_pad|>", "<|image_pad|>", "<|video_pad|>",
+]  # fmt: skip
+QWEN3_MARKERS = [
+    "<tool_call>", "</tool_call>", "<|fim_prefix|>", "<|fim_middle|>", "<|fim_suffix|>",
+    "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "<tool_response>", "</tool_response>",
+    "<think>", "</think>",
+]  # fmt: skip
 QWEN3_LINEARS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
 
@@ -572,7 +580,7 @@ def write_lora(folder: Path, rng: Random, base: Any) -> None:
     adapted = peft.get_peft_model(base, settings)
     for name, weight in adapted.named_parameters():
         if "lora_" in name:
-            weight.copy_(rng.linear(*weight.shape, 1.0 if "lora_A" in name else 0.15))
+            weight.copy_(rng.linear(weight.shape[0], weight.shape[1], 1.0 if "lora_A" in name else 0.15))
     adapted.save_pretrained(folder, save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)
     (folder / "adapter_model.safetensors").chmod(0o644)
@@ -588,7 +596,7 @@ def make_qwen3(out: Path, seed: int, overrides: Json) -> None:
     tokenizer.normalizer = normalizers.NFC()
     pad, end = tokenizer.token_to_id("<|endoftext|>"), tokenizer.token_to_id("<|im_end|>")
     config |= {"bos_token_id": pad, "eos_token_id": end, "max_window_layers": config["num_hidden_layers"]}
-    generation = {
+    generation: Json = {
         "bos_token_id": pad, "do_sample": True, "eos_token_id": [end, pad], "pad_token_id": pad,
         "temperature": 0.6, "top_k": 20, "top_p": 0.95,
     }  # fmt: skip
@@ -603,7 +611,7 @@ def make_qwen3(out: Path, seed: int, overrides: Json) -> None:
             quantized[name] = (weight.float() / scale.float()).round().clamp(-128, 127).to(torch.int8)
             quantized[name + "_scale"] = scale
     # The quantized model uses the newer spelling of the same settings.
-    newer = {k: v for k, v in config.items() if k not in ("rope_scaling", "rope_theta", "torch_dtype")} | {
+    newer: Json = {k: v for k, v in config.items() if k not in ("rope_scaling", "rope_theta", "torch_dtype")} | {
         "dtype": "bfloat16",
         "layer_types": ["full_attention"] * config["num_hidden_layers"],
         "rope_parameters": {"rope_theta": config["rope_theta"], "rope_type": "default"},
@@ -678,10 +686,10 @@ V4_SPLITS = (
     r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 )
 V4_BOS, V4_EOS, V4_PAD = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>", "<｜▁pad▁｜>"
-V4_MARKERS = (
-    "<｜User｜> <｜Assistant｜> <think> </think> ｜DSML｜ <｜latest_reminder｜> <｜action｜> "
-    "<｜query｜> <｜authority｜> <｜domain｜> <｜title｜> <｜read_url｜>"
-).split()
+V4_MARKERS = [
+    "<｜User｜>", "<｜Assistant｜>", "<think>", "</think>", "｜DSML｜", "<｜latest_reminder｜>",
+    "<｜action｜>", "<｜query｜>", "<｜authority｜>", "<｜domain｜>", "<｜title｜>", "<｜read_url｜>",
+]  # fmt: skip
 V4_INT8 = re.compile(r"\.(wq_b|wo_b|w[123]|[eh]_proj)\.weight$")
 
 
@@ -753,7 +761,9 @@ class V4Weights:
         if ratio == 4:
             self.compressor(f"{prefix}indexer.compressor.", ratio, c["index_head_dim"], 1.0)
             self.fp8(f"{prefix}indexer.wq_b", rng.linear(c["index_n_heads"] * c["index_head_dim"], rank))
-            self.tensors[f"{prefix}indexer.weights_proj.weight"] = rng.linear(c["index_n_heads"], self.hidden).bfloat16()
+            self.tensors[f"{prefix}indexer.weights_proj.weight"] = rng.linear(
+                c["index_n_heads"], self.hidden
+            ).bfloat16()
 
     def compressor(self, prefix: str, ratio: int, dims: int, level: float) -> None:
         rng, width = self.rng, 2 * dims if ratio == 4 else dims
@@ -791,7 +801,11 @@ def v4_to_w8a8(config: Json, released: Tensors) -> tuple[Json, Tensors]:
             tensors[f"{stem}.scale"] = scale[:, 0].contiguous()
         else:
             tensors[name] = value.bfloat16() if f"{stem}.scale" in released else released[name]
-    floats = [n.removesuffix(".weight") for n, t in tensors.items() if ".attn." in n and t.ndim == 2 and t.dtype == torch.bfloat16]
+    floats = [
+        n.removesuffix(".weight")
+        for n, t in tensors.items()
+        if ".attn." in n and t.ndim == 2 and t.dtype == torch.bfloat16
+    ]
     scheme = w8a8_config([*floats, "mtp.0.head", "head"])
     scheme |= {"global_compression_ratio": 1, "li_cache_scheme": {"type": "int", "num_bits": 8}}
     scheme["config_groups"]["group_0"]["activation_use_clip"] = False
@@ -862,7 +876,10 @@ def v4_int8(config: Json, output_scales: int) -> Edit:
 
 def v4_ablations(config: Json) -> dict[str, Edit]:
     dims, rope, ratios = config["head_dim"], config["qk_rope_head_dim"], config["compress_ratios"][:-1]
-    csa, hca = (rf"layers\.({'|'.join(str(i) for i, r in enumerate(ratios) if r == n)})\.self_attn\.compressor" for n in (4, 128))
+    csa, hca = (
+        rf"layers\.({'|'.join(str(i) for i, r in enumerate(ratios) if r == n)})\.self_attn\.compressor"
+        for n in (4, 128)
+    )
     powers = torch.arange(0, rope, 2) / rope
 
     def patched(name: str, wrap: Callable[[Any], Any]) -> Edit:
@@ -872,7 +889,9 @@ def v4_ablations(config: Json) -> dict[str, Edit]:
         return edit
 
     def no_inverse(rotate: Any) -> Any:
-        return lambda x, c, s, unsqueeze_dim=1: x if (unsqueeze_dim, x.shape[-1]) == (2, dims) else rotate(x, c, s, unsqueeze_dim)
+        return lambda x, c, s, unsqueeze_dim=1: (
+            x if (unsqueeze_dim, x.shape[-1]) == (2, dims) else rotate(x, c, s, unsqueeze_dim)
+        )
 
     def half_split(rotate: Any) -> Any:
         def run(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -943,7 +962,9 @@ def v4_ablations(config: Json) -> dict[str, Edit]:
         "routed_clamp_off": attribute_edit(r"\.experts$", "limit", math.inf),
         "shared_clamp_off": attribute_edit(r"shared_experts$", "limit", math.inf),
         "shared_expert_off": tensors_edit(r"shared_experts\.down_proj", torch.zeros_like),
-        "one_eighth_of_experts_off": tensors_edit(r"\.experts\.down_proj", lambda w: w * (torch.arange(len(w)) >= len(w) // 8)[:, None, None]),
+        "one_eighth_of_experts_off": tensors_edit(
+            r"\.experts\.down_proj", lambda w: w * (torch.arange(len(w)) >= len(w) // 8)[:, None, None]
+        ),
     }
 
 
@@ -960,11 +981,12 @@ def add_mtp(expected: Json, subject: Subject, load_draft: Callable[[torch.dtype]
 
     pair = load(torch.float32)
     wanted, hits = score(pair, None), 0
-    for case, ids, rows in zip(cases, sequences, wanted):
+    for case, ids, rows in zip(cases, sequences, wanted, strict=True):
         top = rows[1 - NEW_TOKENS :].topk(2)
         drafts = top.indices[:, 0].tolist()
-        hits += sum(a == b for a, b in zip(drafts, case["greedy_ids"][1:]))
-        streams, chain = with_streams(pair.target, case["prompt_ids"])[1], []
+        hits += sum(a == b for a, b in zip(drafts, case["greedy_ids"][1:], strict=True))
+        streams = with_streams(pair.target, case["prompt_ids"])[1]
+        chain: list[int] = []
         for _ in range(3):
             more, own = pair.draft(streams, [*case["prompt_ids"][1:], case["greedy_ids"][0], *chain])
             streams = torch.cat((streams, own[:, -1:]), 1)
@@ -982,7 +1004,9 @@ def add_mtp(expected: Json, subject: Subject, load_draft: Callable[[torch.dtype]
         "input_norm_weights_ignored": tensors_edit(r"^draft\.[eh]norm", torch.ones_like),
         "attention_off": tensors_edit(r"^draft\..*o_b_proj", torch.zeros_like),
         "routed_experts_off": tensors_edit(r"^draft\..*\.experts\.down_proj", torch.zeros_like),
-        "target_hc_head_used": lambda p, _: setattr(p.draft.body.model, "hc_head", copy.deepcopy(p.target.model.hc_head)),
+        "target_hc_head_used": lambda p, _: setattr(
+            p.draft.body.model, "hc_head", copy.deepcopy(p.target.model.hc_head)
+        ),
         "target_norm_used": lambda p, _: setattr(p.draft.body.model, "norm", p.target.model.norm),
     }
     summary = {
@@ -994,7 +1018,14 @@ def add_mtp(expected: Json, subject: Subject, load_draft: Callable[[torch.dtype]
 
 def write_v4(folder: Path, config: Json, tensors: Tensors, tokenizer: Tokenizer) -> None:
     def token(text: str) -> Json:
-        return {"__type": "AddedToken", "content": text, "lstrip": False, "normalized": True, "rstrip": False, "single_word": False}
+        return {
+            "__type": "AddedToken",
+            "content": text,
+            "lstrip": False,
+            "normalized": True,
+            "rstrip": False,
+            "single_word": False,
+        }
 
     settings = {
         "add_bos_token": False, "add_eos_token": False, "bos_token": token(V4_BOS),
@@ -1018,7 +1049,9 @@ def v4_expectations(folder: Path, prompts: list[Json], int8: bool) -> Json:
         variants = {"int8": v4_int8(config, 1), "int8_per_group": v4_int8(config, config["o_groups"])}
         ablations["one_scale_per_tensor"] = tensors_edit(r"_b_proj|experts", one_scale_for_all_rows)
     else:
-        ablations["fp4_nibbles_swapped"] = tensors_edit(r"\.experts\.", lambda w: w.unflatten(-1, (-1, 2)).flip(-1).flatten(-2))
+        ablations["fp4_nibbles_swapped"] = tensors_edit(
+            r"\.experts\.", lambda w: w.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
+        )
     subject = Subject(folder.name, lambda dtype: load_v4(config, tensors, dtype), ablations, variants)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     text = f"{V4_BOS}{CHAT[0]['content']}<｜User｜>{CHAT[1]['content']}<｜Assistant｜></think>"
@@ -1028,7 +1061,9 @@ def v4_expectations(folder: Path, prompts: list[Json], int8: bool) -> Json:
 
 def make_deepseek(out: Path, seed: int, overrides: Json) -> None:
     rng, config = Random(2 * seed + 1), V4_CONFIG | overrides
-    tokenizer = train_tokenizer(config["vocab_size"], V4_SPLITS, [V4_BOS, V4_EOS, V4_PAD], dict.fromkeys(V4_MARKERS, False))
+    tokenizer = train_tokenizer(
+        config["vocab_size"], V4_SPLITS, [V4_BOS, V4_EOS, V4_PAD], dict.fromkeys(V4_MARKERS, False)
+    )
     ordinary = ordinary_ids(tokenizer)
     released = V4Weights(rng, config, ordinary).tensors
     prompts = random_cases(rng, ordinary)
@@ -1088,7 +1123,13 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True, metavar="DIR")
     parser.add_argument("--seed", type=int, default=0, metavar="N")
     parser.add_argument("--only", nargs="+", choices=("qwen3", "deepseek", "smollm2"), default=("qwen3", "deepseek"))
-    parser.add_argument("--set", action="append", default=[], metavar="FAMILY.KEY=JSON", help="replace a config value or a smollm2 prompt")
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="FAMILY.KEY=JSON",
+        help="replace a config value or a smollm2 prompt",
+    )
     args = parser.parse_args()
     torch.set_grad_enabled(False)
     torch.set_num_threads(1)  # keeps the order of float sums the same on every run

@@ -43,12 +43,13 @@ where
     }
 }
 
-/// Displays a byte count in MiB or GiB.
+/// Displays a byte count in KiB, MiB or GiB.
 pub struct Bytes(pub u64);
 
 impl fmt::Display for Bytes {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         match self.0 as f64 / f64::from(1 << 20) {
+            mib if mib < 1.0 => write!(formatter, "{:.1} KiB", mib * 1024.0),
             mib if mib < 1024.0 => write!(formatter, "{mib:.1} MiB"),
             mib => write!(formatter, "{:.2} GiB", mib / 1024.0),
         }

@@ -1,0 +1,24 @@
+#!/usr/bin/env bash
+# Runs every test. It needs Rust and Python 3.11 or later, and installs the rest under target/.
+#
+#   scripts/test.sh          the Rust tests, then the black-box tests of the binary
+#   scripts/test.sh --full   also many more scheduler cases, and the black-box tests of a release build
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+if [[ $# -gt 1 || ${1:---full} != --full ]]; then
+  echo "usage: $0 [--full]" >&2
+  exit 2
+fi
+# shellcheck source=scripts/python-env.sh
+source scripts/python-env.sh
+
+cargo build --locked
+cargo test --locked --workspace
+PYPTO_SERVING_BIN=$target_dir/debug/pypto-serving pytest
+
+if [[ $# == 1 ]]; then
+  PROPTEST_CASES=20000 PROPTEST_RNG_SEED=2 cargo test --locked --workspace --lib scheduler
+  cargo build --locked --release
+  PYPTO_SERVING_BIN=$target_dir/release/pypto-serving pytest
+fi
