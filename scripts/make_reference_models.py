@@ -594,7 +594,7 @@ def make_qwen3(out: Path, seed: int, overrides: Json) -> None:
     added = dict.fromkeys(QWEN3_SPECIAL, True) | dict.fromkeys(QWEN3_MARKERS, False)
     tokenizer = train_tokenizer(config["vocab_size"] - 10, [QWEN3_SPLIT], [], added)
     tokenizer.normalizer = normalizers.NFC()
-    pad, end = tokenizer.token_to_id("<|endoftext|>"), tokenizer.token_to_id("<|im_end|>")
+    pad, end = (tokenizer.get_vocab()[token] for token in ("<|endoftext|>", "<|im_end|>"))
     config |= {"bos_token_id": pad, "eos_token_id": end, "max_window_layers": config["num_hidden_layers"]}
     generation: Json = {
         "bos_token_id": pad, "do_sample": True, "eos_token_id": [end, pad], "pad_token_id": pad,
