@@ -177,7 +177,7 @@ impl Task<'_> {
             // sequences write to one page.
             let run = unsafe { tiles.part(first, self.layout.run_tiles()) };
             let key = self.projection.key(simd, row, self.head, &mut key);
-            cache::store(run, position % LANES, key, self.projection.value(row, self.head, &mut value));
+            cache::store(run, position % LANES, key, self.projection.value(simd, row, self.head, &mut value));
         }
     }
 

@@ -42,7 +42,7 @@ impl Projection<'_> {
         head: usize,
         buffer: &'b mut HeadBuffer,
     ) -> &'b [Lanes] {
-        let channels = self.copy(row, head, buffer);
+        let channels = self.copy(simd, row, head, buffer);
         self.position(simd, row, self.op.head_norms.map(|(query, _)| query), channels)
     }
 
@@ -54,19 +54,36 @@ impl Projection<'_> {
         head: usize,
         buffer: &'b mut HeadBuffer,
     ) -> &'b [Lanes] {
-        let channels = self.copy(row, self.heads.query + head, buffer);
+        let channels = self.copy(simd, row, self.heads.query + head, buffer);
         self.position(simd, row, self.op.head_norms.map(|(_, key)| key), channels)
     }
 
     #[inline(always)]
-    pub fn value<'b>(&self, row: usize, head: usize, buffer: &'b mut HeadBuffer) -> &'b [Lanes] {
-        self.copy(row, self.heads.query + self.heads.key_value + head, buffer)
+    pub fn value<'b>(
+        &self,
+        simd: impl Simd,
+        row: usize,
+        head: usize,
+        buffer: &'b mut HeadBuffer,
+    ) -> &'b [Lanes] {
+        self.copy(simd, row, self.heads.query + self.heads.key_value + head, buffer)
     }
 
     #[inline(always)]
-    fn copy<'b>(&self, row: usize, index: usize, buffer: &'b mut HeadBuffer) -> &'b mut [Lanes] {
-        let dim = self.heads.dim;
-        buffer.as_flattened_mut()[..dim].copy_from_slice(&self.op.qkv.values(row)[index * dim..][..dim]);
+    fn copy<'b>(
+        &self,
+        simd: impl Simd,
+        row: usize,
+        index: usize,
+        buffer: &'b mut HeadBuffer,
+    ) -> &'b mut [Lanes] {
+        let (qkv, dim) = (self.op.qkv, self.heads.dim);
+        let head = &qkv.values(row)[index * dim..][..dim];
+        // Tasks walk down a column of heads, in strides too long for the hardware to follow.
+        for line in head.chunks(LANES) {
+            simd.prefetch(line.as_ptr().wrapping_add(2 * qkv.blocks() * LANES).cast());
+        }
+        buffer.as_flattened_mut()[..dim].copy_from_slice(head);
         &mut buffer[..dim.div_ceil(LANES)]
     }
 
