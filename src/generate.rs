@@ -25,8 +25,7 @@ pub struct Generate {
 
 impl Generate {
     pub fn run(self) -> anyhow::Result<()> {
-        pypto_common::log::init("router", false);
-        let settings = self.engine.settings()?;
+        let settings = self.engine.start()?;
         match self.input.zip(self.output) {
             Some((input, output)) => {
                 warn_unused("with --input", [("`stream` in --generate-config", self.engine.streams())]);

@@ -2,6 +2,7 @@
 
 mod flags;
 mod generate;
+mod probe;
 mod serve;
 mod worker;
 
@@ -31,6 +32,8 @@ enum Command {
     Serve(serve::Serve),
     /// Generate from prompts or a JSON Lines file, with no server
     Generate(generate::Generate),
+    /// Ask a running server's gRPC health service; the exit status is 0 if it is serving
+    Probe(probe::Probe),
     #[command(hide = true)]
     Worker(worker::Worker),
 }
@@ -40,6 +43,7 @@ fn main() -> ExitCode {
     let outcome = match cli.command.unwrap_or(Command::Serve(cli.serve)) {
         Command::Serve(serve) => serve.run(),
         Command::Generate(generate) => generate.run(),
+        Command::Probe(probe) => probe.run(),
         Command::Worker(worker) => worker.run(),
     };
     match outcome {

@@ -23,6 +23,9 @@ pub struct Serve {
     /// The port to listen on; 0 takes a free one [default: 8000]
     #[arg(long, help_heading = "Server")]
     port: Option<u16>,
+    /// A port for grpc.health.v1 and reflection; 0 takes a free one
+    #[arg(long, value_name = "PORT", help_heading = "Server")]
+    grpc_port: Option<u16>,
     /// The model's name in the API [default: the last component of --model]
     #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new(), help_heading = "Server")]
     served_model_name: Option<String>,
@@ -39,12 +42,12 @@ pub struct Serve {
 
 impl Serve {
     pub fn run(self) -> anyhow::Result<()> {
-        pypto_common::log::init("router", self.prompt.is_empty());
-        let settings = self.engine.settings()?;
+        let settings = self.engine.start()?;
         if !self.prompt.is_empty() {
             let server_flags = [
                 ("--host", self.host.is_some()),
                 ("--port", self.port.is_some()),
+                ("--grpc-port", self.grpc_port.is_some()),
                 ("--served-model-name", self.served_model_name.is_some()),
                 ("--enable-force-include-usage", self.enable_force_include_usage),
                 ("--metrics-prefix", self.metrics_prefix.is_some()),
@@ -63,6 +66,7 @@ impl Serve {
         let server = ServerSettings {
             host: self.host.unwrap_or("127.0.0.1".into()),
             port: self.port.unwrap_or(8000),
+            grpc_port: self.grpc_port,
             model_name: self.served_model_name.unwrap_or_else(|| settings.source.name()),
             metrics_prefix: self.metrics_prefix.unwrap_or("pypto".into()),
             always_include_usage: self.enable_force_include_usage,

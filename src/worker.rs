@@ -2,15 +2,19 @@
 
 use std::path::PathBuf;
 
+use pypto_common::log::{Format, Log};
+
 #[derive(clap::Args)]
 pub struct Worker {
+    #[arg(long)]
+    rank: u32,
     #[arg(long)]
     socket: PathBuf,
 }
 
 impl Worker {
     pub fn run(self) -> anyhow::Result<()> {
-        pypto_common::log::init("rank-0", false);
-        pypto_worker::run(&self.socket)
+        Log::stderr(format!("rank-{}", self.rank), Format::Json).install();
+        pypto_worker::run(self.rank, &self.socket)
     }
 }

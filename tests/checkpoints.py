@@ -1,6 +1,8 @@
 """Checkpoints derived from the fixtures at test time."""
 
+import contextlib
 import json
+import os
 import shutil
 
 import ml_dtypes
@@ -33,6 +35,20 @@ def write_tensors(folder, tensors):
     for file in folder.glob("model*.safetensors*"):
         file.unlink()
     save_file({name: np.ascontiguousarray(t) for name, t in tensors.items()}, folder / "model.safetensors")
+
+
+@contextlib.contextmanager
+def blocked(model):
+    """Makes config.json a pipe, so that loads wait. Afterwards those loads fail, and new ones work."""
+    config = model / "config.json"
+    saved = config.rename(model / "saved")
+    os.mkfifo(config)
+    writer = os.open(config, os.O_RDWR)
+    try:
+        yield
+    finally:
+        saved.rename(config)
+        os.close(writer)
 
 
 def with_nan_embedding(folder, token):

@@ -102,30 +102,16 @@ class Process:
 
         return wait_for(found, pattern)
 
-    def worker(self):
+    def children(self):
         tasks = Path(f"/proc/{self.process.pid}/task")
-        (pid,) = [int(pid) for children in tasks.glob("*/children") for pid in children.read_text().split()]
-        return pid
-
-    @contextlib.contextmanager
-    def frozen(self):
-        """Stops the worker, so that requests stay where they are."""
-        worker = self.worker()
-        os.kill(worker, signal.SIGSTOP)
-        threads = [task.name for task in Path(f"/proc/{worker}/task").iterdir()]
-        wait_for(lambda: all(process_state(thread) == "T" for thread in threads), "the worker to stop")
-        try:
-            yield
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(worker, signal.SIGCONT)
+        return [int(pid) for children in tasks.glob("*/children") for pid in children.read_text().split()]
 
 
 class Server(Process):
     def __init__(self, *args, model=TINY, env=None, ready=True):
         super().__init__("--model", model, "--port", 0, *args, env=env)
         try:
-            self.port = int(self.wait_log(r"Listening on http://\S+:(\d+)\n")[1])
+            self.port = int(self.wait_log(r"Listening on http://[\d.]+:(\d+)\D")[1])
             self.url = f"http://127.0.0.1:{self.port}"
             if ready:
                 self.wait_log("Application startup complete")
@@ -158,6 +144,39 @@ class Server(Process):
     def stream(self, path, body):
         with contextlib.closing(self.send(path, body | {"stream": True})) as connection:
             return list(events(connection.getresponse()))
+
+    def ranks(self):
+        return self.call("/health/ranks")[1]["ranks"]
+
+    def workers(self):
+        return [rank["pid"] for rank in self.ranks()]
+
+    def worker(self, rank=0):
+        return self.workers()[rank]
+
+    @contextlib.contextmanager
+    def frozen(self):
+        """Stops every worker, so that requests stay where they are."""
+        workers = self.workers()
+        for worker in workers:
+            os.kill(worker, signal.SIGSTOP)
+        threads = [task.name for worker in workers for task in Path(f"/proc/{worker}/task").iterdir()]
+        wait_for(lambda: all(process_state(thread) == "T" for thread in threads), "the workers to stop")
+        try:
+            yield
+        finally:
+            for worker in workers:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(worker, signal.SIGCONT)
+
+    def kill_and_wait(self, rank):
+        """Kills a rank, and waits until the server knows."""
+        pid = self.worker(rank)
+        os.kill(pid, signal.SIGKILL)
+        wait_for(lambda: self.worker(rank) != pid, f"rank {rank} to be missed")
+
+    def wait_recovered(self, restarts):
+        wait_for(lambda: all(r["state"] == "serving" and r["restarts"] >= restarts for r in self.ranks()), "recovery")
 
     def samples(self):
         with contextlib.closing(self.send("/metrics")) as connection:

@@ -12,7 +12,8 @@ from harness import CHAT, COMPLETIONS, TINY, Server, refusal, run
         (["--backend", "npu"], "--backend cpu"),
         (["--platform", "a2a3"], "no Ascend back end"),
         (["--device", "0,1"], "no Ascend back end"),
-        (["--tensor-parallel-size", 2], "--tp 2"),
+        (["--expert-parallel-size", 2], "--ep 2"),
+        (["--max-new-tokens", 0], "max_new_tokens"),
         (["--speculative-config", "{}"], "--speculative-config"),
         (["--threads", 0], "--threads"),
         (["--max-num-seqs", 0], "--max-num-seqs"),
@@ -75,3 +76,13 @@ def test_sampling_defaults_come_from_the_request_then_the_flag_then_the_checkpoi
 def test_usage_can_be_forced_into_streams():
     with Server("--enable-force-include-usage") as server:
         assert server.stream(COMPLETIONS, {"prompt": "a", "max_tokens": 1})[-1]["usage"]["completion_tokens"] == 1
+
+
+def test_a_default_length_gives_way_to_min_tokens():
+    with Server("--max-new-tokens", 5) as server:
+        assert server.complete("a", min_tokens=10)["usage"]["completion_tokens"] == 10
+
+
+def test_listening_beyond_loopback_gets_a_warning():
+    with Server("--host", "0.0.0.0") as server:
+        assert "There is no API key" in server.log()

@@ -10,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+import checkpoints
 from harness import BINARY, TINY, refusal, run
 
 COMMIT = "1" * 40
@@ -19,7 +20,7 @@ GENERATE = ["--prompt", "a", "--max-new-tokens", "2"]
 class Files(BaseHTTPRequestHandler):
     def do_HEAD(self):
         repository, _, rest = self.path.partition("/resolve/")
-        file = TINY / rest.partition("/")[2]
+        file = self.server.model / rest.partition("/")[2]
         found = repository == "/org/tiny" and file.is_file()
         data = file.read_bytes() if found else b""
         self.send_response(403 if file.name in self.server.forbidden else 200 if found else 404)
@@ -37,7 +38,7 @@ class Files(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Files) as server:
-        server.downloads, server.forbidden = [], set()
+        server.model, server.downloads, server.forbidden = TINY, [], set()
         server.env = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HUB_CACHE": str(tmp_path / "cache"),
@@ -78,6 +79,16 @@ def test_a_failed_download_names_the_file_and_goes_on_next_time(hub):
     hub.forbidden.clear()
     assert run("--model", "org/tiny", *GENERATE, env=hub.env).returncode == 0
     assert len(hub.downloads) == len(set(hub.downloads))
+
+
+def test_a_model_that_cannot_be_served_is_refused_before_its_weights_are_fetched(hub, tmp_path):
+    hub.model = checkpoints.copy(tmp_path / "a", model_type="mamba")
+    assert "mamba" in refusal("--model", "org/tiny", *GENERATE, env=hub.env)
+    hub.model = checkpoints.copy(tmp_path / "b")
+    (hub.model / "tokenizer.json").unlink()
+    env = hub.env | {"HF_HUB_CACHE": str(tmp_path / "other")}
+    assert "no tokenizer.json" in refusal("--model", "org/tiny", *GENERATE, env=env)
+    assert {name for name, _ in hub.downloads} == {"config.json"}
 
 
 def test_a_mistyped_folder_fails_without_asking_the_hub(hub, tmp_path, dead_end):

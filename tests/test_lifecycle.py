@@ -1,25 +1,23 @@
 """Starting, stopping, and losing a process."""
 
-import json
 import os
 import re
 import signal
+from pathlib import Path
 
 import pytest
 
 import checkpoints
-from harness import COMPLETIONS, TINY, Server, events, is_alive, run, wait_for
+from harness import COMPLETIONS, SMOLLM2, TINY, Server, events, is_alive, run, wait_for
 
 STREAM = {"prompt": "a", "max_tokens": 20, "ignore_eos": True, "stream": True}
 
 
 @pytest.fixture
 def stuck_model(tmp_path):
-    """Its config.json is a pipe that nobody writes to, so loading never gets anywhere."""
     model = checkpoints.copy(tmp_path)
-    (model / "config.json").unlink()
-    os.mkfifo(model / "config.json")
-    return model
+    with checkpoints.blocked(model):
+        yield model
 
 
 def test_the_log_gives_each_phase_and_the_memory(server):
@@ -32,16 +30,25 @@ def test_the_log_gives_each_phase_and_the_memory(server):
         r"Warmed up in [\d.]+ s",
         r"\[rank-0\] Worker entering busy loop",
     ]:
-        assert re.search(f"(?s){line}.*Application startup complete", server.log())
+        server.wait_log(line)
     assert server.send("/health").getresponse().read() == b'{"status":"ok"}'
 
 
 def test_the_port_answers_503_while_loading_and_a_signal_stops_the_load(stuck_model):
-    with Server(model=stuck_model, ready=False) as server:
+    with Server("--tp", 4, model=stuck_model, ready=False) as server:
+        workers = wait_for(lambda: all(pids := server.workers()) and pids, "the ranks to start")
         assert server.call("/health") == (503, {"status": "unavailable", "reason": "the model is loading"})
         assert server.call(COMPLETIONS, {"prompt": "a"})[0] == 503
-        server.process.terminate()
-        assert server.process.wait() == 0
+        os.killpg(server.process.pid, signal.SIGTERM)
+        assert server.process.wait() == 0 and not any(map(is_alive, workers))
+
+
+def test_a_rank_that_dies_while_loading_stops_them_all_and_is_the_cause(stuck_model):
+    with Server("--tp", 2, "--dp", 2, model=stuck_model, ready=False) as server:
+        workers = wait_for(lambda: all(pids := server.workers()) and pids, "the ranks to start")
+        os.kill(workers[3], signal.SIGKILL)
+        assert server.process.wait() == 1 and not any(map(is_alive, workers))
+        assert re.findall("ERROR .router. (.*)", server.log()) == ["rank 3 exited (signal: 9 (SIGKILL))"]
 
 
 def test_a_stalled_load_names_its_setting(stuck_model):
@@ -56,8 +63,8 @@ def test_a_busy_port_is_named(server):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_to_the_whole_group_drains(number):
-    with Server() as server:
-        worker = server.worker()
+    with Server("--tp", 2) as server:
+        worker = server.worker(1)
         with server.frozen():
             response = server.send(COMPLETIONS, STREAM).getresponse()
             os.killpg(server.process.pid, number)
@@ -69,41 +76,33 @@ def test_a_signal_to_the_whole_group_drains(number):
 
 @pytest.mark.parametrize(("drain_timeout", "signals"), [(0.1, 1), (1200, 2)])
 def test_a_stop_does_not_wait_for_a_stuck_step(drain_timeout, signals):
-    with Server("--step-timeout", 1200, "--drain-timeout", drain_timeout) as server, server.frozen():
-        worker, response = server.worker(), server.send(COMPLETIONS, STREAM).getresponse()
+    with Server("--tp", 4, "--step-timeout", 1200, "--drain-timeout", drain_timeout) as server, server.frozen():
+        workers, response = server.workers(), server.send(COMPLETIONS, STREAM).getresponse()
         for _ in range(signals):
             server.process.terminate()
             server.wait_log("Stopping on SIGTERM")
         (event,) = events(response)
         assert "aborted" in event["error"]["message"]
-        assert server.process.wait() == 0 and not is_alive(worker)
+        assert server.process.wait() == 0 and not any(map(is_alive, workers))
 
 
-def test_a_dead_worker_is_named_to_every_client_and_the_status_is_1():
-    with Server() as server, server.frozen():
-        streamed = server.send(COMPLETIONS, STREAM).getresponse()
-        whole = server.send(COMPLETIONS, STREAM | {"stream": False})
-        server.wait_open(2)
-        os.kill(server.worker(), signal.SIGKILL)
-        response = whole.getresponse()
-        assert response.status == 503
-        for reply in (*events(streamed), json.load(response)):
-            assert re.search("rank 0 exited.*SIGKILL", reply["error"]["message"])
-        assert server.process.wait() == 1
+def test_ten_killed_routers_leave_nothing_and_block_nothing(tmp_path_factory):
+    folder, shared, port = tmp_path_factory.mktemp("t"), set(os.listdir("/dev/shm")), 0
+    for life in range(10):
+        with Server("--tp", 2, "--port", port, env={"TMPDIR": str(folder)}) as server:
+            workers, port = server.workers(), server.port
+            assert server.complete("a", max_tokens=1)["finish_reason"] == "length"
+            if life % 2:
+                os.kill(workers[1], signal.SIGSTOP)
+            server.process.kill()
+            wait_for(lambda workers=workers: not any(map(is_alive, workers)), "the workers to exit")
+    assert list(folder.iterdir()) == [] and set(os.listdir("/dev/shm")) <= shared
 
 
-def test_a_frozen_worker_fails_at_the_step_timeout():
-    with Server(env={"SERVING_WORKER_STEP_TIMEOUT": "0.3"}) as server, server.frozen():
-        worker = server.worker()
-        status, reply = server.call(COMPLETIONS, {"prompt": "a"})
-        assert status == 503 and "--step-timeout" in reply["error"]["message"]
-        assert server.process.wait() == 1 and not is_alive(worker)
-
-
-def test_killing_the_router_leaves_nothing(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("t")
-    with Server(env={"TMPDIR": str(folder)}) as server:
-        worker = server.worker()
-        server.process.kill()
-        wait_for(lambda: not is_alive(worker), "the worker to exit")
-    assert list(folder.iterdir()) == []
+def test_all_processes_hold_at_most_the_weights_the_cache_and_150_mib():
+    with Server(model=SMOLLM2) as server:
+        server.complete(list(range(600)), max_tokens=2)
+        rollups = [Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in (server.process.pid, server.worker())]
+        held = sum(int(re.search(r"Pss: +(\d+)", rollup)[1]) for rollup in rollups) / 1024
+        weights, cache = 256.5, 608 * 30 * 3 * 64 * 4 / 2**20
+        assert weights < held < weights + cache + 150

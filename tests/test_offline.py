@@ -108,7 +108,7 @@ def test_one_failure_cancels_the_others(tmp_path):
 def test_an_interrupted_batch_says_so(tmp_path):
     with Process(*batch(tmp_path, [{"prompt": [1], "max_tokens": 40_000, "ignore_eos": True}])) as running:
         running.wait_log("Generating: 0/1")
-        worker = running.worker()
+        (worker,) = running.children()
         running.process.send_signal(signal.SIGINT)
         assert running.process.wait() == 1 and "stopped by SIGINT" in running.log()
         assert not is_alive(worker)

@@ -36,14 +36,20 @@ def prompt_logprobs(model, *args):
 )
 def test_tiny_models(model, dtype, tier, kernels):
     with Server("--dtype", dtype, "--cpu-kernels", kernels, model=model) as server:
-        assert f"{kernels} kernels" in server.log()
+        server.wait_log(f"{kernels} kernels")
         assert_matches(server, model / "expected.json", tier)
 
 
 def test_quantizing_at_load_is_as_close_as_a_quantized_checkpoint():
     with Server("--quantization", "w8a8") as server:
-        assert "to run in bfloat16 and int8" in server.log()
+        server.wait_log("to run in bfloat16 and int8")
         assert_matches(server, W8A8 / "expected.json", "int8")
+
+
+def test_the_cache_may_have_its_own_type():
+    with Server("--dtype", "float32", "--kv-cache-dtype", "bfloat16") as server:
+        expected = json.loads((TINY / "expected.json").read_text())
+        assert [score(server.url, expected, tier)[0] for tier in ("float32", "bfloat16")] == [False, True]
 
 
 def test_smollm2(smollm2):

@@ -2,7 +2,6 @@
 
 import json
 import random
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -28,8 +27,13 @@ def alone(server):
 
 
 def crowded(server):
-    with ThreadPoolExecutor(len(REQUESTS)) as pool:
-        return list(pool.map(lambda request: server.post(COMPLETIONS, request)["choices"], REQUESTS))
+    """All are queued before any runs."""
+    with server.frozen():
+        connections = []
+        for request in REQUESTS:
+            connections.append(server.send(COMPLETIONS, request))
+            server.wait_open(len(connections))
+    return [json.load(connection.getresponse())["choices"] for connection in connections]
 
 
 @pytest.fixture(scope="module", params=["--dtype=bfloat16", "--dtype=float32", "--quantization=w8a8"])
@@ -61,12 +65,13 @@ def test_preemption(baseline):
     precision, expected = baseline
     flags = ["--block-size", 16, "--num-kv-blocks", 26, "--max-num-batched-tokens", 64]
     with Server(precision, *flags) as server:
-        # All are queued before any runs, and together they outgrow the pool.
-        with server.frozen():
-            connections = []
-            for request in REQUESTS:
-                connections.append(server.send(COMPLETIONS, request))
-                server.wait_open(len(connections))
-        assert [json.load(connection.getresponse())["choices"] for connection in connections] == expected
+        assert crowded(server) == expected
         assert server.metric("num_preemptions_total") > 0
         assert server.metric("kv_cache_usage_perc") == 0
+
+
+def test_four_ranks_are_as_steady_as_one():
+    with Server("--tp", 4, "--no-enable-prefix-caching") as server:
+        expected = alone(server)
+    with Server("--tp", 4, "--threads", 8, "--max-num-batched-tokens", 37, "--num-kv-blocks", 14) as server:
+        assert crowded(server) == expected

@@ -1,13 +1,15 @@
 """The queue, the cache, and clients that leave or stall."""
 
 import json
+import resource
 import socket
 
 import pytest
 
 from harness import COMPLETIONS, Server, events
 
-ENDLESS = {"prompt": "a", "max_tokens": 40_000, "ignore_eos": True}
+NEVER_ENDING = {"max_tokens": 40_000, "ignore_eos": True}
+ENDLESS = {"prompt": "a"} | NEVER_ENDING
 SHORT = {"prompt": "a", "max_tokens": 2, "ignore_eos": True}
 
 
@@ -29,10 +31,26 @@ def test_hanging_up_frees_a_running_or_queued_request_at_once(stream):
         assert server.metric("request_success_total", finished_reason="aborted") == 3
 
 
-def test_a_stop_string_ends_the_work_too(server, tokenizer):
-    fields = ENDLESS | {"logit_bias": {tokenizer.token_to_id("x"): 100}, "stop": "xxx"}
-    assert server.complete(**fields)["usage"]["completion_tokens"] == 3
-    server.wait_requests(0)
+def test_a_stop_string_ends_the_work_too(tokenizer):
+    with Server("--max-num-seqs", 1) as server:
+        letter = tokenizer.token_to_id("x")
+        assert server.complete([letter], **NEVER_ENDING, logit_bias={letter: 100}, stop="xxx")["text"] == ""
+        # Had the first gone on, all of this would be in the prefix cache.
+        usage = server.complete([letter] * 4000, max_tokens=1)["usage"]
+        assert usage["prompt_tokens_details"]["cached_tokens"] < 3000
+
+
+def test_a_low_limit_on_open_files_does_not_keep_the_queue_from_filling():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (128, limits[1]))
+    try:
+        server = Server("--max-num-seqs", 1, "--max-queued-requests", 199)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    with server, server.frozen():
+        connections = [server.send(COMPLETIONS, SHORT) for _ in range(200)]
+        server.wait_open(len(connections))
+        assert server.call(COMPLETIONS, SHORT)[0] == 429
 
 
 def test_a_client_that_stops_reading_holds_up_no_one_and_loses_nothing():
@@ -69,7 +87,7 @@ def test_comments_keep_a_waiting_stream_open(server):
 
 def test_a_small_pool_lowers_the_context_and_never_blocks_the_queue():
     with Server("--num-kv-blocks", 4, "--block-size", 16) as server:
-        assert "Lowered --max-model-len from 40960 to 64" in server.log()
+        server.wait_log("Lowered --max-model-len from 40960 to 64")
         status, reply = server.call(COMPLETIONS, {"prompt": [1] * 64})
         assert (status, reply["error"]["code"]) == (400, "context_length_exceeded")
         reply = server.post(COMPLETIONS, ENDLESS | {"prompt": [[1] * 10, [2] * 63, [3]]})

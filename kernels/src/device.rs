@@ -5,6 +5,7 @@
 //! Every type behind the seam is opaque, so each device chooses its own layouts and number formats.
 
 use std::ops::Range;
+use std::time::Instant;
 
 use crate::Matrix;
 
@@ -15,6 +16,9 @@ pub enum Error {
     Unsupported(String),
     #[error("cannot reserve {bytes} bytes of memory")]
     OutOfMemory { bytes: usize, source: std::io::Error },
+    /// `rank` is counted within the group.
+    #[error("another rank did not join a collective before the step's deadline")]
+    Absent { rank: Option<usize> },
     #[error(transparent)]
     Io(#[from] std::io::Error),
 }
@@ -46,6 +50,27 @@ pub struct Heads {
     /// Divides `query`. Consecutive query heads share one key-value head.
     pub key_value: usize,
     pub dim: usize,
+}
+
+/// One rank's place among those that share a model.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Share {
+    pub rank: usize,
+    pub ranks: usize,
+}
+
+impl Share {
+    pub const WHOLE: Self = Self { rank: 0, ranks: 1 };
+
+    /// This rank's part of `len` things. Parts differ in length by one at most.
+    pub fn of(self, len: usize) -> Range<usize> {
+        len * self.rank / self.ranks..len * (self.rank + 1) / self.ranks
+    }
+
+    /// The first rank gathers the logits and samples.
+    pub fn leads(self) -> bool {
+        self.rank == 0
+    }
 }
 
 /// One group of the paged key-value cache.
@@ -106,7 +131,8 @@ pub trait Device {
 
     /// A few words for the log.
     fn describe(&self) -> String;
-    /// Memory that can still be used.
+    fn share(&self) -> Share;
+    /// Memory for this rank, before it has loaded anything.
     fn free_bytes(&self) -> u64;
     /// Memory behind all `Rows` made so far, with the device's own workspace for them.
     fn scratch_bytes(&self) -> u64;
@@ -119,7 +145,13 @@ pub trait Device {
     fn load_linear(&mut self, parts: &[Matrix], precision: Precision) -> Result<Self::Linear>;
     /// One layer that computes `silu(gate · x) ⊙ (up · x)`.
     fn load_gated(&mut self, gate: &Matrix, up: &Matrix, precision: Precision) -> Result<Self::Linear>;
-    fn load_embedding(&mut self, table: &Matrix, precision: Precision) -> Result<Self::Embedding>;
+    /// `table` has the rows from token `first` on. Any other token embeds as zeros.
+    fn load_embedding(
+        &mut self,
+        table: &Matrix,
+        first: usize,
+        precision: Precision,
+    ) -> Result<Self::Embedding>;
     /// The output head that shares the weights of `table`.
     fn tied_head(&mut self, table: &Self::Embedding) -> Result<Self::Linear>;
     fn load_norm(&mut self, weights: &[f32], epsilon: f32) -> Result<Self::Norm>;
@@ -149,6 +181,16 @@ pub trait Device {
     /// Drops every row but those in `keep`, which is strictly increasing.
     fn keep_rows(&mut self, rows: &mut Self::Rows, keep: &[usize]) -> Result<()>;
     fn copy_rows(&mut self, from: &Self::Rows, range: Range<usize>, out: &mut Self::Rows) -> Result<()>;
+
+    /// Collectives fail with [`Error::Absent`] when they have waited until `deadline`.
+    /// All ranks call the same ones in the same order. A rank alone is a group of one.
+    fn set_deadline(&mut self, deadline: Instant);
+    /// Replaces `rows` with their sum over the ranks.
+    fn all_reduce(&mut self, rows: &mut Self::Rows) -> Result<()>;
+    /// Puts each rank's [`Share::of`] the columns side by side, on the first rank.
+    fn gather(&mut self, part: &Self::Rows, whole: &mut Self::Rows) -> Result<()>;
+    /// Gives every rank the first rank's `values`.
+    fn broadcast(&mut self, values: &mut [u32]) -> Result<()>;
 
     /// The column and value of each row's largest entry. The first wins a tie.
     fn greedy(&mut self, logits: &Self::Rows, out: &mut Vec<(u32, f32)>) -> Result<()>;

@@ -4,5 +4,5 @@ pub mod cpu;
 mod device;
 mod matrix;
 
-pub use device::{Attention, CacheShape, Device, Error, Heads, Precision, Result, Rotary, Span};
+pub use device::{Attention, CacheShape, Device, Error, Heads, Precision, Result, Rotary, Share, Span};
 pub use matrix::{Element, Matrix, Storage};

@@ -11,3 +11,6 @@ impl Sampling {
         Self { top_p: 1.0, repetition_penalty: 1.0, ..Self::default() }
     }
 }
+
+/// The metadata key of a failed step that names the rank, within its group, that the others waited for.
+pub const ABSENT_RANK: &str = "absent-rank";

@@ -14,7 +14,11 @@ pub enum RequestError {
     UnknownModel { asked: String, served: String },
     #[error("the queue is full; try again shortly")]
     Overloaded,
-    /// The server is starting, stopping or has lost its worker.
+    #[error(
+        "this request keeps crashing or hanging the model's workers, so it was stopped; do not retry it unchanged"
+    )]
+    KillsWorkers,
+    /// The server is starting, stopping or has given up on its workers.
     #[error("{0}")]
     Unavailable(String),
     #[error("{0}")]

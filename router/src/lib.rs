@@ -3,25 +3,31 @@
 //! A request goes one way, and its tokens come back the same way:
 //!
 //! ```text
-//! http or offline → request (chat, text) → engine → scheduler → a worker's step stream
+//! http or offline → request (chat, text) → engine → scheduler → supervisor → the ranks
 //! ```
 
 mod chat;
 mod engine;
 mod error;
+mod health;
 mod http;
 mod launch;
 mod metrics;
 mod offline;
+mod probes;
 mod progress;
 mod request;
 mod scheduler;
 mod server;
+mod supervisor;
+mod systemd;
 mod text;
 
 pub use engine::EngineSettings;
 pub use launch::{Settings, Source};
 pub use offline::{generate_batch, generate_prompts};
+pub use probes::probe;
 pub use request::GenerateConfig;
 pub use scheduler::{Chunking, Policy};
 pub use server::{ServerSettings, serve};
+pub use supervisor::RankSettings;

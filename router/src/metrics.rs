@@ -1,4 +1,4 @@
-//! The series behind `/metrics`.
+//! The series behind `/metrics`. Each replica has its own, under the label `engine`.
 
 use std::borrow::Cow;
 use std::sync::atomic::AtomicU64;
@@ -14,8 +14,15 @@ const SECONDS: [f64; 18] = [
     1000.0,
 ];
 
+type Labels = Vec<(&'static str, String)>;
+type Series<M> = Family<Labels, M>;
+
 pub struct Metrics {
     registry: Registry,
+    pub replicas: Vec<ReplicaMetrics>,
+}
+
+pub struct ReplicaMetrics {
     pub running: Gauge,
     pub waiting: Gauge,
     pub cache_usage: Gauge<f64, AtomicU64>,
@@ -25,11 +32,12 @@ pub struct Metrics {
     pub prefix_queries: Counter,
     pub prefix_hits: Counter,
     pub preemptions: Counter,
-    finished: Family<[(&'static str, &'static str); 1], Counter>,
     pub time_to_first_token: Histogram,
     pub inter_token_latency: Histogram,
     pub time_per_output_token: Histogram,
     pub request_latency: Histogram,
+    finished: Series<Counter>,
+    labels: Labels,
 }
 
 struct Names<'a> {
@@ -42,8 +50,12 @@ impl Names<'_> {
         self.register(name, help, M::default())
     }
 
-    fn seconds(&mut self, name: &str, help: &str) -> Histogram {
-        self.register(&format!("{name}_seconds"), help, Histogram::new(SECONDS))
+    fn seconds(&mut self, name: &str, help: &str) -> Series<Histogram> {
+        self.register(
+            &format!("{name}_seconds"),
+            help,
+            Series::new_with_constructor(|| Histogram::new(SECONDS)),
+        )
     }
 
     fn register<M: Metric + Clone>(&mut self, name: &str, help: &str, metric: M) -> M {
@@ -53,38 +65,54 @@ impl Names<'_> {
 }
 
 impl Metrics {
-    pub fn new(prefix: &str, model_name: &str) -> Self {
-        let labels = [("model_name", model_name), ("engine", "0")];
-        let labels = labels.into_iter().map(|(name, value)| (Cow::from(name), Cow::from(value.to_owned())));
-        let mut names = Names { registry: Registry::with_labels(labels), prefix };
-        let metrics = Self {
-            running: names.add("num_requests_running", "Requests that hold cache pages"),
-            waiting: names.add("num_requests_waiting", "Requests in the queue"),
-            cache_usage: names
-                .add("kv_cache_usage_perc", "Share of the cache that running requests hold, 0 to 1"),
-            prompt_tokens: names.add("prompt_tokens", "Tokens in prompts that have been read"),
-            prefill_tokens: names.add("prefill_tokens", "Prompt tokens computed, and tokens computed again"),
-            generation_tokens: names.add("generation_tokens", "Tokens generated"),
-            prefix_queries: names.add("prefix_cache_queries", "Prompt tokens looked up in the prefix cache"),
-            prefix_hits: names.add("prefix_cache_hits", "Prompt tokens found in the prefix cache"),
-            preemptions: names.add("num_preemptions", "Times a request gave up its pages to an older one"),
-            finished: names.add("request_success", "Requests that have ended"),
-            time_to_first_token: names
-                .seconds("time_to_first_token", "From joining the queue to the first token"),
-            inter_token_latency: names.seconds("inter_token_latency", "Between the tokens of a request"),
-            time_per_output_token: names
-                .seconds("request_time_per_output_token", "A request's mean token gap"),
-            request_latency: names.seconds("e2e_request_latency", "From joining the queue to the last token"),
-            registry: names.registry,
-        };
-        for reason in ["stop", "length", "aborted", "error"] {
-            metrics.finished(reason);
-        }
-        metrics
-    }
+    pub fn new(prefix: &str, model_name: &str, replicas: usize) -> Self {
+        let model = (Cow::from("model_name"), Cow::from(model_name.to_owned()));
+        let mut names = Names { registry: Registry::with_labels([model].into_iter()), prefix };
+        let running: Series<_> = names.add("num_requests_running", "Requests that hold cache pages");
+        let waiting: Series<_> = names.add("num_requests_waiting", "Requests in the queue");
+        let cache_usage: Series<_> =
+            names.add("kv_cache_usage_perc", "Share of the cache that requests hold, 0 to 1");
+        let prompt_tokens: Series<_> = names.add("prompt_tokens", "Tokens in prompts that have been read");
+        let prefill_tokens: Series<_> =
+            names.add("prefill_tokens", "Prompt tokens computed, and tokens computed again");
+        let generation_tokens: Series<_> = names.add("generation_tokens", "Tokens generated");
+        let prefix_queries: Series<_> =
+            names.add("prefix_cache_queries", "Prompt tokens looked up in the prefix cache");
+        let prefix_hits: Series<_> =
+            names.add("prefix_cache_hits", "Prompt tokens found in the prefix cache");
+        let preemptions: Series<_> =
+            names.add("num_preemptions", "Times a request gave its pages to an older one");
+        let finished: Series<_> = names.add("request_success", "Requests that have ended");
+        let first_token = names.seconds("time_to_first_token", "From joining the queue to the first token");
+        let token_gap = names.seconds("inter_token_latency", "Between the tokens of a request");
+        let mean_gap = names.seconds("request_time_per_output_token", "A request's mean gap between tokens");
+        let latency = names.seconds("e2e_request_latency", "From joining the queue to the last token");
 
-    pub fn finished(&self, reason: &'static str) -> Counter {
-        self.finished.get_or_create_owned(&[("finished_reason", reason)])
+        let replica = |index: usize| {
+            let labels = vec![("engine", index.to_string())];
+            let metrics = ReplicaMetrics {
+                running: running.get_or_create_owned(&labels),
+                waiting: waiting.get_or_create_owned(&labels),
+                cache_usage: cache_usage.get_or_create_owned(&labels),
+                prompt_tokens: prompt_tokens.get_or_create_owned(&labels),
+                prefill_tokens: prefill_tokens.get_or_create_owned(&labels),
+                generation_tokens: generation_tokens.get_or_create_owned(&labels),
+                prefix_queries: prefix_queries.get_or_create_owned(&labels),
+                prefix_hits: prefix_hits.get_or_create_owned(&labels),
+                preemptions: preemptions.get_or_create_owned(&labels),
+                time_to_first_token: first_token.get_or_create_owned(&labels),
+                inter_token_latency: token_gap.get_or_create_owned(&labels),
+                time_per_output_token: mean_gap.get_or_create_owned(&labels),
+                request_latency: latency.get_or_create_owned(&labels),
+                finished: finished.clone(),
+                labels,
+            };
+            ["stop", "length", "aborted", "error"]
+                .into_iter()
+                .for_each(|reason| _ = metrics.finished(reason));
+            metrics
+        };
+        Self { replicas: (0..replicas).map(replica).collect(), registry: names.registry }
     }
 
     /// In the OpenMetrics text format.
@@ -93,5 +121,11 @@ impl Metrics {
         prometheus_client::encoding::text::encode(&mut text, &self.registry)
             .expect("a string takes any text");
         text
+    }
+}
+
+impl ReplicaMetrics {
+    pub fn finished(&self, reason: &str) -> Counter {
+        self.finished.get_or_create_owned(&[&self.labels[..], &[("finished_reason", reason.into())]].concat())
     }
 }

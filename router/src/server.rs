@@ -6,34 +6,54 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use axum::serve::ListenerExt;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use pypto_common::OrRefuse;
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep_until};
 
+use crate::health::{Board, Health, Phase};
 use crate::http::Api;
-use crate::launch::{Sampling, Service, Settings, Signals, Supervisor, block_on, launch};
+use crate::launch::{Fallback, Launch, Settings, Signals, block_on};
 use crate::metrics::Metrics;
+use crate::{probes, systemd};
 
 /// The least time that clients get to read their last bytes.
 const FAREWELL: Duration = Duration::from_millis(500);
+/// Descriptors beyond one for each open request: ranks, logs, probes and clients being turned away.
+const SPARE_DESCRIPTORS: u64 = 256;
 
 pub struct ServerSettings {
     pub host: String,
     pub port: u16,
+    pub grpc_port: Option<u16>,
     pub model_name: String,
     pub metrics_prefix: String,
     pub always_include_usage: bool,
     pub drain_timeout: Duration,
 }
 
-/// Serves until a signal asks for a stop, or the worker fails.
+/// Serves until a signal asks for a stop, or the restart budget is spent.
 pub fn serve(settings: Settings, server: ServerSettings) -> Result<()> {
     block_on(async {
-        let (began, mut signals) = (Instant::now(), Signals::listen()?);
-        let listener = listen(&server.host, server.port).await?;
-        let metrics = Arc::new(Metrics::new(&server.metrics_prefix, &server.model_name));
-        let api = Api::new(server.model_name, server.always_include_usage, Arc::clone(&metrics));
+        let (mut signals, board) = (Signals::listen()?, Health::board(settings.ranks.ranks()));
+        let metrics =
+            Arc::new(Metrics::new(&server.metrics_prefix, &server.model_name, settings.ranks.replicas));
+        let api =
+            Api::new(server.model_name, server.always_include_usage, board.clone(), Arc::clone(&metrics));
+
+        let listener = listen(&server.host, "--port", server.port).await?;
+        let address = listener.local_addr()?;
+        if let Some(port) = server.grpc_port {
+            let listener = listen(&server.host, "--grpc-port", port).await?;
+            tracing::info!("gRPC health on {}", listener.local_addr()?);
+            in_background("gRPC health has stopped", probes::serve(listener, board.clone()));
+        }
+        in_background("Cannot notify systemd", systemd::notify(board.clone()));
+        tracing::info!("Listening on http://{address}");
+        if !address.ip().is_loopback() {
+            tracing::warn!("There is no API key, so anyone who can reach {address} can use the model");
+        }
         let (close, closing) = oneshot::channel::<()>();
         // Tokens are small writes, and none should wait for the next.
         let listener = listener.tap_io(|connection| _ = connection.set_nodelay(true));
@@ -41,27 +61,8 @@ pub fn serve(settings: Settings, server: ServerSettings) -> Result<()> {
             .with_graceful_shutdown(async { _ = closing.await });
         let http = tokio::spawn(http.into_future());
 
-        let (service, mut supervisor) = tokio::select! {
-            launched = launch(settings, Sampling::FromCheckpoint, metrics) => launched?,
-            signal = signals.next() => {
-                tracing::info!("Stopping on {signal}");
-                return Ok(());
-            }
-        };
-        api.set_service(Ok(Arc::clone(&service)));
-        tracing::info!("Application startup complete in {:.2} s", began.elapsed().as_secs_f64());
-
-        let (outcome, deadline) = tokio::select! {
-            outcome = supervisor.ended() => (outcome, Instant::now()),
-            signal = signals.next() => {
-                tracing::info!("Stopping on {signal}; open requests have {:?} to finish", server.drain_timeout);
-                api.set_service(Err("the server is stopping".into()));
-                drain(&service, &mut supervisor, &mut signals, Instant::now() + server.drain_timeout).await
-            }
-        };
-        if let Err(error) = &outcome {
-            api.set_service(Err(format!("{error:#}")));
-        }
+        let launch = Launch::begin(settings, Fallback::Checkpoint, board.clone(), metrics);
+        let (outcome, deadline) = run(launch, &api, &board, &mut signals, server.drain_timeout).await;
         drop(close);
         tokio::select! {
             _ = http => {}
@@ -72,33 +73,69 @@ pub fn serve(settings: Settings, server: ServerSettings) -> Result<()> {
     })
 }
 
-async fn listen(host: &str, port: u16) -> Result<TcpListener> {
-    let bound = TcpListener::bind((host.trim_matches(['[', ']']), port)).await;
-    // A busy port may be free on the next try. Any other failure is the setting's fault.
-    let busy = bound.as_ref().is_err_and(|error| error.kind() == ErrorKind::AddrInUse);
-    let bound = bound.with_context(|| format!("cannot listen on --host {host} --port {port}"));
-    let listener = if busy { bound? } else { bound.or_refuse()? };
-
-    let address = listener.local_addr()?;
-    tracing::info!("Listening on http://{address}");
-    if !address.ip().is_loopback() {
-        tracing::warn!("There is no API key, so anyone who can reach {address} can use the model");
-    }
-    Ok(listener)
-}
-
-/// Lets open requests finish, until `deadline` or a second signal. Returns the deadline that is left.
-async fn drain(
-    service: &Service,
-    supervisor: &mut Supervisor,
+/// Returns once the ranks have gone, with the time until which clients may go on reading.
+async fn run(
+    mut launch: Launch,
+    api: &Api,
+    board: &Board,
     signals: &mut Signals,
-    deadline: Instant,
+    drain_timeout: Duration,
 ) -> (Result<()>, Instant) {
+    let began = Instant::now();
+    let enter = |phase| board.send_modify(|health| health.phase = phase);
+    // A signal to the whole group may also kill a rank that has only just started. The signal comes first.
+    let service = tokio::select! {
+        biased;
+        signal = signals.next() => {
+            tracing::info!("Stopping on {signal}");
+            enter(Phase::Stopping);
+            let _ = launch.stop().await;
+            return (Ok(()), began);
+        }
+        service = launch.loaded() => service,
+    };
+    let Some(service) = service else { return (launch.ended().await, began) };
+    allow_descriptors(service.engine.capacity() as u64);
+    api.set_service(Arc::clone(&service));
+    enter(Phase::Open);
+    tracing::info!("Application startup complete in {:.2} s", began.elapsed().as_secs_f64());
+
+    let signal = tokio::select! {
+        outcome = launch.ended() => return (outcome, began),
+        signal = signals.next() => signal,
+    };
+    enter(Phase::Stopping);
+    tracing::info!("Stopping on {signal}; open requests have {drain_timeout:?} to finish");
     service.engine.drain();
+    let deadline = Instant::now() + drain_timeout;
     tokio::select! {
-        outcome = supervisor.ended() => return (outcome, deadline),
+        outcome = launch.ended() => return (outcome, deadline),
         _ = signals.next() => {}
         () = sleep_until(deadline) => {}
     }
-    (supervisor.stop().await, Instant::now())
+    (launch.stop().await, began)
+}
+
+async fn listen(host: &str, flag: &str, port: u16) -> Result<TcpListener> {
+    let bound = TcpListener::bind((host.trim_matches(['[', ']']), port)).await;
+    // A busy port may be free on the next try. Any other failure is the setting's fault.
+    let busy = bound.as_ref().is_err_and(|error| error.kind() == ErrorKind::AddrInUse);
+    let bound = bound.with_context(|| format!("cannot listen on --host {host} {flag} {port}"));
+    if busy { bound } else { bound.or_refuse() }
+}
+
+fn in_background(on_failure: &'static str, work: impl Future<Output = Result<()>> + Send + 'static) {
+    tokio::spawn(async move { work.await.inspect_err(|error| tracing::warn!("{on_failure}: {error:#}")) });
+}
+
+/// With the usual limit of 1024, connections would hang unaccepted before the queue could fill and refuse them.
+fn allow_descriptors(requests: u64) {
+    if let Ok((_, most)) = getrlimit(Resource::RLIMIT_NOFILE)
+        && setrlimit(Resource::RLIMIT_NOFILE, most, most).is_ok()
+        && most < requests + SPARE_DESCRIPTORS
+    {
+        tracing::warn!(
+            "The limit of {most} open files is too low for {requests} requests; raise it or lower --max-queued-requests"
+        );
+    }
 }

@@ -1,5 +1,5 @@
-//! Where the model runs. Only the CPU back end exists, on one rank. Flags that ask for more are
-//! refused, and those that would only tune an NPU get a warning.
+//! Where the model runs, and on how many ranks. Only the CPU back end exists. Flags that ask for the
+//! NPU are refused, and those that would only tune one get a warning.
 
 use std::path::Path;
 
@@ -8,6 +8,8 @@ use clap::value_parser;
 use pypto_common::refuse;
 
 use super::warn_unused;
+
+const MAX_RANKS: u32 = 256;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Backend {
@@ -22,23 +24,26 @@ pub struct BackendFlags {
     /// `auto` means the NPU when a card or platform is named or present. This build has only `cpu`
     #[arg(long, value_enum, default_value = "auto")]
     backend: Backend,
-    /// CPU compute threads [default: the cores that this process may use]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1024))]
-    pub threads: Option<u32>,
+    /// CPU compute threads in all, shared among the ranks [default: the cores that this process may use]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
+    pub threads: Option<u16>,
+    /// Ranks that share each copy of the model
+    #[arg(long, alias = "tensor-parallel-size", value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..))]
+    pub tp: u16,
+    /// Copies of the model behind the one API
+    #[arg(long, alias = "data-parallel-size", value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..))]
+    pub dp: u16,
     /// The instruction set of the CPU kernels [default: the fastest that the processor has]
     #[arg(long, value_parser = ["avx512", "avx2", "portable"])]
     pub cpu_kernels: Option<String>,
 
     #[arg(long, hide = true, value_parser = ["a2a3", "a2a3sim", "a5", "a5sim"])]
     platform: Option<String>,
-    #[arg(long, hide = true, aliases = ["device", "device-id"], value_delimiter = ',')]
+    #[arg(long, hide = true, aliases = ["device", "device-id"], value_delimiter = ',', action = clap::ArgAction::Set)]
     devices: Vec<u32>,
-    #[arg(long, hide = true, alias = "tensor-parallel-size", default_value_t = 1)]
-    tp: u32,
-    #[arg(long, hide = true, alias = "data-parallel-size", default_value_t = 1)]
-    dp: u32,
     #[arg(long, hide = true, alias = "expert-parallel-size", default_value_t = 1)]
     ep: u32,
+    /// This is the only policy, and it is always in force.
     #[arg(long, hide = true, value_parser = ["least_pending_tokens"])]
     data_parallel_routing: Option<String>,
     #[arg(long, hide = true)]
@@ -57,10 +62,12 @@ pub struct BackendFlags {
 
 impl BackendFlags {
     pub fn check(&self) -> Result<()> {
+        let task_cards = std::env::var_os("TASK_DEVICE").filter(|cards| !cards.is_empty());
         let npu_because = match self.backend {
             Backend::Npu => Some("--backend npu"),
             Backend::Auto if self.platform.is_some() => Some("--platform"),
             Backend::Auto if !self.devices.is_empty() => Some("--devices"),
+            Backend::Auto if task_cards.is_some() => Some("TASK_DEVICE"),
             Backend::Auto if Path::new("/dev/davinci_manager").exists() => {
                 Some("the Ascend driver on this host")
             }
@@ -71,16 +78,17 @@ impl BackendFlags {
                 "{cause} calls for the NPU, but this build has no Ascend back end; --backend cpu runs on the CPU"
             );
         }
-        for (flag, ranks) in [("--tp", self.tp), ("--dp", self.dp), ("--ep", self.ep)] {
-            if ranks != 1 {
-                refuse!("{flag} {ranks} is not supported: this build runs one rank");
-            }
+        if self.ep != 1 {
+            refuse!("--ep {} needs a model with experts, and this build has only dense ones", self.ep);
+        }
+        if u32::from(self.tp) * u32::from(self.dp) > MAX_RANKS {
+            refuse!("--tp {} with --dp {} is more than the limit of {MAX_RANKS} ranks", self.tp, self.dp);
         }
         let is_set = |variable| (variable, std::env::var_os(variable).is_some());
         let unused = [
             ("--platform", self.platform.is_some()),
             ("--devices", !self.devices.is_empty()),
-            ("--data-parallel-routing", self.data_parallel_routing.is_some()),
+            ("TASK_DEVICE", task_cards.is_some()),
             ("--npu-memory-utilization", self.npu_memory_utilization.is_some()),
             ("--ring-heap", self.ring_heap.is_some()),
             ("--ring-task-window", self.ring_task_window.is_some()),
@@ -90,7 +98,7 @@ impl BackendFlags {
             is_set("PTO2_RING_TASK_WINDOW"),
             is_set("PTO2_RING_DEP_POOL"),
         ];
-        warn_unused("on one CPU rank", unused);
+        warn_unused("on the CPU", unused);
         warn_unused("because start-up is always logged", [("--show-startup-logs", self.show_startup_logs)]);
         Ok(())
     }

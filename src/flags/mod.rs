@@ -1,6 +1,7 @@
 //! The flags that serving and offline generation share.
 
 mod backend;
+mod logs;
 mod seconds;
 
 use std::path::PathBuf;
@@ -10,9 +11,10 @@ use anyhow::Result;
 use clap::value_parser;
 use pypto_common::{OrRefuse, refuse};
 use pypto_proto::LoadRequest;
-use pypto_router::{Chunking, EngineSettings, GenerateConfig, Policy, Settings, Source};
+use pypto_router::{Chunking, EngineSettings, GenerateConfig, Policy, RankSettings, Settings, Source};
 
 use self::backend::BackendFlags;
+use self::logs::LogFlags;
 pub use self::seconds::Seconds;
 
 const STEP_TIMEOUT: Duration = Duration::from_secs(300);
@@ -103,6 +105,9 @@ struct SchedulingFlags {
     /// The longest that a step may take [env: SERVING_WORKER_STEP_TIMEOUT] [default: 300]
     #[arg(long, value_name = "SECONDS")]
     step_timeout: Option<Seconds>,
+    /// Restarts in ten minutes, after which the server gives up
+    #[arg(long, value_name = "N", default_value_t = 5)]
+    max_restarts: usize,
     /// The longest that loading may go without progress [env: PYPTO_WORKER_INIT_TIMEOUT] [default: 600]
     #[arg(long, value_name = "SECONDS")]
     init_timeout: Option<Seconds>,
@@ -139,10 +144,14 @@ pub struct EngineFlags {
     scheduling: SchedulingFlags,
     #[command(flatten)]
     generation: GenerationFlags,
+    #[command(flatten)]
+    logs: LogFlags,
 }
 
 impl EngineFlags {
-    pub fn settings(&self) -> Result<Settings> {
+    /// Starts logging, and checks the flags.
+    pub fn start(&self) -> Result<Settings> {
+        let logs = self.logs.start()?;
         self.backend.check()?;
         let Self { model, scheduling, .. } = self;
         if model.dtype == Dtype::Float32 && model.quantization.is_some() {
@@ -151,11 +160,10 @@ impl EngineFlags {
         let dtype = model.dtype.or(pypto_proto::Dtype::Bfloat16);
         Ok(Settings {
             worker: LoadRequest {
-                model_dir: String::new(),
                 dtype: dtype.into(),
                 cache_dtype: model.kv_cache_dtype.or(dtype).into(),
                 quantize: model.quantization.is_some(),
-                threads: self.backend.threads,
+
                 cpu_kernels: self.backend.cpu_kernels.clone(),
                 page_tokens: scheduling.block_size,
                 pages: scheduling.num_kv_blocks,
@@ -163,6 +171,24 @@ impl EngineFlags {
                 max_sequences: scheduling.max_num_seqs,
                 max_step_tokens: scheduling.max_num_batched_tokens,
                 whole_prompts: scheduling.no_enable_chunked_prefill,
+                ..LoadRequest::default()
+            },
+            check_config: pypto_worker::check_config,
+            ranks: RankSettings {
+                replicas: self.backend.dp.into(),
+                ranks_per_replica: self.backend.tp.into(),
+                threads: self.backend.threads.map(usize::from),
+                init_timeout: Seconds::resolve(
+                    scheduling.init_timeout,
+                    "PYPTO_WORKER_INIT_TIMEOUT",
+                    INIT_TIMEOUT,
+                )?,
+                step_timeout: Seconds::resolve(
+                    scheduling.step_timeout,
+                    "SERVING_WORKER_STEP_TIMEOUT",
+                    STEP_TIMEOUT,
+                )?,
+                logs,
             },
             engine: EngineSettings {
                 policy: Policy {
@@ -170,18 +196,10 @@ impl EngineFlags {
                     chunking: scheduling.chunking(),
                 },
                 max_queued: scheduling.max_queued_requests as usize,
-                step_timeout: Seconds::resolve(
-                    scheduling.step_timeout,
-                    "SERVING_WORKER_STEP_TIMEOUT",
-                    STEP_TIMEOUT,
-                )?,
+                max_restarts: scheduling.max_restarts,
             },
             defaults: self.generation.merged().options().or_refuse()?,
-            init_timeout: Seconds::resolve(
-                scheduling.init_timeout,
-                "PYPTO_WORKER_INIT_TIMEOUT",
-                INIT_TIMEOUT,
-            )?,
+
             source: Source::find(model.model.as_ref().expect("clap requires it"))?,
         })
     }

@@ -9,7 +9,7 @@ use pypto_common::Refusal;
 const MAX_SECONDS: f64 = 1e9;
 
 #[derive(Clone, Copy)]
-pub struct Seconds(Duration);
+pub struct Seconds(pub Duration);
 
 impl FromStr for Seconds {
     type Err = &'static str;

@@ -19,7 +19,7 @@ pub struct Limits {
 }
 
 /// In bytes.
-pub struct Memory {
+pub struct MemoryPlan {
     pub free: u64,
     pub weights: u64,
     pub scratch: u64,
@@ -53,12 +53,12 @@ impl Limits {
     }
 
     /// Chooses the number of pages, and lowers a default sequence length to what they hold.
-    pub fn size_cache(&mut self, request: &LoadRequest, memory: &Memory) -> Result<u32> {
+    pub fn size_cache(&mut self, request: &LoadRequest, memory: &MemoryPlan) -> Result<u32> {
         let room = memory.free.saturating_sub(memory.weights).saturating_sub(memory.scratch) / memory.page;
         ensure!(
             room > 0,
-            "the model is too large for memory: its weights need {}, scratch for steps of {} tokens {} and a cache \
-             page {}, but {} is free; --quantization w8a8 or a lower --max-num-batched-tokens needs less",
+            "the model is too large for memory: a rank's weights need {}, scratch for steps of {} tokens {} and a cache \
+             page {}, but it has {}; --quantization w8a8 or a lower --max-num-batched-tokens needs less",
             Bytes(memory.weights),
             self.step_tokens,
             Bytes(memory.scratch),
@@ -102,7 +102,7 @@ mod tests {
     /// Pages and sequence length for a model of 3200 positions, which is 100 pages.
     fn plan(request: LoadRequest, room_pages: u64) -> Result<(u32, u32)> {
         let mut limits = Limits::new(&request, 3200)?;
-        let memory = Memory { free: 1100 + 10 * room_pages, weights: 1000, scratch: 100, page: 10 };
+        let memory = MemoryPlan { free: 1100 + 10 * room_pages, weights: 1000, scratch: 100, page: 10 };
         Ok((limits.size_cache(&request, &memory)?, limits.sequence_tokens))
     }
 

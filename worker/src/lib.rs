@@ -12,3 +12,4 @@ mod service;
 mod startup;
 
 pub use service::run;
+pub use startup::check_config;

@@ -1,21 +1,22 @@
 //! The worker process: a gRPC server on the main thread, and one thread that drives the device.
 //!
 //! The router decides when a worker ends. The worker ignores SIGINT and SIGTERM, which often go to the
-//! whole process group while requests are still draining, and exits when its standard input closes.
-//! That also happens if the router is killed.
+//! whole process group while requests are still draining. If the router is killed, so is the worker.
 
-use std::io::{self, Write};
+use std::ffi::CString;
+use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::sync::mpsc;
 use std::thread;
 
 use anyhow::{Context, Result, anyhow};
+use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
 use pypto_common::Refusal;
 use pypto_proto::load_event::Event;
 use pypto_proto::worker_server::{Worker, WorkerServer};
-use pypto_proto::{LoadEvent, LoadRequest, MAX_MESSAGE_BYTES, Step, StepResult};
+use pypto_proto::{ABSENT_RANK, LoadEvent, LoadRequest, MAX_MESSAGE_BYTES, Step, StepResult};
 use tokio::net::UnixListener;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio_stream::wrappers::{UnboundedReceiverStream, UnixListenerStream};
@@ -26,11 +27,12 @@ use tonic_health::server::{HealthReporter, health_reporter};
 use crate::executor::Executor;
 use crate::startup;
 
-/// Serves on the Unix socket `socket`, and writes a line to standard output once it listens.
-pub fn run(socket: &Path) -> Result<()> {
+/// Serves on the Unix socket `socket` until standard input closes.
+pub fn run(rank: u32, socket: &Path) -> Result<()> {
     SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM]).thread_block()?;
-    #[cfg(target_os = "linux")]
-    nix::sys::prctl::set_name(c"pypto-worker")?;
+    prctl::set_name(&CString::new(format!("pypto-rank-{rank}"))?)?;
+    // This reaches even a worker that is stopped. The lifeline covers a router that has gone already.
+    prctl::set_pdeathsig(Signal::SIGKILL)?;
     thread::Builder::new().name("lifeline".into()).spawn(|| {
         let _ = io::copy(&mut io::stdin(), &mut io::sink());
         std::process::exit(0);
@@ -46,7 +48,7 @@ pub fn run(socket: &Path) -> Result<()> {
     runtime.block_on(async {
         let listener =
             UnixListener::bind(socket).with_context(|| format!("cannot listen on {}", socket.display()))?;
-        writeln!(io::stdout(), "listening")?;
+
         tonic::transport::Server::builder()
             .add_service(health_service)
             .add_service(WorkerServer::new(Service { calls }).max_decoding_message_size(MAX_MESSAGE_BYTES))
@@ -71,7 +73,7 @@ fn drive(calls: &mpsc::Receiver<Call>, health: &HealthReporter, runtime: &tokio:
         match call {
             Call::Load(request, replies) => {
                 let report = |event| drop(replies.send(Ok(LoadEvent { event: Some(event) })));
-                match attempt(|| startup::start(&request, &report)) {
+                match attempt(|| startup::start(&request, &|progress| report(Event::Progress(progress)))) {
                     Ok((loaded, description)) => {
                         executor = Some(loaded);
                         set_health(ServingStatus::Serving);
@@ -94,13 +96,23 @@ fn drive(calls: &mpsc::Receiver<Call>, health: &HealthReporter, runtime: &tokio:
 
 /// Turns an error or a panic into the status that the router gets.
 fn attempt<T>(work: impl FnOnce() -> Result<T>) -> Result<T, Status> {
-    let outcome = catch_unwind(AssertUnwindSafe(work));
-    outcome.unwrap_or_else(|_| Err(anyhow!("the device thread panicked; its message is in the log"))).map_err(
-        |error| {
-            let message = format!("{error:#}");
-            if error.is::<Refusal>() { Status::invalid_argument(message) } else { Status::internal(message) }
-        },
-    )
+    let error = match catch_unwind(AssertUnwindSafe(work)) {
+        Ok(Ok(value)) => return Ok(value),
+        Ok(Err(error)) => error,
+        Err(panic) => {
+            let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
+            anyhow!("panic: {}", text.unwrap_or("no message"))
+        }
+    };
+    let message = format!("{error:#}");
+    if let Some(pypto_kernels::Error::Absent { rank }) = error.downcast_ref() {
+        let mut status = Status::deadline_exceeded(message);
+        if let Some(rank) = rank {
+            status.metadata_mut().insert(ABSENT_RANK, (*rank).into());
+        }
+        return Err(status);
+    }
+    Err(if error.is::<Refusal>() { Status::invalid_argument(message) } else { Status::internal(message) })
 }
 
 struct Service {
@@ -129,5 +141,17 @@ impl Worker for Service {
             {}
         });
         Ok(Response::new(results.into()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_panic_becomes_a_status_with_its_message() {
+        let page = std::hint::black_box(7);
+        assert_eq!(attempt::<()>(|| panic!("page {page}")).unwrap_err().message(), "panic: page 7");
+        assert_eq!(attempt::<()>(|| panic!("plain")).unwrap_err().message(), "panic: plain");
     }
 }

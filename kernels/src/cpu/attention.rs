@@ -77,14 +77,15 @@ struct Softmax {
 impl Softmax {
     const EMPTY: Self = Self { peak: f32::NEG_INFINITY, total: [0.0; LANES], correction: 0.0 };
 
-    /// Takes in the first `visible` of `scores`, and stores a weight for each, `stride` apart.
+    /// Takes in the first `visible` of `scores`, and gives `keep` the weights of each run.
     #[inline(always)]
-    fn extend<S: Dot<W>, W: Weight>(
+    fn extend<S: Simd>(
         &mut self,
         simd: S,
         scale: f32,
-        (scores, visible): (&mut [Lanes], usize),
-        (weights, stride): (&mut [[S::Input; LANES]], usize),
+        scores: &mut [Lanes],
+        visible: usize,
+        mut keep: impl FnMut(usize, S::Vector),
     ) {
         if let Some(masked) = scores.as_flattened_mut().get_mut(visible..) {
             masked.fill(f32::NEG_INFINITY);
@@ -95,7 +96,7 @@ impl Softmax {
         for (run, scores) in scores.iter().enumerate() {
             let weight = exp2(simd, simd.mul_add(simd.load(scores), simd.splat(scale), simd.splat(-peak)));
             total = simd.add(total, weight);
-            weights[run * stride] = simd.encode(weight);
+            keep(run, weight);
         }
         *self = Self { peak, total: simd.lanes(total), correction: simd.lanes(correction)[0] };
     }
@@ -134,6 +135,14 @@ pub fn attention<S: Dot<W>, W: Weight>(
     });
 }
 
+/// Where one stretch of a head's cache lies, and where the next to be read does.
+struct Stretch<'a, W> {
+    tiles: &'a [Tile<W>],
+    position: usize,
+    runs: [usize; STRETCH_RUNS],
+    upcoming: [usize; STRETCH_RUNS],
+}
+
 struct Task<'a> {
     projection: Projection<'a>,
     layout: Layout,
@@ -145,23 +154,23 @@ struct Task<'a> {
 
 impl Task<'_> {
     /// Query heads to a key-value head.
-    fn group(&self) -> usize {
+    fn sharers(&self) -> usize {
         self.projection.heads.query / self.projection.heads.key_value
     }
 
     fn rows(&self) -> usize {
-        self.piece.positions.len() * self.group()
+        self.piece.positions.len() * self.sharers()
     }
 
     /// The batch row and query head of one of this task's rows.
     #[inline(always)]
     fn origin(&self, row: usize) -> (usize, usize) {
-        (self.piece.first_row + row / self.group(), self.head * self.group() + row % self.group())
+        (self.piece.first_row + row / self.sharers(), self.head * self.sharers() + row % self.sharers())
     }
 
     /// Where the runs of the stretch from run `first` on lie. Past the context, the last one repeats.
     #[inline(always)]
-    fn stretch(&self, first: usize) -> [usize; STRETCH_RUNS] {
+    fn locate_runs(&self, first: usize) -> [usize; STRETCH_RUNS] {
         let last = (self.piece.positions.end - 1) / LANES;
         std::array::from_fn(|run| {
             self.layout.locate(self.pages, self.projection.op.layer, self.head, last.min(first + run))
@@ -182,17 +191,9 @@ impl Task<'_> {
     }
 
     #[inline(always)]
-    fn attend<S: Dot<W>, W: Weight>(&self, simd: S, tiles: &[Tile<W>], next: &Task, scratch: &mut Scratch) {
-        let blocks = self.layout.head_blocks;
-        let bands = Bands::new::<S, W>(self.rows());
+    fn encode_queries<S: Dot<W>, W: Weight>(&self, simd: S, bands: Bands, scratch: &mut Scratch) {
+        let (blocks, mut buffer) = (self.layout.head_blocks, EMPTY_HEAD);
         let queries = scratch.queries.view_mut::<[S::Input; LANES]>();
-        let weights = scratch.weights.view_mut::<[S::Input; LANES]>();
-        let outputs = &mut scratch.outputs.view_mut::<Lanes>()[..self.rows() * blocks];
-        let products = scratch.products.view_mut::<Lanes>();
-        outputs.fill([0.0; LANES]);
-        scratch.softmax[..self.rows()].fill(Softmax::EMPTY);
-
-        let mut buffer = EMPTY_HEAD;
         for band in 0..bands.count {
             let rows = bands.rows(band);
             for (r, row) in rows.clone().enumerate() {
@@ -202,60 +203,90 @@ impl Task<'_> {
                 }
             }
         }
+    }
+
+    /// `next` is the task that probably follows, whose first keys are prefetched.
+    #[inline(always)]
+    fn attend<S: Dot<W>, W: Weight>(&self, simd: S, tiles: &[Tile<W>], next: &Task, scratch: &mut Scratch) {
+        let bands = Bands::new::<S, W>(self.rows());
+        self.encode_queries(simd, bands, scratch);
+        scratch.outputs.view_mut()[..self.rows() * self.layout.head_blocks].fill([0.0_f32; LANES]);
+        scratch.softmax[..self.rows()].fill(Softmax::EMPTY);
+
+        let context_runs = self.piece.positions.end.div_ceil(LANES);
+        let mut runs = self.locate_runs(0);
+        for first_run in (0..context_runs).step_by(STRETCH_RUNS) {
+            let after = first_run + STRETCH_RUNS;
+            let upcoming = if after < context_runs { self.locate_runs(after) } else { next.locate_runs(0) };
+            let stretch = Stretch { tiles, position: first_run * LANES, runs, upcoming };
+            for band in 0..bands.count {
+                self.attend_stretch(simd, &stretch, bands, band, scratch);
+            }
+            runs = upcoming;
+        }
+    }
+
+    /// Adds one stretch to the rows of one band: scores, softmax weights, and weighted values.
+    #[inline(always)]
+    fn attend_stretch<S: Dot<W>, W: Weight>(
+        &self,
+        simd: S,
+        stretch: &Stretch<W>,
+        bands: Bands,
+        band: usize,
+        scratch: &mut Scratch,
+    ) {
+        let (rows, blocks) = (bands.rows(band), self.layout.head_blocks);
+        let visible = |row: usize| {
+            (self.piece.positions.start + row / self.sharers() + 1).saturating_sub(stretch.position)
+        };
+        let runs = visible(rows.end - 1).div_ceil(LANES).min(STRETCH_RUNS);
+        if runs == 0 {
+            return;
+        }
+        let key_tile = |run: usize, block: usize| stretch.runs[run % STRETCH_RUNS] + block;
+        let value_tile = |run: usize, block: usize| key_tile(run, block) + blocks;
+        let products = scratch.products.view_mut::<Lanes>();
+
+        let keys = Operand {
+            tiles: stretch.tiles,
+            strips: runs,
+            blocks,
+            locate: key_tile,
+            upcoming: value_tile,
+            prefetch_lines: bands.prefetch_share::<W>(band),
+        };
+        multiply(simd, rows.len(), &scratch.queries.view()[rows.start * blocks..], &keys, products);
 
         // Scores are in units of log 2, for `exp2`.
         let scale = LOG2_E / (self.projection.heads.dim as f32).sqrt();
-        let context_runs = self.piece.positions.end.div_ceil(LANES);
-        let mut upcoming = self.stretch(0);
-        for first in (0..context_runs).step_by(STRETCH_RUNS) {
-            let stretch = upcoming;
-            let after = first + STRETCH_RUNS;
-            upcoming = if after < context_runs { self.stretch(after) } else { next.stretch(0) };
-            let visible = |row: usize| {
-                (self.piece.positions.start + row / self.group() + 1).saturating_sub(first * LANES)
-            };
+        let weights = scratch.weights.view_mut::<[S::Input; LANES]>();
+        for (r, (row, scores)) in rows.clone().zip(products.chunks_exact_mut(runs)).enumerate() {
+            scratch.softmax[row].extend(
+                simd,
+                scale,
+                scores,
+                visible(row),
+                #[inline(always)]
+                |run, weight| weights[run * rows.len() + r] = simd.encode(weight),
+            );
+        }
 
-            for band in 0..bands.count {
-                let rows = bands.rows(band);
-                let runs = visible(rows.end - 1).div_ceil(LANES).min(STRETCH_RUNS);
-                if runs == 0 {
-                    continue;
-                }
-                let keys = Operand {
-                    tiles,
-                    strips: runs,
-                    blocks,
-                    locate: |run: usize, block| stretch[run % STRETCH_RUNS] + block,
-                    upcoming: |run: usize, block| stretch[run % STRETCH_RUNS] + blocks + block,
-                    prefetch_lines: bands.prefetch_share::<W>(band),
-                };
-                multiply(simd, rows.len(), &queries[rows.start * blocks..], &keys, products);
+        let values = Operand {
+            tiles: stretch.tiles,
+            strips: blocks,
+            blocks: runs,
+            locate: |block, run| value_tile(run, block),
+            upcoming: |block, run: usize| stretch.upcoming[run % STRETCH_RUNS] + block,
+            prefetch_lines: keys.prefetch_lines,
+        };
+        multiply(simd, rows.len(), weights, &values, products);
 
-                for (r, (row, scores)) in rows.clone().zip(products.chunks_exact_mut(runs)).enumerate() {
-                    scratch.softmax[row].extend(
-                        simd,
-                        scale,
-                        (scores, visible(row)),
-                        (&mut weights[r..], rows.len()),
-                    );
-                }
-
-                let values = Operand {
-                    tiles,
-                    strips: blocks,
-                    blocks: runs,
-                    locate: |strip, run: usize| stretch[run % STRETCH_RUNS] + blocks + strip,
-                    upcoming: |strip, run: usize| upcoming[run % STRETCH_RUNS] + strip,
-                    prefetch_lines: keys.prefetch_lines,
-                };
-                multiply(simd, rows.len(), weights, &values, products);
-
-                for (row, products) in rows.zip(products.chunks_exact(blocks)) {
-                    let correction = simd.splat(scratch.softmax[row].correction);
-                    for (output, product) in outputs[row * blocks..].iter_mut().zip(products) {
-                        *output = simd.lanes(simd.mul_add(simd.load(output), correction, simd.load(product)));
-                    }
-                }
+        let outputs = scratch.outputs.view_mut::<Lanes>();
+        for (row, products) in rows.zip(products.chunks_exact(blocks)) {
+            let correction = simd.splat(scratch.softmax[row].correction);
+            for (output, product) in outputs[row * blocks..].iter_mut().zip(products) {
+                *output = simd.lanes(simd.mul_add(simd.load(output), correction, simd.load(product)));
             }
         }
     }

@@ -1,16 +1,17 @@
 //! The CPU device.
 //!
 //! A row's results are bit-identical whatever else is in its batch, however its sequence was cut
-//! into steps, and on any number of threads. That holds for one instruction set and precision,
-//! because threads divide the outputs among them and never the terms of a sum.
+//! into steps, and on any number of threads. That holds for one instruction set, precision and
+//! number of ranks, because threads divide the outputs among them and never the terms of a sum.
 
-#![allow(unsafe_code, reason = "SIMD intrinsics, and threads that write to one buffer")]
+#![allow(unsafe_code, reason = "SIMD intrinsics, and threads and ranks that write to one buffer")]
 #![allow(clippy::needless_range_loop, reason = "register tiles read best as indexed loops")]
 
 mod attention;
 mod batch;
 mod cache;
 mod disjoint;
+mod group;
 mod heads;
 mod isa;
 mod linear;
@@ -18,39 +19,80 @@ mod logits;
 mod math;
 mod memory;
 mod norm;
+mod numa;
 mod pack;
 mod pool;
 mod product;
 mod rows;
 mod tile;
 
+use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use self::attention::Cache;
 use self::batch::Batch;
 use self::cache::Layout;
+use self::group::Group;
 pub use self::isa::Isa;
 use self::isa::with_simd;
 use self::linear::Staging;
 use self::norm::Norm;
+pub use self::numa::confine_to_node;
 use self::pack::{Packed, Source};
 use self::pool::Pool;
 pub use self::rows::Rows;
 use self::tile::with_weight;
-use crate::{CacheShape, Device, Matrix, Precision, Result, Rotary, Span};
+use crate::{CacheShape, Device, Matrix, Precision, Result, Rotary, Share, Span};
+
+/// How long a waiting thread polls before it sleeps. It covers the gap between two decode steps.
+const SPIN: Duration = Duration::from_micros(300);
+
+pub struct Setup {
+    pub isa: Isa,
+    pub threads: usize,
+    /// Threads outnumber cores, so one that waits should give up its core at once.
+    pub crowded: bool,
+    pub memory_bytes: u64,
+    /// Memory that the ranks of a group share, and this rank's place among them.
+    pub group: Option<(File, Share)>,
+}
 
 pub struct Cpu {
     isa: Isa,
     pool: Pool,
+    share: Share,
+    group: Option<Group>,
     /// Large enough for any `Rows` made so far.
     staging: Staging,
     rows_bytes: usize,
+    memory_bytes: u64,
+}
+
+pub struct Embedding {
+    table: Arc<Packed>,
+    first_token: usize,
 }
 
 impl Cpu {
+    pub fn open(Setup { isa, threads, crowded, memory_bytes, group }: Setup) -> Result<Self> {
+        let spin = if crowded { Duration::ZERO } else { SPIN };
+        Ok(Self {
+            isa,
+            pool: Pool::new(threads, spin)?,
+            share: group.as_ref().map_or(Share::WHOLE, |(_, share)| *share),
+            group: group.map(|(memory, share)| Group::join(&memory, share, spin)).transpose()?,
+            staging: Staging::new(0)?,
+            rows_bytes: 0,
+            memory_bytes,
+        })
+    }
+
+    /// A rank that has the machine to itself.
     pub fn new(isa: Isa, threads: usize) -> Result<Self> {
-        Ok(Self { isa, pool: Pool::new(threads)?, staging: Staging::new(0)?, rows_bytes: 0 })
+        let crowded = threads > std::thread::available_parallelism()?.get();
+        Self::open(Setup { isa, threads, crowded, memory_bytes: u64::MAX, group: None })
     }
 
     fn pack(&mut self, source: Source, precision: Precision) -> Result<Arc<Packed>> {
@@ -61,7 +103,7 @@ impl Cpu {
 impl Device for Cpu {
     type Rows = Rows;
     type Linear = Arc<Packed>;
-    type Embedding = Arc<Packed>;
+    type Embedding = Embedding;
     type Norm = Norm;
     type Rotary = Rotary;
     type Cache = Cache;
@@ -71,8 +113,12 @@ impl Device for Cpu {
         format!("cpu, {} kernels, threads: {}", self.isa.name(), self.pool.threads())
     }
 
+    fn share(&self) -> Share {
+        self.share
+    }
+
     fn free_bytes(&self) -> u64 {
-        memory::available_bytes()
+        self.memory_bytes
     }
 
     fn scratch_bytes(&self) -> u64 {
@@ -104,12 +150,12 @@ impl Device for Cpu {
         self.pack(Source::Gated(gate, up), precision)
     }
 
-    fn load_embedding(&mut self, table: &Matrix, precision: Precision) -> Result<Self::Embedding> {
-        self.load_linear(std::slice::from_ref(table), precision)
+    fn load_embedding(&mut self, table: &Matrix, first: usize, precision: Precision) -> Result<Embedding> {
+        Ok(Embedding { table: self.load_linear(std::slice::from_ref(table), precision)?, first_token: first })
     }
 
-    fn tied_head(&mut self, table: &Self::Embedding) -> Result<Self::Linear> {
-        Ok(Arc::clone(table))
+    fn tied_head(&mut self, embedding: &Embedding) -> Result<Self::Linear> {
+        Ok(Arc::clone(&embedding.table))
     }
 
     fn load_norm(&mut self, weights: &[f32], epsilon: f32) -> Result<Norm> {
@@ -125,11 +171,18 @@ impl Device for Cpu {
         Ok(())
     }
 
-    fn embed(&mut self, table: &Self::Embedding, batch: &Batch, out: &mut Rows) -> Result<()> {
+    fn embed(&mut self, embedding: &Embedding, batch: &Batch, out: &mut Rows) -> Result<()> {
+        let Embedding { table, first_token } = embedding;
         assert_eq!(out.width(), table.inputs);
         let blocks = out.blocks();
         self.pool.run_chunks(out.resize(batch.tokens.len()), blocks, |row, out| {
-            table.column(batch.tokens[row] as usize, out);
+            match (batch.tokens[row] as usize)
+                .checked_sub(*first_token)
+                .filter(|&column| column < table.outputs)
+            {
+                Some(column) => table.column(column, out),
+                None => out.fill(Default::default()),
+            }
         });
         Ok(())
     }
@@ -181,6 +234,28 @@ impl Device for Cpu {
         let blocks = from.blocks();
         out.resize(range.len()).copy_from_slice(&from.all()[range.start * blocks..range.end * blocks]);
         Ok(())
+    }
+
+    fn set_deadline(&mut self, deadline: Instant) {
+        if let Some(group) = &mut self.group {
+            group.deadline = deadline;
+        }
+    }
+
+    fn all_reduce(&mut self, rows: &mut Rows) -> Result<()> {
+        let values = rows.resize(rows.len()).as_flattened_mut();
+        self.group.as_mut().map_or(Ok(()), |group| group.all_reduce(&mut self.pool, values))
+    }
+
+    fn gather(&mut self, part: &Rows, whole: &mut Rows) -> Result<()> {
+        match &mut self.group {
+            Some(group) => group.gather(part, whole),
+            None => self.copy_rows(part, 0..part.len(), whole),
+        }
+    }
+
+    fn broadcast(&mut self, values: &mut [u32]) -> Result<()> {
+        self.group.as_mut().map_or(Ok(()), |group| group.broadcast(values))
     }
 
     fn greedy(&mut self, logits: &Rows, out: &mut Vec<(u32, f32)>) -> Result<()> {

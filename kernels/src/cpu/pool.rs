@@ -14,9 +14,6 @@ use std::time::{Duration, Instant};
 
 use super::disjoint::Disjoint;
 
-/// How long an idle thread polls before it sleeps. It covers the gap between two decode steps.
-const SPIN: Duration = Duration::from_micros(300);
-
 // `Shared::state` is the job's number, whether threads may still join it, and how many are in it.
 const JOB: u64 = 1 << 32;
 const OPEN: u64 = 1 << 31;
@@ -47,9 +44,8 @@ pub struct Pool {
 }
 
 impl Pool {
-    pub fn new(threads: usize) -> std::io::Result<Self> {
-        let cores = thread::available_parallelism().map_or(1, usize::from);
-        let spin = if threads <= cores { SPIN } else { Duration::ZERO };
+    /// An idle thread polls for `spin`, and then sleeps.
+    pub fn new(threads: usize, spin: Duration) -> std::io::Result<Self> {
         let shared = Arc::new(Shared {
             state: AtomicU64::new(0),
             work: UnsafeCell::new(&|_| ()),
@@ -189,7 +185,7 @@ impl Shared {
 }
 
 /// One turn of a wait. A wait that drags on offers the core, since its cause may need one.
-fn relax(polls: &mut u32) {
+pub fn relax(polls: &mut u32) {
     *polls = polls.saturating_add(1);
     if *polls < 256 { std::hint::spin_loop() } else { thread::yield_now() }
 }
@@ -201,7 +197,7 @@ mod tests {
     #[test]
     fn every_task_runs_once_on_any_thread_count() {
         for threads in [1, 2, 3, 9] {
-            let mut pool = Pool::new(threads).unwrap();
+            let mut pool = Pool::new(threads, Duration::from_micros(threads as u64 % 2 * 50)).unwrap();
             for tasks in (0..40).cycle().take(2000) {
                 let mut runs = vec![0; tasks];
                 pool.run_chunks(&mut runs, 3, |_, chunk| chunk.iter_mut().for_each(|count| *count += 1));
@@ -212,7 +208,7 @@ mod tests {
 
     #[test]
     fn sleeping_helpers_wake_for_a_job() {
-        let mut pool = Pool::new(3).unwrap();
+        let mut pool = Pool::new(3, Duration::ZERO).unwrap();
         for _ in 0..20 {
             while pool.shared.sleepers.load(SeqCst) < 2 {
                 thread::yield_now();
@@ -226,7 +222,7 @@ mod tests {
 
     #[test]
     fn a_helpers_panic_reaches_the_caller_and_the_pool_survives() {
-        let mut pool = Pool::new(2).unwrap();
+        let mut pool = Pool::new(2, Duration::ZERO).unwrap();
         let (caller, both) = (thread::current().id(), std::sync::Barrier::new(2));
         let job = || {
             pool.run(2, |_| {

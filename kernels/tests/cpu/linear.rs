@@ -150,17 +150,18 @@ fn embeddings_come_back_from_every_stored_type() {
         stored(Element::Bf16, &values.iter().copied().map(bf16::from_f32).collect::<Vec<_>>(), width),
         Matrix { scales: Some(vec![1.0 / 64.0; 37]), ..stored(Element::I8, &integers, width) },
     ];
-    let tokens = [36, 0, 17, 17];
-    let expected: Vec<_> =
-        tokens.iter().flat_map(|&token| widen(&values[token as usize * width..][..width])).collect();
+    // The table starts at token 100, and the last two tokens are another rank's.
+    let tokens = [136, 100, 117, 99, 137];
+    let rows = [36, 0, 17].into_iter().flat_map(|row| widen(&values[row * width..][..width]));
+    let expected: Vec<_> = rows.chain(vec![0.0; 2 * width]).collect();
     for (isa, precision) in variants() {
         let mut cpu = Cpu::new(isa, 2).unwrap();
-        let (mut batch, mut out) = (Default::default(), cpu.new_rows(4, width).unwrap());
+        let (mut batch, mut out) = (Default::default(), cpu.new_rows(5, width).unwrap());
         cpu.upload(&[Span { tokens: &tokens, position: 0, pages: &[] }], &mut batch).unwrap();
         for table in &tables {
-            let loaded = cpu.load_embedding(table, precision).unwrap();
+            let loaded = cpu.load_embedding(table, 100, precision).unwrap();
             cpu.embed(&loaded, &batch, &mut out).unwrap();
-            assert_close(&contents(&out, 4), &expected, 0.0, (isa, precision, table.element));
+            assert_close(&contents(&out, 5), &expected, 0.0, (isa, precision, table.element));
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Every instruction set that this processor has, against scalar `f64` code on awkward sizes.
 
 mod attention;
+mod collectives;
 mod linear;
 mod rows;
 

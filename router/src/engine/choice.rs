@@ -25,7 +25,7 @@ impl Finish {
 
 /// A token, and where its text starts in the answer, counted in characters.
 #[derive(Debug)]
-pub struct Piece {
+pub struct Placed {
     pub token: Token,
     pub offset: usize,
 }
@@ -38,8 +38,8 @@ pub struct Delta {
     /// In the first delta only.
     pub prompt: Option<Vec<u32>>,
     pub text: String,
-    pub echoed: Vec<Piece>,
-    pub generated: Vec<Piece>,
+    pub echoed: Vec<Placed>,
+    pub generated: Vec<Placed>,
     pub finish: Option<Finish>,
 }
 
@@ -53,12 +53,13 @@ impl Delta {
     }
 
     pub fn token_ids(&self) -> Vec<u32> {
-        self.generated.iter().map(|piece| piece.token.id).collect()
+        self.generated.iter().map(|placed| placed.token.id).collect()
     }
 }
 
 pub struct Choice {
     pub id: RequestId,
+    pub name: String,
     generated: usize,
     index: usize,
     /// Until the first delta takes it.
@@ -75,6 +76,7 @@ impl Choice {
     pub fn new(index: usize, id: RequestId, request: &Request, options: TextOptions) -> Self {
         Self {
             id,
+            name: request.name.clone(),
             generated: 0,
             index,
             prompt: Some(request.prompt.clone()),
@@ -120,7 +122,7 @@ impl Choice {
         match std::mem::take(&mut self.options.echo) {
             Echo::Nothing => {}
             Echo::Text { text, offsets } => {
-                delta.echoed = tokens.zip(offsets).map(|(token, offset)| Piece { token, offset }).collect();
+                delta.echoed = tokens.zip(offsets).map(|(token, offset)| Placed { token, offset }).collect();
                 self.offset = text.chars().count();
                 delta.text = text;
             }
@@ -134,9 +136,9 @@ impl Choice {
         }
     }
 
-    fn place(&mut self, token: Token, text: &str) -> Piece {
-        let piece = Piece { token, offset: self.offset };
+    fn place(&mut self, token: Token, text: &str) -> Placed {
+        let placed = Placed { token, offset: self.offset };
         self.offset += text.chars().count();
-        piece
+        placed
     }
 }

@@ -23,6 +23,7 @@ pub struct Usage {
 /// A choice that has not ended.
 struct Open {
     choice: Choice,
+    replica: usize,
     usage: Usage,
     /// When its first and its latest token were made.
     token_times: Option<(Instant, Instant)>,
@@ -52,7 +53,7 @@ impl Generation {
         let (first_id, open) = (choices.first().map_or(0, |choice| choice.id.0), choices.len());
         let choices = choices
             .into_iter()
-            .map(|choice| Some(Open { choice, usage: Usage::default(), token_times: None }));
+            .map(|choice| Some(Open { choice, replica: 0, usage: Usage::default(), token_times: None }));
         let (usage, began) = (Usage::default(), Instant::now());
         Self {
             choices: choices.collect(),
@@ -75,7 +76,7 @@ impl Generation {
     /// `None` once every choice has finished. An error ends them all.
     pub async fn next(&mut self) -> Result<Option<Delta>, RequestError> {
         while self.open > 0 {
-            let event = self.events.recv().await.unwrap_or_else(|| Err(stopping()));
+            let event = self.events.recv().await.unwrap_or_else(|| Event::Failed(stopping()));
             match self.take(event) {
                 Ok(None) => {}
                 Ok(delta) => return Ok(delta),
@@ -98,9 +99,18 @@ impl Generation {
         Ok(answers)
     }
 
-    /// `None` for tokens that were made before the engine heard of a stop string.
+    /// `None` if there is nothing to say, as for tokens made before the engine heard of a stop string.
     fn take(&mut self, event: Event) -> Result<Option<Delta>, RequestError> {
-        let (update, at) = event?;
+        let (update, at) = match event {
+            Event::Advanced(update, at) => (update, at),
+            Event::Failed(error) => return Err(error),
+            Event::Routed(id, replica) => {
+                self.choices[(id.0 - self.first_id) as usize]
+                    .iter_mut()
+                    .for_each(|open| open.replica = replica);
+                return Ok(None);
+            }
+        };
         let index = (update.request.0 - self.first_id) as usize;
         let Some(open) = &mut self.choices[index] else { return Ok(None) };
         if let Some(End::Failed(reason)) = update.end {
@@ -112,7 +122,7 @@ impl Generation {
         open.usage.prompt_tokens += prompt_tokens;
         open.usage.completion_tokens += delta.generated.len();
 
-        let metrics = &self.metrics;
+        let metrics = &self.metrics.replicas[open.replica];
         metrics.prompt_tokens.inc_by(prompt_tokens as u64);
         metrics.generation_tokens.inc_by(delta.generated.len() as u64);
         match open.token_times {
@@ -132,22 +142,22 @@ impl Generation {
     }
 
     fn close(&mut self, index: usize, reason: &'static str) {
-        let Some(Open { choice, usage, .. }) = self.choices[index].take() else { return };
+        let Some(Open { choice, replica, usage, .. }) = self.choices[index].take() else { return };
         // The engine may not know yet: it sees neither stop strings nor clients that leave.
         let _ = self.commands.send(Command::Abort(choice.id));
         self.open -= 1;
         self.usage.prompt_tokens += usage.prompt_tokens;
         self.usage.cached_tokens += usage.cached_tokens;
         self.usage.completion_tokens += usage.completion_tokens;
-        self.metrics.finished(reason).inc();
-        tracing::info!(
-            target: pypto_common::log::REQUESTS,
-            "Request {} ended: finish_reason={reason} prompt_tokens={} prefix_cache_hit_tokens={} completion_tokens={}",
-            choice.id.0,
-            usage.prompt_tokens,
-            usage.cached_tokens,
-            usage.completion_tokens,
-        );
+        self.metrics.replicas[replica].finished(reason).inc();
+        if !choice.name.is_empty() {
+            let Usage { prompt_tokens, cached_tokens, completion_tokens } = usage;
+            tracing::info!(
+                request_id = choice.name,
+                "Ended on replica {replica}: finish_reason={reason} prompt_tokens={prompt_tokens} \
+                 prefix_cache_hit_tokens={cached_tokens} completion_tokens={completion_tokens}"
+            );
+        }
     }
 
     fn close_all(&mut self, reason: &'static str) {

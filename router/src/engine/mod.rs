@@ -1,25 +1,26 @@
 //! Requests in, tokens out. HTTP and offline generation both go through an [`Engine`].
 //!
-//! The `driver` task owns the scheduler and never waits for a client: it puts updates on each
+//! The `driver` task owns the schedulers and never waits for a client: it puts updates on each
 //! client's own unbounded channel, which `max_tokens` bounds in practice. Text is made at the
 //! receiving end, in a [`Generation`].
 
 mod choice;
 mod driver;
 mod generation;
+mod restarts;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
 
 use pypto_proto::Description;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 use self::choice::Choice;
-pub use self::choice::{Delta, Finish, Piece};
+pub use self::choice::{Delta, Finish, Placed};
 use self::driver::{Command, Submission};
-pub use self::driver::{Driver, StepLink};
+pub use self::driver::{Driver, Report};
 pub use self::generation::{Generation, Usage};
+use self::restarts::RestartBudget;
 use crate::error::{RequestError, invalid};
 use crate::metrics::Metrics;
 use crate::request::Prepared;
@@ -31,7 +32,8 @@ pub struct EngineSettings {
     pub policy: Policy,
     /// How many requests may be open beyond those that can run.
     pub max_queued: usize,
-    pub step_timeout: Duration,
+    /// In ten minutes, over all replicas.
+    pub max_restarts: usize,
 }
 
 pub struct Engine {
@@ -48,14 +50,16 @@ impl Engine {
     /// Nothing happens until the driver runs.
     pub fn new(
         settings: EngineSettings,
-        worker: &Description,
+        replicas: &[&Description],
         tokenizer: Arc<Tokenizer>,
         metrics: Arc<Metrics>,
     ) -> (Self, Driver) {
         let (commands, inbox) = mpsc::unbounded_channel();
-        let scheduler = Scheduler::new(worker, settings.policy);
-        let driver = Driver::new(scheduler, inbox, Arc::clone(&metrics), settings.step_timeout);
-        let capacity = worker.max_sequences as usize + settings.max_queued;
+        let schedulers = replicas.iter().map(|replica| Scheduler::new(replica, settings.policy));
+        let driver =
+            Driver::new(schedulers, inbox, RestartBudget::new(settings.max_restarts), Arc::clone(&metrics));
+        let capacity = replicas.iter().map(|replica| replica.max_sequences as usize).sum::<usize>()
+            + settings.max_queued;
         let places = Arc::new(Semaphore::new(capacity));
         (Self { commands, places, capacity, next_request: AtomicU64::new(0), tokenizer, metrics }, driver)
     }
@@ -63,6 +67,15 @@ impl Engine {
     /// How many requests can be open at once.
     pub fn capacity(&self) -> usize {
         self.capacity
+    }
+
+    /// Lets a caller turn a request away before spending anything on it.
+    pub fn check_room(&self) -> Result<(), RequestError> {
+        if self.places.available_permits() > 0 { Ok(()) } else { Err(RequestError::Overloaded) }
+    }
+
+    pub fn reporter(&self) -> Reporter {
+        Reporter(self.commands.clone())
     }
 
     /// Queues all of `prompts`, or none. Dropping the generation aborts what is left of them.
@@ -115,6 +128,15 @@ impl Engine {
     }
 }
 
-pub fn stopping() -> RequestError {
+/// How supervisors reach the engine.
+pub struct Reporter(mpsc::UnboundedSender<Command>);
+
+impl Reporter {
+    pub fn report(&self, replica: usize, report: Report) {
+        let _ = self.0.send(Command::Replica(replica, report));
+    }
+}
+
+fn stopping() -> RequestError {
     RequestError::Unavailable("the request was aborted because the server is stopping".into())
 }

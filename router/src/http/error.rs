@@ -44,6 +44,10 @@ impl From<RequestError> for ApiError {
                 (StatusCode::NOT_FOUND, Some("model".into()), Some("model_not_found"))
             }
             RequestError::Overloaded => (StatusCode::TOO_MANY_REQUESTS, None, Some("queue_full")),
+            // Clients retry 408, 409, 429 and 5xx.
+            RequestError::KillsWorkers => {
+                (StatusCode::UNPROCESSABLE_ENTITY, None, Some("request_kills_workers"))
+            }
             RequestError::Unavailable(_) => (StatusCode::SERVICE_UNAVAILABLE, None, None),
             RequestError::Failed(_) => (StatusCode::INTERNAL_SERVER_ERROR, None, None),
         };

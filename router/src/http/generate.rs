@@ -111,6 +111,7 @@ pub async fn generate<R: Route>(
     body: Result<Bytes, BytesRejection>,
 ) -> Result<Response, ApiError> {
     let (body, service) = (body?, api.service()?);
+    service.engine.check_room()?;
     let reader = Arc::clone(&service);
     let (prompts, reply) = off_thread(move || read::<R>(&api, &reader, &body)).await??;
     let mut generation = service.engine.submit(prompts)?;
@@ -151,7 +152,12 @@ fn read<R: Route>(api: &Api, service: &Service, body: &[u8]) -> Result<(Vec<Prep
         },
         usage_in_stream: api.always_include_usage || include_usage == Some(true),
     };
-    Ok((service.intake.prepare(ask)?, reply))
+    let mut prompts = service.intake.prepare(ask)?;
+    let is_batch = prompts.len() > 1;
+    for (index, prompt) in prompts.iter_mut().enumerate() {
+        prompt.request.name = if is_batch { format!("{}-{index}", reply.id) } else { reply.id.clone() };
+    }
+    Ok((prompts, reply))
 }
 
 impl Reply {
@@ -168,20 +174,29 @@ impl Reply {
         }
     }
 
+    async fn chunk<R: Route>(self: Arc<Self>, delta: Delta) -> Event {
+        let is_small = delta.echoed.is_empty();
+        let write = move || event(self.body::<R>(vec![delta], None));
+        if is_small {
+            write()
+        } else {
+            off_thread(write).await.unwrap_or_else(|error| event(ApiError::from(error).body()))
+        }
+    }
+
     /// A chunk for each delta, then the usage or an error if there is one, then `[DONE]`.
     fn events<R: Route>(self, generation: Generation) -> impl Stream<Item = Event> {
-        let chunks = stream::unfold(Some((self, generation)), |state| async {
+        let chunks = stream::unfold(Some((Arc::new(self), generation)), |state| async {
             let (reply, mut generation) = state?;
-            match generation.next().await {
+            let last = match generation.next().await {
                 Ok(Some(delta)) => {
-                    Some((event(reply.body::<R>(vec![delta], None)), Some((reply, generation))))
+                    return Some((Arc::clone(&reply).chunk::<R>(delta).await, Some((reply, generation))));
                 }
-                Ok(None) if reply.usage_in_stream => {
-                    Some((event(reply.body::<R>(vec![], Some(generation.usage()))), None))
-                }
-                Ok(None) => None,
-                Err(error) => Some((event(ApiError::from(error).body()), None)),
-            }
+                Ok(None) if reply.usage_in_stream => event(reply.body::<R>(vec![], Some(generation.usage()))),
+                Ok(None) => return None,
+                Err(error) => event(ApiError::from(error).body()),
+            };
+            Some((last, None))
         });
         chunks.chain(stream::once(async { Event::default().data("[DONE]") }))
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::{Serialize, Serializer};
 
-use crate::engine::Piece;
+use crate::engine::Placed;
 use crate::text::Tokenizer;
 
 /// How tokens are named.
@@ -61,9 +61,9 @@ impl Labels {
         }
     }
 
-    pub fn completion<'a>(&self, pieces: impl Iterator<Item = &'a Piece>) -> CompletionLogprobs {
+    pub fn completion<'a>(&self, tokens: impl Iterator<Item = &'a Placed>) -> CompletionLogprobs {
         let mut out = CompletionLogprobs::default();
-        for Piece { token, offset } in pieces {
+        for Placed { token, offset } in tokens {
             out.tokens.push(self.label(token.id));
             out.token_logprobs.push(token.logprob);
             out.text_offset.push(*offset);
@@ -84,10 +84,10 @@ impl Labels {
         out
     }
 
-    pub fn chat(&self, pieces: &[Piece]) -> ChatLogprobs {
+    pub fn chat(&self, tokens: &[Placed]) -> ChatLogprobs {
         let describe =
             |id, logprob| ChatToken { token: self.label(id), logprob, bytes: self.tokenizer.bytes(id) };
-        let entries = pieces.iter().map(|Piece { token, .. }| ChatEntry {
+        let entries = tokens.iter().map(|Placed { token, .. }| ChatEntry {
             chosen: describe(token.id, token.logprob()),
             top_logprobs: token.top.iter().map(|other| describe(other.id, other.logprob)).collect(),
         });

@@ -6,7 +6,7 @@ mod error;
 mod generate;
 mod logprobs;
 
-use std::sync::{Arc, RwLock};
+use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
 use axum::extract::{DefaultBodyLimit, Path, State};
@@ -20,6 +20,7 @@ use self::chat::Chat;
 use self::completions::Completions;
 use self::generate::generate;
 use crate::error::RequestError;
+use crate::health::Board;
 use crate::launch::Service;
 use crate::metrics::Metrics;
 
@@ -30,18 +31,30 @@ pub struct Api {
     always_include_usage: bool,
     started: u64,
     metrics: Arc<Metrics>,
-    /// The model, or why it cannot be used now.
-    service: RwLock<Result<Arc<Service>, String>>,
+    board: Board,
+    /// Set before the board says that requests are accepted.
+    service: OnceLock<Arc<Service>>,
 }
 
 impl Api {
-    pub fn new(model_name: String, always_include_usage: bool, metrics: Arc<Metrics>) -> Arc<Self> {
-        let service = RwLock::new(Err("the model is loading".into()));
-        Arc::new(Self { model_name, always_include_usage, started: unix_time(), metrics, service })
+    pub fn new(
+        model_name: String,
+        always_include_usage: bool,
+        board: Board,
+        metrics: Arc<Metrics>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            model_name,
+            always_include_usage,
+            started: unix_time(),
+            metrics,
+            board,
+            service: OnceLock::new(),
+        })
     }
 
-    pub fn set_service(&self, service: Result<Arc<Service>, String>) {
-        *self.service.write().expect("no writer panics") = service;
+    pub fn set_service(&self, service: Arc<Service>) {
+        self.service.get_or_init(|| service);
     }
 
     pub fn routes(self: Arc<Self>) -> Router {
@@ -51,6 +64,8 @@ impl Api {
             .route("/v1/models", get(models))
             .route("/v1/models/{*name}", get(model))
             .route("/health", get(health))
+            .route("/health/live", get(live))
+            .route("/health/ranks", get(ranks))
             .route("/metrics", get(metrics))
             .fallback(error::no_route)
             .method_not_allowed_fallback(error::wrong_method)
@@ -59,7 +74,8 @@ impl Api {
     }
 
     fn service(&self) -> Result<Arc<Service>, RequestError> {
-        self.service.read().expect("no writer panics").clone().map_err(RequestError::Unavailable)
+        self.board.borrow().accepting().map_err(RequestError::Unavailable)?;
+        Ok(Arc::clone(self.service.get().expect("it is set before requests are accepted")))
     }
 
     fn check_model(&self, asked: &str) -> Result<(), RequestError> {
@@ -97,13 +113,21 @@ async fn model(State(api): State<Arc<Api>>, Path(name): Path<String>) -> Result<
 }
 
 async fn health(State(api): State<Arc<Api>>) -> Response {
-    match api.service() {
-        Ok(_) => Json(json!({"status": "ok"})).into_response(),
+    match api.board.borrow().ready() {
+        Ok(()) => Json(json!({"status": "ok"})).into_response(),
         Err(reason) => {
-            let body = json!({"status": "unavailable", "reason": reason.to_string()});
+            let body = json!({"status": "unavailable", "reason": reason});
             (StatusCode::SERVICE_UNAVAILABLE, Json(body)).into_response()
         }
     }
+}
+
+async fn live() -> Json<Value> {
+    Json(json!({"status": "ok"}))
+}
+
+async fn ranks(State(api): State<Arc<Api>>) -> Json<Value> {
+    Json(json!({"ranks": api.board.borrow().ranks}))
 }
 
 async fn metrics(State(api): State<Arc<Api>>) -> impl IntoResponse {

@@ -17,7 +17,7 @@ use tokio::time::timeout;
 use crate::progress::{Progress, Unit};
 
 /// For config.json. It is short because a mistyped folder ends up here too.
-const FIRST_CONTACT: Duration = Duration::from_secs(8);
+const FIRST_CONTACT: Duration = Duration::from_secs(5);
 /// Without a byte, unless `HF_HUB_DOWNLOAD_TIMEOUT` allows more.
 const STALL: Duration = Duration::from_secs(60);
 const INDEX: &str = "model.safetensors.index.json";
@@ -33,7 +33,7 @@ const SMALL_FILES: [&str; 6] = [
 
 type Repository = HFRepository<RepoTypeModel>;
 
-pub async fn fetch(owner: &str, name: &str) -> Result<PathBuf> {
+pub async fn fetch(owner: &str, name: &str, check_config: fn(&Path) -> Result<()>) -> Result<PathBuf> {
     let client =
         HFClient::builder().retry_max_attempts(3).build().context("bad Hugging Face settings").or_refuse()?;
     let (repository, id) = (client.model(owner, name), format!("{owner}/{name}"));
@@ -46,9 +46,11 @@ pub async fn fetch(owner: &str, name: &str) -> Result<PathBuf> {
     let failure = if ["1", "ON", "YES", "TRUE"].contains(&offline.as_str()) {
         anyhow!("HF_HUB_OFFLINE is set")
     } else {
+        tracing::info!("There is no folder {id}, so asking Hugging Face for it");
         match timeout(FIRST_CONTACT, config(false)).await {
             Ok(Ok(config)) => {
                 let (dir, began) = (folder(config)?, Instant::now());
+                check_config(&dir)?;
                 match download_rest(&repository, &dir).await {
                     Ok(()) => {
                         tracing::info!(
@@ -101,15 +103,18 @@ fn is_complete(dir: &Path) -> bool {
 /// `dir` is a snapshot folder, which is named after its commit.
 async fn download_rest(repository: &Repository, dir: &Path) -> Result<()> {
     let commit = dir.file_name().unwrap_or_default().to_string_lossy();
-    // With the weights there, an optional file is not worth a long wait.
+
     let stall = std::env::var("HF_HUB_DOWNLOAD_TIMEOUT").ok().and_then(|seconds| seconds.parse().ok());
+    // With the weights there, an optional file is not worth a long wait.
     let stall = if is_complete(dir) {
         FIRST_CONTACT
     } else {
         stall.map_or(STALL, |seconds: u32| STALL.max(Duration::from_secs(seconds.into())))
     };
     for name in SMALL_FILES {
-        download(repository, &commit, name, stall).await?;
+        if !download(repository, &commit, name, stall).await? && name == "tokenizer.json" {
+            refuse!("it has no {name}");
+        }
     }
     for name in weight_files(dir)? {
         if !download(repository, &commit, &name, stall).await? {

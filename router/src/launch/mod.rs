@@ -1,30 +1,33 @@
-//! Start-up, shared by the server and offline generation: find the model, read its text side while
-//! a worker loads its weights, and join the two into a [`Service`].
+//! The life of a loaded model, shared by the server and offline generation: find it, read its text
+//! side while the ranks load its weights, run the engine, and at the end stop every rank.
 
 #[cfg(feature = "hub")]
 mod hub;
 mod signals;
 mod source;
 mod text_files;
-mod worker;
 
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Result, anyhow};
+use futures_util::future::{join_all, try_join_all};
 use pypto_common::OrRefuse;
-use pypto_proto::LoadRequest;
+use pypto_proto::{Description, LoadRequest};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
 pub use self::signals::Signals;
 pub use self::source::Source;
 use self::text_files::TextFiles;
-use self::worker::Worker;
-use crate::engine::{Engine, EngineSettings, stopping};
+use crate::engine::{Engine, EngineSettings};
 use crate::error::RequestError;
+use crate::health::{Board, Phase, RankState};
 use crate::metrics::Metrics;
+use crate::progress::{Progress, Unit};
 use crate::request::{Intake, Options};
+use crate::supervisor::{RankSettings, Replica};
 
 /// Rendering and tokenizing run on these. A flood of requests queues for them.
 const BLOCKING_THREADS: usize = 8;
@@ -32,18 +35,19 @@ const ASYNC_THREADS: usize = 4;
 
 pub struct Settings {
     pub source: Source,
-    /// Its `model_dir` is filled in from `source`.
+    /// Says whether a worker could load the model whose config is in a folder, before it is downloaded.
+    pub check_config: fn(&Path) -> Result<()>,
+    /// What is the same for all ranks, except `model_dir`, which comes from `source`.
     pub worker: LoadRequest,
+    pub ranks: RankSettings,
     pub engine: EngineSettings,
     pub defaults: Options,
-    /// How long a worker may go without progress while it starts.
-    pub init_timeout: Duration,
 }
 
-/// Whether the checkpoint's generation_config.json gives sampling defaults.
+/// What decides the sampling settings that neither a request nor a flag gives.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Sampling {
-    FromCheckpoint,
+pub enum Fallback {
+    Checkpoint,
     Greedy,
 }
 
@@ -53,20 +57,43 @@ pub struct Service {
     pub engine: Engine,
 }
 
-/// The task that owns the worker process and drives the engine.
-pub struct Supervisor {
+/// The task that owns the ranks and drives the engine. Its methods may be cancelled.
+pub struct Launch {
     task: JoinHandle<Result<()>>,
+    service: oneshot::Receiver<Arc<Service>>,
     stop: Option<oneshot::Sender<()>>,
 }
 
-impl Supervisor {
+impl Launch {
+    pub fn begin(settings: Settings, fallback: Fallback, board: Board, metrics: Arc<Metrics>) -> Self {
+        let ((loaded, service), (stop, stopped)) = (oneshot::channel(), oneshot::channel());
+        let task = tokio::spawn(async move {
+            let mut replicas = settings.ranks.replicas(&board)?;
+            let outcome = tokio::select! {
+                outcome = run(settings, fallback, &mut replicas, &board, metrics, loaded) => outcome,
+                _ = stopped => Ok(()),
+            };
+            if let Err(error) = &outcome {
+                board.send_modify(|health| health.phase = Phase::Failed(format!("{error:#}")));
+            }
+            join_all(replicas.iter_mut().map(|replica| replica.stop(RankState::Stopped))).await;
+            outcome
+        });
+        Self { task, service, stop: Some(stop) }
+    }
+
+    /// Waits for the model. `None` means that [`Self::ended`] has the reason why there is none.
+    pub async fn loaded(&mut self) -> Option<Arc<Service>> {
+        (&mut self.service).await.ok()
+    }
+
     /// Waits until the engine has drained, been stopped or failed. By then every request has been
-    /// answered and the worker has gone. It may be cancelled, but not called again once it returns.
+    /// answered and every rank has gone. Once it has returned, it must not be called again.
     pub async fn ended(&mut self) -> Result<()> {
         (&mut self.task).await?
     }
 
-    /// Aborts open requests, without waiting for the running step.
+    /// Aborts the load or the open requests, without waiting for a running step.
     pub async fn stop(&mut self) -> Result<()> {
         self.stop.take();
         self.ended().await
@@ -85,66 +112,79 @@ pub fn block_on(work: impl Future<Output = Result<()>>) -> Result<()> {
     outcome
 }
 
-/// Dropping the future kills the worker.
-pub async fn launch(
+async fn run(
     settings: Settings,
-    sampling: Sampling,
+    fallback: Fallback,
+    replicas: &mut [Replica],
+    board: &Board,
     metrics: Arc<Metrics>,
-) -> Result<(Arc<Service>, Supervisor)> {
-    let dir = settings.source.fetch().await?;
+    loaded: oneshot::Sender<Arc<Service>>,
+) -> Result<()> {
+    let dir = settings.source.fetch(settings.check_config).await?;
     let model_dir =
-        dir.to_str().ok_or_else(|| anyhow!("the path {} is not UTF-8", dir.display())).or_refuse()?.into();
-    let mut worker = Worker::spawn(settings.init_timeout).await?;
-    let read_text_files = async {
-        let began = Instant::now();
-        let files = tokio::task::spawn_blocking(move || TextFiles::read(&dir)).await?.or_refuse()?;
-        Ok((files, began.elapsed()))
+        dir.to_str().ok_or_else(|| anyhow!("the path {} is not UTF-8", dir.display())).or_refuse()?;
+    let request = LoadRequest { model_dir: model_dir.into(), ..settings.worker };
+    let starts = try_join_all(replicas.iter_mut().map(|replica| replica.start(&request)));
+    let (groups, files, ()) = tokio::try_join!(starts, read_text_files(dir), show_progress(board))?;
+
+    let descriptions: Vec<_> = groups.iter().map(|group| &group.description).collect();
+    let shortest = descriptions.iter().min_by_key(|description| description.max_sequence_tokens);
+    let intake = intake(files, settings.defaults, fallback, shortest.expect("there is a replica"));
+    let (engine, mut driver) =
+        Engine::new(settings.engine, &descriptions, Arc::clone(&intake.tokenizer), metrics);
+    let supervisors = replicas
+        .iter_mut()
+        .zip(groups)
+        .map(|(replica, group)| replica.supervise(group, &request, engine.reporter()));
+    let supervisors = join_all(supervisors);
+    let _ = loaded.send(Arc::new(Service { intake, engine }));
+
+    let outcome = tokio::select! {
+        outcome = driver.run() => outcome,
+        _ = supervisors => unreachable!("they never return"),
     };
-    let load = worker.load(LoadRequest { model_dir, ..settings.worker });
-    let (description, (files, took)) = tokio::try_join!(load, read_text_files)?;
-    tracing::info!("Read the tokenizer in {:.2} s", took.as_secs_f64());
+    if let Err(error) = &outcome {
+        driver.fail_all(&RequestError::Unavailable(format!("{error:#}")));
+    }
+    outcome
+}
+
+async fn read_text_files(dir: PathBuf) -> Result<TextFiles> {
+    let read = move || {
+        let (began, files) = (Instant::now(), TextFiles::read(&dir).or_refuse()?);
+        tracing::info!("Read the tokenizer in {:.2} s", began.elapsed().as_secs_f64());
+        Ok(files)
+    };
+    tokio::task::spawn_blocking(read).await?
+}
+
+/// Returns when all weights are loaded.
+async fn show_progress(board: &Board) -> Result<()> {
+    let mut progress = Progress::new("Loading weights", Unit::Bytes);
+    let mut show = |(done, total)| {
+        progress.set(done, total);
+        done == total
+    };
+    board.subscribe().wait_for(|health| health.loaded().is_some_and(&mut show)).await?;
+    Ok(())
+}
+
+fn intake(files: TextFiles, defaults: Options, fallback: Fallback, worker: &Description) -> Intake {
     if let Err(reason) = &files.template {
         tracing::warn!("Chat requests will be refused: {reason}");
     }
     tracing::info!(
         "Limits: {} tokens in a sequence, {} sequences, {} tokens in a step",
-        description.max_sequence_tokens,
-        description.max_sequences,
-        description.max_step_tokens,
+        worker.max_sequence_tokens,
+        worker.max_sequences,
+        worker.max_step_tokens,
     );
-
-    let tokenizer = Arc::new(files.tokenizer);
-    let (engine, mut driver) = Engine::new(settings.engine, &description, Arc::clone(&tokenizer), metrics);
-    let intake = Intake {
-        tokenizer,
+    Intake {
+        tokenizer: Arc::new(files.tokenizer),
         template: files.template,
-        defaults: match sampling {
-            Sampling::FromCheckpoint => settings.defaults.or(&files.sampling),
-            Sampling::Greedy => settings.defaults,
-        },
+        defaults: if fallback == Fallback::Checkpoint { defaults.or(&files.sampling) } else { defaults },
         // The model cannot produce the others.
-        eos_tokens: files.eos_tokens.into_iter().filter(|&token| token < description.vocab_size).collect(),
-        worker: description,
-    };
-
-    let link = worker.open_steps().await?;
-    let (stop, stopped) = oneshot::channel();
-    let task = tokio::spawn(async move {
-        let outcome = tokio::select! {
-            outcome = driver.run(link) => outcome,
-            _ = stopped => Ok(()),
-        };
-        let outcome = match outcome {
-            Ok(()) => Ok(()),
-            Err(cause) => Err(worker.explain(cause).await),
-        };
-        driver.fail_all(
-            &outcome
-                .as_ref()
-                .map_or_else(|error| RequestError::Unavailable(format!("{error:#}")), |()| stopping()),
-        );
-        worker.kill().await;
-        outcome
-    });
-    Ok((Arc::new(Service { intake, engine }), Supervisor { task, stop: Some(stop) }))
+        eos_tokens: files.eos_tokens.into_iter().filter(|&token| token < worker.vocab_size).collect(),
+        worker: worker.clone(),
+    }
 }

@@ -58,11 +58,12 @@ impl Source {
     }
 
     /// The folder that holds the model, downloaded if need be.
-    pub async fn fetch(&self) -> Result<PathBuf> {
+    #[cfg_attr(not(feature = "hub"), expect(unused_variables))]
+    pub async fn fetch(&self, check_config: fn(&Path) -> Result<()>) -> Result<PathBuf> {
         match self {
             Self::Folder(path) => Ok(path.clone()),
             #[cfg(feature = "hub")]
-            Self::Hub { owner, name } => super::hub::fetch(owner, name).await,
+            Self::Hub { owner, name } => super::hub::fetch(owner, name, check_config).await,
             #[cfg(not(feature = "hub"))]
             Self::Hub { owner, name } => {
                 refuse!(

@@ -1,7 +1,7 @@
 //! `generate --input --output`: JSON Lines in, JSON Lines out, in the same order.
 //!
-//! The output file is left alone until the first answer is there, and then grows by whole lines, so
-//! a run that fails keeps both what an earlier run wrote and, later on, what it had finished.
+//! The output file is left alone until the first answer is there. It then grows by whole lines, so a
+//! run that fails leaves every answer before the first unfinished one.
 
 use std::fs::{self, File, OpenOptions};
 use std::io::Write;
@@ -15,7 +15,7 @@ use pypto_common::files::read_text;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{Named, run_all, with_engine};
+use super::{Named, run_all, summary, with_engine};
 use crate::engine::{Delta, Finish};
 use crate::launch::Settings;
 use crate::progress::{Progress, Unit};
@@ -57,8 +57,8 @@ pub fn generate_batch(settings: Settings, input: &Path, output: &Path) -> Result
             file.write_all((line + "\n").as_bytes()).with_context(cannot_write)
         };
         run_all(engine, prompts, |done| progress.set(done as u64, ids.len() as u64), write).await?;
-        let seconds = began.elapsed().as_secs_f64();
-        tracing::info!("[generate] {tokens} tokens in {seconds:.2}s ({:.1} tok/s)", tokens as f64 / seconds);
+
+        tracing::info!("{}", summary(tokens, began));
         Ok(())
     })
 }

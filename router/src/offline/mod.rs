@@ -6,6 +6,7 @@ mod prompts;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow};
 use futures_util::{StreamExt, stream};
@@ -14,9 +15,10 @@ use pypto_common::OrRefuse;
 pub use self::batch::generate_batch;
 pub use self::prompts::generate_prompts;
 use crate::engine::{Delta, Engine};
-use crate::launch::{Sampling, Settings, Signals, block_on, launch};
+use crate::health::Health;
+use crate::launch::{Fallback, Launch, Settings, Signals, block_on};
 use crate::metrics::Metrics;
-use crate::request::{Ask, DEFAULT_MAX_TOKENS, Prepared};
+use crate::request::{Ask, DEFAULT_MAX_TOKENS, Intake, Prepared};
 
 /// A prompt, and what messages call it.
 struct Named<T> {
@@ -34,26 +36,39 @@ fn with_engine(
         .defaults
         .max_tokens
         .get_or_insert(DEFAULT_MAX_TOKENS.max(settings.defaults.min_tokens.unwrap_or(0)));
-    let run = async {
-        let (service, mut supervisor) =
-            launch(settings, Sampling::Greedy, Arc::new(Metrics::new("pypto", ""))).await?;
-        let preparer = Arc::clone(&service);
-        let prepare = move |Named { name, prompt }: Named<Ask>| {
-            let prompt = preparer.intake.prepare(prompt).context(name.clone()).or_refuse()?.remove(0);
-            Ok(Named { name, prompt })
-        };
-        let prompts = tokio::task::spawn_blocking(|| asks.into_iter().map(prepare).collect::<Result<_>>());
-        let outcome = async { work(&service.engine, prompts.await??).await }.await;
-        let stopped = supervisor.stop().await;
-        outcome.and(stopped)
-    };
+    let (board, metrics) =
+        (Health::board(settings.ranks.ranks()), Metrics::new("pypto", "", settings.ranks.replicas));
     block_on(async {
         let mut signals = Signals::listen()?;
-        tokio::select! {
-            outcome = run => outcome,
+        let mut launch = Launch::begin(settings, Fallback::Greedy, board, Arc::new(metrics));
+        let run = async {
+            let Some(service) = launch.loaded().await else { return Ok(()) };
+            let preparer = Arc::clone(&service);
+            let prompts = tokio::task::spawn_blocking(move || prepare(&preparer.intake, asks)).await??;
+            work(&service.engine, prompts).await
+        };
+        let outcome = tokio::select! {
+            biased;
             signal = signals.next() => Err(anyhow!("stopped by {signal} before all prompts were done")),
-        }
+            outcome = run => outcome,
+        };
+        let stopped = launch.stop().await;
+        outcome.and(stopped)
     })
+}
+
+fn prepare(intake: &Intake, asks: Vec<Named<Ask>>) -> Result<Vec<Named<Prepared>>> {
+    let prepare = |Named { name, prompt }: Named<Ask>| {
+        let prompt = intake.prepare(prompt).context(name.clone()).or_refuse()?.remove(0);
+        Ok(Named { name, prompt })
+    };
+    asks.into_iter().map(prepare).collect()
+}
+
+/// The last line of a run.
+fn summary(tokens: usize, began: Instant) -> String {
+    let seconds = began.elapsed().as_secs_f64();
+    format!("[generate] {tokens} tokens in {seconds:.2}s ({:.1} tok/s)", tokens as f64 / seconds)
 }
 
 /// Runs `prompts` together. `finished` is told how many have ended, and `answered` gets each

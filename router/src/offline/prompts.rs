@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use pypto_common::refuse;
 
-use super::{Named, run_all, with_engine};
+use super::{Named, run_all, summary, with_engine};
 use crate::engine::{Delta, Engine, Finish};
 use crate::launch::Settings;
 use crate::request::{Ask, Prepared};
@@ -34,12 +34,8 @@ pub fn generate_prompts(settings: Settings, prompts: Vec<String>, stream: bool) 
             print_end(&answer, &mut out)
         };
         run_all(engine, prompts, |_| (), print).await?;
-        let seconds = began.elapsed().as_secs_f64();
-        Ok(writeln!(
-            out,
-            "[generate] {tokens} tokens in {seconds:.2}s ({:.1} tok/s)",
-            tokens as f64 / seconds
-        )?)
+
+        Ok(writeln!(out, "{}", summary(tokens, began))?)
     })
 }
 

@@ -49,6 +49,7 @@ impl GenerateConfig {
             stop,
             ..Options::default()
         };
+        anyhow::ensure!(max_tokens != Some(0), "bad generation default: max_new_tokens: expected at least 1");
         options.check().context("bad generation default")?;
         Ok(options)
     }

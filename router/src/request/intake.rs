@@ -69,6 +69,7 @@ impl Intake {
             sampling.top_logprobs = ask.top_logprobs;
             Ok(Prepared {
                 request: Request {
+                    name: String::new(),
                     max_tokens: wanted.min((limit - prompt.len()) as u64) as usize,
                     prompt,
                     sampling,

@@ -13,6 +13,9 @@ use crate::error::{RequestError, invalid};
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
 const MAX_STOP_TOKENS: usize = 1024;
+// Each prompt of a batch gets its own copy of these.
+const MAX_BIASES: usize = 4096;
+const MAX_SALT_BYTES: usize = 1024;
 /// Below this a temperature would overflow the softmax, and means greedy anyway.
 const GREEDY_TEMPERATURE: f64 = 1e-5;
 
@@ -106,13 +109,21 @@ impl Options {
         if self.stop_token_ids.as_ref().is_some_and(|ids| ids.len() > MAX_STOP_TOKENS) {
             return Err(invalid("stop_token_ids", format!("expected at most {MAX_STOP_TOKENS} ids")));
         }
+        if self.logit_bias.as_ref().is_some_and(|biases| biases.len() > MAX_BIASES) {
+            return Err(invalid("logit_bias", format!("expected at most {MAX_BIASES} entries")));
+        }
+        if self.cache_salt.as_ref().is_some_and(|salt| salt.len() > MAX_SALT_BYTES) {
+            return Err(invalid("cache_salt", format!("expected at most {MAX_SALT_BYTES} bytes")));
+        }
         Ok(())
     }
 
-    /// Fills in the fields that can have defaults.
+    /// Fills in the fields that can have defaults. A default length gives way to `min_tokens`.
     pub fn or(self, defaults: &Self) -> Self {
         Self {
-            max_tokens: self.max_tokens.or(defaults.max_tokens),
+            max_tokens: self
+                .max_tokens
+                .or(defaults.max_tokens.map(|most| most.max(self.min_tokens.unwrap_or(0)))),
             min_tokens: self.min_tokens.or(defaults.min_tokens),
             temperature: self.temperature.or(defaults.temperature),
             top_k: self.top_k.or(defaults.top_k),

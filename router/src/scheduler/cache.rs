@@ -96,7 +96,7 @@ impl Cache {
 
     /// Starts a sequence from the longest cached prefix of at most `limit` tokens. Returns its length.
     pub fn attach(&mut self, history: &mut History, limit: usize) -> (Tables, usize) {
-        let cached = if self.prefix_caching { self.longest_hit(history, limit) } else { 0 };
+        let cached = self.longest_hit(history, limit);
         let tables = self.groups.iter_mut().zip(&mut history.chains).map(|(group, chain)| {
             let (first, end) = (group.first_needed(cached), cached / group.page_tokens);
             let share = |index| group.pool.share(&chain.key(&history.tokens, index)).expect("it was a hit");
@@ -106,8 +106,8 @@ impl Cache {
     }
 
     /// The longest boundary from which every group can go on.
-    fn longest_hit(&self, history: &mut History, limit: usize) -> usize {
-        let mut hit = limit;
+    pub fn longest_hit(&self, history: &mut History, limit: usize) -> usize {
+        let mut hit = if self.prefix_caching { limit } else { 0 };
         loop {
             let before = hit;
             for (group, chain) in self.groups.iter().zip(&mut history.chains) {
@@ -157,6 +157,11 @@ impl Cache {
             table.pages.drain(..first - table.first).for_each(|page| group.pool.release(page));
             table.first = first;
         }
+    }
+
+    /// No sequence may hold a page.
+    pub fn forget_prefixes(&mut self) {
+        self.groups.iter_mut().for_each(|group| group.pool = Pool::new(group.pool.available()));
     }
 
     /// Last pages first, so that they are evicted before the prefix that they depend on.

@@ -5,6 +5,10 @@ use std::mem::take;
 use pypto_proto::{Admission, Sampling, Token, WorkResult};
 
 use super::cache::{Cache, History};
+use super::recovery::Record;
+
+/// `max_tokens` is often a mere ceiling, so routing expects no more than this of it.
+const EXPECTED_TOKENS: usize = 128;
 
 /// Lower ids are older and go first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -17,6 +21,8 @@ pub struct SequenceId(pub u64);
 /// One prompt to continue. It has been checked against the worker's description.
 #[derive(Clone, Debug)]
 pub struct Request {
+    /// What the logs call it. When it is empty, it is not logged.
+    pub name: String,
     pub prompt: Vec<u32>,
     pub max_tokens: usize,
     pub sampling: Sampling,
@@ -51,7 +57,9 @@ pub enum End {
 
 pub struct Job {
     pub id: RequestId,
-    pub history: History,
+    pub(super) history: History,
+    pub(super) record: Record,
+    name: String,
     prompt_len: usize,
     max_tokens: usize,
     sampling: Sampling,
@@ -63,9 +71,11 @@ pub struct Job {
 
 impl Job {
     pub fn new(id: RequestId, request: Request, cache: &Cache) -> Self {
-        let Request { prompt, max_tokens, sampling, score_prompt, cache_salt } = request;
+        let Request { name, prompt, max_tokens, sampling, score_prompt, cache_salt } = request;
         Self {
             id,
+            name,
+            record: Record::default(),
             prompt_len: prompt.len(),
             history: cache.history(prompt, cache_salt.as_deref()),
             max_tokens,
@@ -78,6 +88,15 @@ impl Job {
 
     pub fn len(&self) -> usize {
         self.history.tokens.len()
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Roughly how many tokens are left to compute after the first `done`.
+    pub fn workload(&self, done: usize) -> usize {
+        self.len().saturating_sub(done) + EXPECTED_TOKENS.min(self.prompt_len + self.max_tokens - self.len())
     }
 
     pub fn is_new(&self) -> bool {
@@ -114,11 +133,13 @@ impl Job {
             cached_tokens: cached as u32,
             score_from: self.unscored().map(|position| position as u32),
             sampling: Some(self.sampling.clone()),
+            request_id: self.name.clone(),
         }
     }
 
     /// `None` while the prompt is still being read.
     pub fn absorb(&mut self, mut result: WorkResult) -> Option<Update> {
+        self.record.reached(result.computed_tokens as usize);
         let mut update = Update { request: self.id, prefill: None, tokens: Vec::new(), end: None };
         if let Some(error) = result.error {
             return Some(Update { end: Some(End::Failed(error)), ..update });

@@ -9,6 +9,7 @@ mod cache;
 mod job;
 mod pool;
 mod prefix;
+mod recovery;
 #[cfg(test)]
 mod tests;
 
@@ -18,8 +19,9 @@ use std::mem::take;
 use pypto_proto::{Description, Step, StepResult, Work};
 
 use self::cache::{Cache, Tables};
-pub use self::job::{End, Request, RequestId, Update};
-use self::job::{Job, SequenceId};
+use self::job::SequenceId;
+pub use self::job::{End, Job, Request, RequestId, Update};
+pub use self::recovery::FaultId;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Policy {
@@ -71,6 +73,7 @@ pub struct Scheduler {
     waiting: BTreeMap<RequestId, Job>,
     running: BTreeMap<SequenceId, Sequence>,
     next_sequence: u64,
+    steps_in_flight: usize,
     /// Sequences that the worker has yet to be told to forget.
     released: Vec<u64>,
     tally: Tally,
@@ -86,6 +89,7 @@ impl Scheduler {
             waiting: BTreeMap::new(),
             running: BTreeMap::new(),
             next_sequence: 0,
+            steps_in_flight: 0,
             released: Vec::new(),
             tally: Tally::default(),
         }
@@ -107,8 +111,26 @@ impl Scheduler {
         take(&mut self.tally)
     }
 
-    pub fn add(&mut self, id: RequestId, request: Request) {
-        self.waiting.insert(id, Job::new(id, request, &self.cache));
+    pub fn steps_in_flight(&self) -> usize {
+        self.steps_in_flight
+    }
+
+    /// A job can be queued on any scheduler whose cache groups have the same page sizes.
+    pub fn job(&self, id: RequestId, request: Request) -> Job {
+        Job::new(id, request, &self.cache)
+    }
+
+    pub fn enqueue(&mut self, job: Job) {
+        self.waiting.insert(job.id, job);
+    }
+
+    /// The tokens that are pending here, and those that `job` would add.
+    pub fn cost(&self, job: &mut Job) -> usize {
+        let running = self.running.values().map(|sequence| sequence.job.workload(sequence.planned));
+        let pending: usize = running.chain(self.waiting.values().map(|job| job.workload(0))).sum();
+        let reusable = job.reusable();
+        let cached = self.cache.longest_hit(&mut job.history, reusable);
+        pending + job.workload(cached)
     }
 
     /// Forgets a request and frees its pages.
@@ -122,18 +144,29 @@ impl Scheduler {
 
     /// The next step, or `None` until something changes.
     pub fn plan(&mut self) -> Option<Step> {
-        let (mut step, mut budget) = (Step::default(), self.step_tokens);
-        let pages_to_spare = self.continue_running(&mut step, &mut budget);
-        while pages_to_spare
-            && self.running.len() < self.max_sequences
-            && self.admit_next(&mut step, &mut budget)
-        {}
+        let mut step = Step::default();
+        if self.has_suspect() {
+            if self.steps_in_flight > 0 {
+                return None;
+            }
+            self.plan_suspect(&mut step);
+        }
+        if step.work.is_empty() {
+            let mut budget = self.step_tokens;
+            let pages_to_spare = self.continue_running(&mut step, &mut budget, false);
+            while pages_to_spare && self.admit_next(&mut step, &mut budget, false) {}
+        }
         step.released = take(&mut self.released);
-        (!step.work.is_empty() || !step.released.is_empty()).then_some(step)
+        if step.work.is_empty() && step.released.is_empty() {
+            return None;
+        }
+        self.steps_in_flight += 1;
+        Some(step)
     }
 
     /// Takes the results of the oldest running step.
     pub fn settle(&mut self, step: StepResult) -> Vec<Update> {
+        self.steps_in_flight -= 1;
         let mut updates = Vec::with_capacity(step.results.len());
         for result in step.results {
             let id = SequenceId(result.sequence);
@@ -156,13 +189,13 @@ impl Scheduler {
         updates
     }
 
-    /// Returns whether every sequence got its pages without preempting another.
-    fn continue_running(&mut self, step: &mut Step, budget: &mut usize) -> bool {
+    /// Plans for the suspects, or for the others. Returns whether each got its pages without preempting.
+    fn continue_running(&mut self, step: &mut Step, budget: &mut usize, suspects: bool) -> bool {
         let mut pages_to_spare = true;
         let mut next = SequenceId(0);
         while let Some((&id, sequence)) = self.running.range_mut(next..).next() {
             let tokens = self.policy.chunking.cut(sequence.job.pending(sequence.planned), *budget);
-            if tokens == 0 {
+            if tokens == 0 || sequence.job.record.is_suspect() != suspects {
                 next = SequenceId(id.0 + 1);
             } else if self.cache.reserve(&mut sequence.tables, sequence.planned + tokens, sequence.job.len())
             {
@@ -177,7 +210,7 @@ impl Scheduler {
                     break;
                 };
                 let job = self.retire(youngest);
-                self.waiting.insert(job.id, job);
+                self.enqueue(job);
                 self.tally.preemptions += 1;
             }
         }
@@ -185,8 +218,11 @@ impl Scheduler {
     }
 
     /// Admits the head of the queue if it fits. Nothing overtakes it, so a long prompt cannot starve.
-    fn admit_next(&mut self, step: &mut Step, budget: &mut usize) -> bool {
-        let Some(mut head) = self.waiting.first_entry().filter(|_| *budget > 0) else { return false };
+    fn admit_next(&mut self, step: &mut Step, budget: &mut usize, suspect: bool) -> bool {
+        let has_room = *budget > 0 && self.running.len() < self.max_sequences;
+        let head =
+            self.waiting.first_entry().filter(|head| has_room && head.get().record.is_suspect() == suspect);
+        let Some(mut head) = head else { return false };
         let job = head.get_mut();
         let reusable = job.reusable();
         let (mut tables, cached) = self.cache.attach(&mut job.history, reusable);

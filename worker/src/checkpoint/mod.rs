@@ -1,22 +1,23 @@
 //! A folder of safetensors shards. A model *takes* each tensor that it needs, which checks its type
 //! and shape from the headers, and reads the data only when the whole checkpoint has passed.
 
+mod file;
+mod linear;
 mod quantization;
-mod shard;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use pypto_common::files::{is_present, read_json};
-use pypto_kernels::{Element, Matrix};
+use pypto_kernels::Element;
 use safetensors::Dtype;
 use serde::Deserialize;
 
+use self::file::Stored;
+pub use self::linear::LinearTensors;
 pub use self::quantization::check_quantization;
-use self::shard::Stored;
 
 pub struct Checkpoint {
     dir: PathBuf,
@@ -25,10 +26,12 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    pub fn open(dir: &Path) -> Result<Self> {
+    /// `advancing` is called for each file, since on slow storage even the headers take a while.
+    pub fn open(dir: &Path, advancing: impl Fn()) -> Result<Self> {
         let mut tensors = BTreeMap::new();
         for path in shard_paths(dir)? {
-            for (name, stored) in shard::read_header(&path)? {
+            advancing();
+            for (name, stored) in file::read_header(&path)? {
                 if let Some(other) = tensors.insert(name.clone(), stored) {
                     bail!("tensor {name} is in both {} and {}", other.path().display(), path.display());
                 }
@@ -59,7 +62,7 @@ impl Checkpoint {
             })
             .transpose()?;
         let bias = biased.then(|| self.vector(&format!("{module}.bias"), rows)).transpose()?;
-        Ok(LinearTensors { rows, columns, weight, scales, bias })
+        Ok(LinearTensors { rows: 0..rows, columns: 0..columns, weight, scales, bias })
     }
 
     /// The names of the tensors that nothing has taken.
@@ -128,37 +131,5 @@ impl Tensor {
         let mut values = vec![0.0; self.stored.shape.iter().product()];
         self.element.read_floats(&self.stored, 0, &mut values)?;
         Ok(values)
-    }
-}
-
-pub struct LinearTensors {
-    rows: usize,
-    columns: usize,
-    weight: Tensor,
-    /// One for each row, or one for all.
-    scales: Option<Tensor>,
-    bias: Option<Tensor>,
-}
-
-impl LinearTensors {
-    pub fn is_quantized(&self) -> bool {
-        self.scales.is_some()
-    }
-
-    pub fn elements(&self) -> u64 {
-        self.rows as u64 * self.columns as u64
-    }
-
-    /// Reads the small tensors. The device reads the weight itself.
-    pub fn matrix(&self) -> Result<Matrix> {
-        let scales = self.scales.as_ref().map(Tensor::read).transpose()?;
-        Ok(Matrix {
-            rows: self.rows,
-            columns: self.columns,
-            element: self.weight.element,
-            storage: Arc::new(self.weight.stored.clone()),
-            scales: scales.map(|scales| scales.into_iter().cycle().take(self.rows).collect()),
-            bias: self.bias.as_ref().map(Tensor::read).transpose()?,
-        })
     }
 }

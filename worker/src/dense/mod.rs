@@ -1,7 +1,9 @@
-//! Qwen3 and Llama: the forward pass, on any device.
+//! Qwen3 and Llama: the forward pass, on any device. Each rank computes its own heads and MLP channels,
+//! and all keep the whole residual stream.
 
 mod config;
 mod rope;
+mod shard;
 mod tensors;
 mod weights;
 
@@ -10,6 +12,7 @@ use std::ops::Range;
 use pypto_kernels::{Attention, Device, Result};
 
 pub use self::config::Config;
+pub use self::shard::Shard;
 pub use self::tensors::Tensors;
 pub use self::weights::Weights;
 use crate::executor::{LOGIT_ROWS, Model};
@@ -24,12 +27,15 @@ pub struct Scratch<D: Device> {
     qkv: D::Rows,
     attended: D::Rows,
     inner: D::Rows,
+    /// For this rank's part of the vocabulary.
     logits: D::Rows,
+    /// For all of it, when that is more.
+    gathered: Option<D::Rows>,
 }
 
 impl<D: Device> Scratch<D> {
-    pub fn new(device: &mut D, config: &Config, step_tokens: usize) -> Result<Self> {
-        let heads = config.heads;
+    pub fn new(device: &mut D, config: &Config, shard: &Shard, step_tokens: usize) -> Result<Self> {
+        let heads = shard.heads;
         Ok(Self {
             residual: device.new_rows(step_tokens, config.hidden)?,
             normed: device.new_rows(step_tokens, config.hidden)?,
@@ -37,8 +43,11 @@ impl<D: Device> Scratch<D> {
             angles: device.new_rows(step_tokens, heads.dim)?,
             qkv: device.new_rows(step_tokens, (heads.query + 2 * heads.key_value) * heads.dim)?,
             attended: device.new_rows(step_tokens, heads.query * heads.dim)?,
-            inner: device.new_rows(step_tokens, config.inner)?,
-            logits: device.new_rows(LOGIT_ROWS, config.vocab)?,
+            inner: device.new_rows(step_tokens, shard.inner.len())?,
+            logits: device.new_rows(LOGIT_ROWS, shard.vocab.len())?,
+            gathered: (shard.share.ranks > 1)
+                .then(|| device.new_rows(LOGIT_ROWS, config.vocab))
+                .transpose()?,
         })
     }
 }
@@ -53,6 +62,7 @@ impl<D: Device> Model<D> for Dense<D> {
     fn forward(&mut self, device: &mut D, batch: &D::Batch, wanted: &[usize]) -> Result<()> {
         let Scratch { residual, normed, delta, angles, qkv, attended, inner, .. } = &mut self.scratch;
         device.embed(&self.weights.embedding, batch, residual)?; // [tokens, hidden]
+        device.all_reduce(residual)?;
         device.angles(&self.weights.rotary, batch, angles)?;
 
         for (index, layer) in self.weights.layers.iter().enumerate() {
@@ -68,18 +78,22 @@ impl<D: Device> Model<D> for Dense<D> {
                 device.keep_rows(residual, wanted)?; // [wanted, hidden]
             }
             device.linear(&layer.output, attended, delta)?;
+            device.all_reduce(delta)?;
 
             device.add_norm(&layer.mlp_norm, residual, Some(delta), normed)?;
             device.linear(&layer.gate_up, normed, inner)?;
             device.linear(&layer.down, inner, delta)?;
+            device.all_reduce(delta)?;
         }
         device.add_norm(&self.weights.norm, residual, Some(delta), normed)
     }
 
     fn logits(&mut self, device: &mut D, rows: Range<usize>) -> Result<&D::Rows> {
-        let Scratch { normed, delta: selected, logits, .. } = &mut self.scratch;
+        let Scratch { normed, delta: selected, logits, gathered, .. } = &mut self.scratch;
         device.copy_rows(normed, rows, selected)?;
-        device.linear(&self.weights.head, selected, logits)?; // [rows, vocab]
-        Ok(logits)
+        device.linear(&self.weights.head, selected, logits)?;
+        let Some(gathered) = gathered else { return Ok(logits) };
+        device.gather(logits, gathered)?; // [rows, vocab]
+        Ok(gathered)
     }
 }

@@ -1,9 +1,10 @@
-//! Finds and checks every tensor of a dense model, and chooses the precision of each layer.
+//! Finds and checks every tensor of a dense model, and chooses this rank's part of each and its precision.
 
 use anyhow::Result;
 use pypto_kernels::{Matrix, Precision};
 
 use super::config::{Config, Family};
+use super::shard::Shard;
 use crate::checkpoint::{Checkpoint, LinearTensors, Tensor};
 
 /// The linear layers that a device runs as one.
@@ -48,19 +49,32 @@ pub struct Tensors {
 }
 
 impl Tensors {
-    pub fn take(checkpoint: &mut Checkpoint, config: &Config, wanted: Precision) -> Result<Self> {
+    pub fn take(
+        checkpoint: &mut Checkpoint,
+        config: &Config,
+        shard: &Shard,
+        wanted: Precision,
+    ) -> Result<Self> {
         let table = [config.vocab, config.hidden];
         // An embedding is only looked up, so quantizing gains no speed unless it is the head too.
         let embedding = if wanted == Precision::Int8 && !config.tied { Precision::Bfloat16 } else { wanted };
         Ok(Self {
-            embedding: Fused::new([checkpoint.linear("model.embed_tokens", table, false)?], embedding),
+            embedding: Fused::new(
+                [checkpoint.linear("model.embed_tokens", table, false)?.outputs(&shard.vocab)],
+                embedding,
+            ),
             layers: (0..config.layers)
-                .map(|index| LayerTensors::take(checkpoint, config, &format!("model.layers.{index}"), wanted))
+                .map(|index| {
+                    LayerTensors::take(checkpoint, config, shard, &format!("model.layers.{index}"), wanted)
+                })
                 .collect::<Result<_>>()?,
             norm: checkpoint.vector("model.norm.weight", config.hidden)?,
             head: match config.tied {
                 true => None,
-                false => Some(Fused::new([checkpoint.linear("lm_head", table, false)?], wanted)),
+                false => Some(Fused::new(
+                    [checkpoint.linear("lm_head", table, false)?.outputs(&shard.vocab)],
+                    wanted,
+                )),
             },
         })
     }
@@ -78,7 +92,13 @@ impl Tensors {
 }
 
 impl LayerTensors {
-    fn take(checkpoint: &mut Checkpoint, config: &Config, layer: &str, wanted: Precision) -> Result<Self> {
+    fn take(
+        checkpoint: &mut Checkpoint,
+        config: &Config,
+        shard: &Shard,
+        layer: &str,
+        wanted: Precision,
+    ) -> Result<Self> {
         let Config { hidden, inner, heads, .. } = *config;
         let (queries, keys) = (heads.query * heads.dim, heads.key_value * heads.dim);
 
@@ -86,14 +106,17 @@ impl LayerTensors {
             checkpoint.linear(&format!("{layer}.self_attn.{name}"), shape, config.attention_bias)
         };
         let qkv = [
-            attention("q_proj", [queries, hidden])?,
-            attention("k_proj", [keys, hidden])?,
-            attention("v_proj", [keys, hidden])?,
+            attention("q_proj", [queries, hidden])?.outputs(&shard.queries),
+            attention("k_proj", [keys, hidden])?.outputs(&shard.keys),
+            attention("v_proj", [keys, hidden])?.outputs(&shard.keys),
         ];
-        let output = [attention("o_proj", [hidden, queries])?];
+        let output = [attention("o_proj", [hidden, queries])?.inputs(&shard.queries)];
         let mut mlp = |name, shape| checkpoint.linear(&format!("{layer}.mlp.{name}"), shape, config.mlp_bias);
-        let gate_up = [mlp("gate_proj", [inner, hidden])?, mlp("up_proj", [inner, hidden])?];
-        let down = [mlp("down_proj", [hidden, inner])?];
+        let gate_up = [
+            mlp("gate_proj", [inner, hidden])?.outputs(&shard.inner),
+            mlp("up_proj", [inner, hidden])?.outputs(&shard.inner),
+        ];
+        let down = [mlp("down_proj", [hidden, inner])?.inputs(&shard.inner)];
         let mut norm = |name, len| checkpoint.vector(&format!("{layer}.{name}.weight"), len);
 
         Ok(Self {

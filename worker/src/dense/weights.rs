@@ -33,8 +33,12 @@ impl<D: Device> Weights<D> {
         tensors: &Tensors,
         loaded: &mut dyn FnMut(u64),
     ) -> Result<Self> {
-        let embedding =
-            device.load_embedding(&tensors.embedding.matrices()?[0], tensors.embedding.precision)?;
+        let first_token = device.share().of(config.vocab).start;
+        let embedding = device.load_embedding(
+            &tensors.embedding.matrices()?[0],
+            first_token,
+            tensors.embedding.precision,
+        )?;
         loaded(tensors.embedding.bytes());
         let mut loader = Loader { device, epsilon: config.epsilon, loaded };
         Ok(Self {

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use pypto_kernels::Device;
@@ -19,7 +20,7 @@ pub const LOGIT_ROWS: usize = 32;
 pub trait Model<D: Device> {
     /// Runs a batch, and keeps the final states of the rows in `wanted`.
     fn forward(&mut self, device: &mut D, batch: &D::Batch, wanted: &[usize]) -> pypto_kernels::Result<()>;
-    /// The logits for up to [`LOGIT_ROWS`] of the rows that were kept.
+    /// The logits for up to [`LOGIT_ROWS`] of the rows that were kept. Only the first rank gets them.
     fn logits(&mut self, device: &mut D, rows: Range<usize>) -> pypto_kernels::Result<&D::Rows>;
 }
 
@@ -53,6 +54,13 @@ impl<D: Device, M: Model<D>> OnDevice<D, M> {
         }
         for admission in step.admitted {
             let id = admission.sequence;
+            if !admission.request_id.is_empty() {
+                let (tokens, cached) = (admission.tokens.len(), admission.cached_tokens);
+                tracing::info!(
+                    request_id = admission.request_id,
+                    "Admitted as sequence {id}, with {tokens} tokens, {cached} cached"
+                );
+            }
             let sequence =
                 Sequence::admit(admission, &self.limits).with_context(|| format!("sequence {id}"))?;
             self.sequences.insert(id, sequence);
@@ -93,10 +101,13 @@ impl<D: Device, M: Model<D>> OnDevice<D, M> {
         let mut best = Vec::new();
         for (first, predictions) in (0..).step_by(LOGIT_ROWS).zip(predictions.chunks(LOGIT_ROWS)) {
             let logits = self.model.logits(&mut self.device, first..first + predictions.len())?;
+            if !self.device.share().leads() {
+                continue;
+            }
             self.device.greedy(logits, &mut best)?;
             for (row, &Prediction { work, position }) in predictions.iter().enumerate() {
                 let result = &mut results[work];
-                let sequence = self.sequences.get_mut(&result.sequence).expect("the step was checked");
+                let sequence = &self.sequences[&result.sequence];
                 let (best_token, peak) = best[row];
                 if !peak.is_finite() {
                     result.error =
@@ -114,13 +125,20 @@ impl<D: Device, M: Model<D>> OnDevice<D, M> {
                         None => self.sampler.sample(&sequence.chooser, position),
                     }
                 };
-                if known.is_some() {
-                    result.scored_prompt.push(token);
-                } else {
-                    sequence.push(token.id);
-                    result.sampled.push(token);
-                }
+                if known.is_some() { &mut result.scored_prompt } else { &mut result.sampled }.push(token);
             }
+        }
+        Ok(())
+    }
+
+    /// Every rank needs the sampled tokens for its next step, which may be waiting already.
+    fn append_sampled(&mut self, results: &[WorkResult]) -> Result<()> {
+        const NONE: u32 = u32::MAX;
+        let mut tokens: Vec<_> =
+            results.iter().map(|result| result.sampled.first().map_or(NONE, |token| token.id)).collect();
+        self.device.broadcast(&mut tokens)?;
+        for (result, token) in results.iter().zip(tokens).filter(|(_, token)| *token != NONE) {
+            self.sequences.get_mut(&result.sequence).expect("the step was checked").push(token);
         }
         Ok(())
     }
@@ -128,6 +146,7 @@ impl<D: Device, M: Model<D>> OnDevice<D, M> {
 
 impl<D: Device, M: Model<D>> Executor for OnDevice<D, M> {
     fn step(&mut self, step: Step) -> Result<StepResult> {
+        self.device.set_deadline(Instant::now() + Duration::from_millis(step.timeout_ms));
         let work = self.apply_changes(step)?;
         if work.is_empty() {
             return Ok(StepResult::default());
@@ -140,6 +159,7 @@ impl<D: Device, M: Model<D>> Executor for OnDevice<D, M> {
         };
         let mut results: Vec<_> = work.iter().map(advance).collect();
         self.predict(&predictions, &mut results)?;
-        Ok(StepResult { results })
+        self.append_sampled(&results)?;
+        Ok(if self.device.share().leads() { StepResult { results } } else { StepResult::default() })
     }
 }

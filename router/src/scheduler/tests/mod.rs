@@ -2,6 +2,7 @@
 
 mod behaviours;
 mod properties;
+mod recovery;
 mod worker;
 
 use std::collections::VecDeque;
@@ -9,11 +10,18 @@ use std::collections::VecDeque;
 use pypto_proto::{CacheGroup, Description, Sampling, Step};
 
 use self::worker::{Worker, next_token};
-use super::{End, Policy, Request, RequestId, Scheduler};
+use super::{End, FaultId, Policy, Request, RequestId, Scheduler};
 
 fn request(prompt: impl IntoIterator<Item = u32>, max_tokens: usize) -> Request {
     let prompt = prompt.into_iter().collect();
-    Request { prompt, max_tokens, sampling: Sampling::greedy(), score_prompt: false, cache_salt: None }
+    Request {
+        name: String::new(),
+        prompt,
+        max_tokens,
+        sampling: Sampling::greedy(),
+        score_prompt: false,
+        cache_salt: None,
+    }
 }
 
 fn group(page_tokens: u32, pages: u32, window_tokens: Option<u32>) -> CacheGroup {
@@ -64,7 +72,7 @@ impl Rig {
     }
 
     fn add(&mut self, request: Request) {
-        self.scheduler.add(RequestId(self.clients.len() as u64), request.clone());
+        self.scheduler.enqueue(self.scheduler.job(RequestId(self.clients.len() as u64), request.clone()));
         self.clients.push(Client { request, answer: Answer::default(), cached_tokens: 0, aborted: false });
     }
 
@@ -72,6 +80,17 @@ impl Rig {
         self.scheduler.abort(RequestId(client as u64));
         self.clients[client].aborted = true;
         self.audit();
+    }
+
+    /// Loses the worker and the steps in flight. Returns the clients that are convicted, and so ended.
+    fn crash(&mut self, fault: FaultId) -> Vec<usize> {
+        self.worker.restart();
+        self.in_flight.clear();
+        self.scheduler.recover(fault);
+        let (convicted, others): (Vec<_>, Vec<_>) =
+            self.scheduler.take_waiting().partition(|job| job.convicted_of().is_some());
+        others.into_iter().for_each(|job| self.scheduler.enqueue(job));
+        convicted.iter().map(|job| job.id.0 as usize).inspect(|&client| self.abort(client)).collect()
     }
 
     /// The token count of each sequence in the new step.

@@ -7,7 +7,7 @@ use pypto_proto::CacheGroup;
 
 use super::worker::VOCAB;
 use super::{Rig, group, request};
-use crate::scheduler::{Chunking, Policy, Request};
+use crate::scheduler::{Chunking, FaultId, Policy, Request};
 
 const MAX_PROMPT: u32 = 28;
 const MAX_NEW: u32 = 20;
@@ -18,6 +18,7 @@ enum Event {
     Abort(usize),
     Plan,
     Settle,
+    Crash,
 }
 
 fn requests() -> impl Strategy<Value = Request> {
@@ -42,6 +43,7 @@ fn events() -> impl Strategy<Value = Event> {
         1 => any::<usize>().prop_map(Event::Abort),
         8 => Just(Event::Plan),
         8 => Just(Event::Settle),
+        1 => Just(Event::Crash),
     ]
 }
 
@@ -85,6 +87,7 @@ proptest! {
             match event {
                 Event::Add(request) => rig.add(request),
                 Event::Abort(client) if !rig.clients.is_empty() => rig.abort(client % rig.clients.len()),
+                Event::Crash => _ = rig.crash(FaultId(0)),
                 Event::Plan if rig.in_flight.len() < 3 => _ = rig.plan(),
                 _ => _ = rig.settle(),
             }

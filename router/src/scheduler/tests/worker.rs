@@ -44,6 +44,24 @@ impl Worker {
         self.sequences.is_empty()
     }
 
+    pub fn restart(&mut self) {
+        *self = Self::new(self.limits.clone());
+    }
+
+    /// Whether `step` would take the request called `name` to `tokens` computed tokens.
+    pub fn reaches(&self, step: &Step, name: &str, tokens: usize) -> bool {
+        step.work.iter().any(|work| {
+            let new = step.admitted.iter().find(|admission| admission.sequence == work.sequence);
+            let (admission, computed) = match new {
+                Some(admission) => (admission, admission.cached_tokens as usize),
+                None => {
+                    (&self.sequences[&work.sequence].admission, self.sequences[&work.sequence].digests.len())
+                }
+            };
+            admission.request_id == name && computed + work.tokens as usize >= tokens
+        })
+    }
+
     pub fn run(&mut self, step: Step) -> StepResult {
         step.released.iter().for_each(|id| assert!(self.sequences.remove(id).is_some()));
         for admission in step.admitted {

@@ -18,7 +18,7 @@ use safetensors::tensor::Metadata;
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
-struct Shard {
+struct OpenFile {
     path: PathBuf,
     file: File,
 }
@@ -28,7 +28,7 @@ struct Shard {
 pub struct Stored {
     pub dtype: Dtype,
     pub shape: Vec<usize>,
-    shard: Arc<Shard>,
+    shard: Arc<OpenFile>,
     start: u64,
 }
 
@@ -71,7 +71,7 @@ pub fn read_header(path: &Path) -> Result<Vec<(String, Stored)>> {
     ensure!(size >= expected, cut_short(&format!("and its header describes {expected}")));
     ensure!(size == expected, "{name} is damaged: it has {size} bytes, and its header describes {expected}");
 
-    let shard = Arc::new(Shard { path: path.to_owned(), file });
+    let shard = Arc::new(OpenFile { path: path.to_owned(), file });
     let tensors = header.tensors().into_iter().map(|(name, info)| {
         let start = data_start + info.data_offsets.0 as u64;
         (name, Stored { dtype: info.dtype, shape: info.shape.clone(), shard: Arc::clone(&shard), start })

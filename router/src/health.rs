@@ -1,0 +1,84 @@
+//! The state of the server and its ranks. HTTP probes, gRPC probes and systemd all read this one value.
+
+use pypto_proto::Progress;
+use serde::Serialize;
+use tokio::sync::watch;
+
+pub type Board = watch::Sender<Health>;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Phase {
+    Loading,
+    /// Requests are accepted, even while no replica is up.
+    Open,
+    Stopping,
+    Failed(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum RankState {
+    Loading,
+    /// All ranks of a replica serve, or none.
+    Serving,
+    Restarting,
+    Stopped,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct RankHealth {
+    pub rank: usize,
+    pub pid: Option<u32>,
+    pub device: &'static str,
+    pub state: RankState,
+    pub restarts: u32,
+    #[serde(skip)]
+    pub loaded: Progress,
+}
+
+#[derive(Debug)]
+pub struct Health {
+    pub phase: Phase,
+    pub ranks: Vec<RankHealth>,
+}
+
+impl Health {
+    pub fn board(ranks: usize) -> Board {
+        let rank = |rank| RankHealth {
+            rank,
+            pid: None,
+            device: "cpu",
+            state: RankState::Loading,
+            restarts: 0,
+            loaded: Progress::default(),
+        };
+        Board::new(Self { phase: Phase::Loading, ranks: (0..ranks).map(rank).collect() })
+    }
+
+    /// Why new requests are turned away, if they are.
+    pub fn accepting(&self) -> Result<(), String> {
+        match &self.phase {
+            Phase::Open => Ok(()),
+            Phase::Loading => Err("the model is loading".into()),
+            Phase::Stopping => Err("the server is stopping".into()),
+            Phase::Failed(cause) => Err(cause.clone()),
+        }
+    }
+
+    /// Why inference cannot run now, if it cannot.
+    pub fn ready(&self) -> Result<(), String> {
+        self.accepting()?;
+        if self.serving_ranks() > 0 { Ok(()) } else { Err("the ranks are restarting".into()) }
+    }
+
+    pub fn serving_ranks(&self) -> usize {
+        self.ranks.iter().filter(|rank| rank.state == RankState::Serving).count()
+    }
+
+    /// Bytes of weights loaded and to load, once every rank knows its share.
+    pub fn loaded(&self) -> Option<(u64, u64)> {
+        self.ranks.iter().try_fold((0, 0), |(done, total), RankHealth { loaded, .. }| {
+            (loaded.total_bytes > 0).then_some((done + loaded.done_bytes, total + loaded.total_bytes))
+        })
+    }
+}

@@ -1,0 +1,140 @@
+//! The step streams of one replica's loaded ranks. Every rank gets every step, and the first one answers.
+
+use std::time::Duration;
+
+use anyhow::anyhow;
+use futures_util::future::select_all;
+use futures_util::{StreamExt, stream};
+use pypto_proto::{ABSENT_RANK, Admission, Description, NewPages, Sampling, Step, StepResult, Work};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep_until};
+use tonic::{Code, Status};
+
+use super::rank::{Link, advancing, from_status, silence};
+
+/// The ranks' own deadline is this much earlier than ours, because they can tell whom they waited for.
+const REPORT_GRACE: Duration = Duration::from_millis(250);
+
+/// What went wrong, and the rank that seems to be the cause, counted within its group.
+pub struct Fault {
+    pub member: usize,
+    pub cause: anyhow::Error,
+}
+
+impl Fault {
+    pub fn of(member: usize) -> impl Fn(anyhow::Error) -> Self {
+        move |cause| Self { member, cause }
+    }
+}
+
+pub struct Group {
+    links: Vec<Link>,
+    /// What all its ranks can do.
+    pub description: Description,
+}
+
+impl Group {
+    /// Ranks with uneven shards may have room for different numbers of pages. The least holds for all.
+    pub fn new(loaded: Vec<(Link, Description)>) -> Self {
+        let (links, descriptions): (_, Vec<_>) = loaded.into_iter().unzip();
+        let pages = |description: &Description| {
+            description.cache_groups.iter().map(|group| group.pages).collect::<Vec<_>>()
+        };
+        Self { links, description: descriptions.into_iter().min_by_key(pages).expect("a group has a rank") }
+    }
+
+    /// Runs one token through everything that a request will use, collectives included.
+    pub async fn warm_up(&mut self, limit: Duration) -> Result<(), Fault> {
+        let sampling = Some(Sampling::greedy());
+        let pages = (0..self.description.cache_groups.len() as u32).map(|group| NewPages {
+            group,
+            first_index: 0,
+            pages: vec![0],
+        });
+        let admit = Step {
+            admitted: vec![Admission { tokens: vec![0], prompt_tokens: 1, sampling, ..Admission::default() }],
+            work: vec![Work { sequence: 0, tokens: 1, pages: pages.collect() }],
+            ..Step::default()
+        };
+        for step in [admit, Step { released: vec![0], ..Step::default() }] {
+            send(self.links.iter().map(|link| &link.steps), step, limit);
+            let answers = self.links.iter_mut().enumerate().map(async |(member, link)| {
+                let answer =
+                    advancing(limit + REPORT_GRACE, link.results.next()).await.map_err(Fault::of(member))?;
+                check(member, answer, || {
+                    anyhow!("its warm-up took over {limit:?}; --init-timeout raises the limit")
+                })
+            });
+            futures_util::future::try_join_all(answers).await?;
+        }
+        Ok(())
+    }
+
+    /// Passes on steps and results until something goes wrong.
+    pub async fn run(
+        self,
+        mut steps: mpsc::UnboundedReceiver<Step>,
+        limit: Duration,
+        mut settled: impl FnMut(StepResult),
+    ) -> Fault {
+        let hung = || anyhow!("it hung for {limit:?}; --step-timeout raises the limit");
+        let (mut outboxes, mut results, mut silences) = (Vec::new(), stream::SelectAll::new(), Vec::new());
+        for (member, link) in self.links.into_iter().enumerate() {
+            outboxes.push(link.steps);
+            results
+                .push(link.results.map(Some).chain(stream::iter([None])).map(move |answer| (member, answer)));
+            silences.push(Box::pin(silence(link.channel, limit)));
+        }
+        let mut silences = select_all(silences);
+        let (mut in_flight, mut step_began) = (0_usize, Instant::now());
+        loop {
+            tokio::select! {
+                Some(step) = steps.recv() => {
+                    send(outboxes.iter(), step, limit);
+                    if in_flight == 0 {
+                        step_began = Instant::now();
+                    }
+                    in_flight += 1;
+                }
+                Some((member, answer)) = results.next() => match check(member, answer, hung) {
+                    Ok(result) if member == 0 => {
+                        (in_flight, step_began) = (in_flight - 1, Instant::now());
+                        settled(result);
+                    }
+                    Ok(_) => {}
+                    Err(fault) => return fault,
+                },
+                ((), member, _) = &mut silences => return Fault { member, cause: hung() },
+                () = sleep_until(step_began + limit + REPORT_GRACE), if in_flight > 0 => {
+                    return Fault { member: 0, cause: hung() };
+                }
+            }
+        }
+    }
+}
+
+/// A rank that has gone misses the step. Its results end too, which is where that is noticed.
+fn send<'a>(
+    outboxes: impl ExactSizeIterator<Item = &'a mpsc::UnboundedSender<Step>>,
+    step: Step,
+    limit: Duration,
+) {
+    let copies = std::iter::repeat_n(Step { timeout_ms: limit.as_millis() as u64, ..step }, outboxes.len());
+    outboxes.zip(copies).for_each(|(outbox, step)| _ = outbox.send(step));
+}
+
+fn check(
+    member: usize,
+    answer: Option<Result<StepResult, Status>>,
+    hung: impl Fn() -> anyhow::Error,
+) -> Result<StepResult, Fault> {
+    match answer {
+        Some(Ok(result)) => Ok(result),
+        Some(Err(status)) if status.code() == Code::DeadlineExceeded => {
+            let absent = status.metadata().get(ABSENT_RANK).and_then(|rank| rank.to_str().ok()?.parse().ok());
+            Err(Fault { member: absent.unwrap_or(member), cause: hung() })
+        }
+        Some(Err(status)) => Err(Fault { member, cause: from_status(status) }),
+        None => Err(Fault { member, cause: anyhow!("its step stream ended") }),
+    }
+}

@@ -1,0 +1,182 @@
+//! One worker process on this machine: this same program, started again and dialled over a Unix socket.
+
+use std::collections::VecDeque;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::process::{ExitStatus, Stdio};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use command_fds::{CommandFdExt, FdMapping};
+use futures_util::{Stream, StreamExt};
+use pypto_common::Refusal;
+use pypto_common::log::Log;
+use pypto_proto::load_event::Event;
+use pypto_proto::worker_client::WorkerClient;
+use pypto_proto::{Description, LoadEvent, LoadRequest, MAX_MESSAGE_BYTES, Progress, Step, StepResult};
+use tokio::process::{Child, ChildStdin, Command};
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{sleep, timeout};
+use tokio_stream::wrappers::UnboundedReceiverStream;
+use tonic::transport::{Channel, Endpoint};
+use tonic::{Code, Status, Streaming};
+use tonic_health::pb::HealthCheckRequest;
+use tonic_health::pb::health_client::HealthClient;
+
+/// Where a worker finds its group's memory. It has no name, so no way of dying leaves it behind.
+pub const SHARED_MEMORY_PATH: &str = "/proc/self/fd/3";
+const SHARED_MEMORY_FD: i32 = 3;
+const DIAL_INTERVAL: Duration = Duration::from_millis(2);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
+/// A process that is stuck in a driver may not even die.
+const KILL_GRACE: Duration = Duration::from_secs(5);
+/// Another process may have inherited the worker's output, and keep it open.
+const OUTPUT_GRACE: Duration = Duration::from_millis(200);
+
+pub struct Rank {
+    child: Child,
+    /// The worker exits when this closes.
+    _lifeline: Option<ChildStdin>,
+    socket: PathBuf,
+    last_lines: oneshot::Receiver<VecDeque<String>>,
+}
+
+/// A loaded rank's connection.
+pub struct Link {
+    pub steps: mpsc::UnboundedSender<Step>,
+    pub results: Streaming<StepResult>,
+    pub channel: Channel,
+}
+
+impl Rank {
+    pub fn spawn(number: usize, folder: &Path, shared_memory: &OwnedFd, log: Arc<Log>) -> Result<Self> {
+        let socket = folder.join(format!("rank-{number}"));
+        let (output, last_lines) = super::output::capture(log)?;
+        // The image that is running, even if the file has been replaced since.
+        let mut command = Command::new("/proc/self/exe");
+        crate::systemd::VARIABLES.iter().for_each(|variable| _ = command.env_remove(variable));
+        let mut child = command
+            .arg0("pypto-serving")
+            .args(["worker", "--rank", &number.to_string(), "--socket"])
+            .arg(&socket)
+            .stdin(Stdio::piped())
+            .stdout(output.try_clone()?)
+            .stderr(output)
+            .fd_mappings(vec![FdMapping {
+                parent_fd: shared_memory.try_clone()?,
+                child_fd: SHARED_MEMORY_FD,
+            }])?
+            .kill_on_drop(true)
+            .spawn()?;
+        Ok(Self { _lifeline: child.stdin.take(), child, socket, last_lines })
+    }
+
+    pub fn pid(&self) -> Option<u32> {
+        self.child.id()
+    }
+
+    pub async fn dial(&mut self, limit: Duration) -> Result<Channel> {
+        let endpoint = Endpoint::from_shared(format!("unix:{}", self.socket.display()))?;
+        let dial = async {
+            loop {
+                match endpoint.connect().await {
+                    Ok(channel) => return Ok(channel),
+                    Err(_) if self.child.try_wait()?.is_some() => bail!("it exited before it listened"),
+                    Err(_) => sleep(DIAL_INTERVAL).await,
+                }
+            }
+        };
+        advancing(limit, dial).await?
+    }
+
+    pub async fn exited(&mut self) -> std::io::Result<ExitStatus> {
+        self.child.wait().await
+    }
+
+    /// A worker holds nothing that needs saving, so this does not wait for its step. Returns its last lines.
+    pub async fn kill(&mut self) -> VecDeque<String> {
+        let _ = timeout(KILL_GRACE, self.child.kill()).await;
+        if self.last_lines.is_terminated() {
+            return VecDeque::new();
+        }
+        timeout(OUTPUT_GRACE, &mut self.last_lines).await.ok().and_then(Result::ok).unwrap_or_default()
+    }
+}
+
+impl Link {
+    /// Loads the model, and opens the step stream. `limit` is for each sign of progress.
+    pub async fn load(
+        channel: Channel,
+        request: LoadRequest,
+        limit: Duration,
+        report: impl Fn(Progress),
+    ) -> Result<(Self, Description)> {
+        let mut client = WorkerClient::new(channel.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        let events = advancing(limit, client.load(request)).await?.map_err(from_status)?;
+        let description = follow_load(events.into_inner(), limit, report).await?;
+        let (steps, outbox) = mpsc::unbounded_channel();
+        let results =
+            advancing(limit, client.run(UnboundedReceiverStream::new(outbox))).await?.map_err(from_status)?;
+        Ok((Self { steps, results: results.into_inner(), channel }, description))
+    }
+}
+
+async fn follow_load(
+    mut events: impl Stream<Item = Result<LoadEvent, Status>> + Unpin,
+    limit: Duration,
+    report: impl Fn(Progress),
+) -> Result<Description> {
+    loop {
+        let message = advancing(limit, events.next()).await?.transpose().map_err(from_status)?;
+        match message.and_then(|message| message.event).context("its load ended without a result")? {
+            Event::Progress(progress) => report(progress),
+            Event::Ready(description) => return Ok(description),
+        }
+    }
+}
+
+/// Returns once the worker has left a health check unanswered for `limit`. A worker answers from a
+/// thread that does no computing, so only one that is frozen whole fails this.
+pub async fn silence(channel: Channel, limit: Duration) {
+    let mut client = HealthClient::new(channel);
+    while timeout(limit, client.check(HealthCheckRequest::default())).await.is_ok() {
+        sleep(HEARTBEAT_INTERVAL).await;
+    }
+}
+
+pub async fn advancing<T>(limit: Duration, next: impl Future<Output = T>) -> Result<T> {
+    timeout(limit, next)
+        .await
+        .map_err(|_| anyhow!("start-up made no progress for {limit:?}; --init-timeout raises the limit"))
+}
+
+pub fn from_status(status: Status) -> anyhow::Error {
+    match status.code() {
+        Code::InvalidArgument => Refusal(status.message().into()).into(),
+        _ => anyhow!("{}", status.message()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A load of 163 shards that each take `seconds`, under a limit of ten minutes.
+    async fn load_at(seconds: u64) -> Result<Description> {
+        let events = (0..163)
+            .map(|_| Event::Progress(Progress::default()))
+            .chain([Event::Ready(Description::default())]);
+        let events = futures_util::stream::iter(events).then(async |event| {
+            sleep(Duration::from_secs(seconds)).await;
+            Ok(LoadEvent { event: Some(event) })
+        });
+        follow_load(Box::pin(events), Duration::from_secs(600), |_| ()).await
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_slow_load_that_keeps_advancing_is_no_timeout() {
+        assert!(load_at(599).await.is_ok());
+        assert!(load_at(601).await.unwrap_err().to_string().contains("--init-timeout"));
+    }
+}

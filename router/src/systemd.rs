@@ -1,0 +1,58 @@
+//! systemd's notify protocol: status, readiness and the watchdog. Each message is one datagram.
+
+use std::env;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::time::Duration;
+
+use anyhow::Result;
+
+use crate::health::{Board, Health, Phase};
+
+/// These are meant for the router alone.
+pub const VARIABLES: [&str; 3] = ["NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID"];
+
+/// Reports for as long as it runs. It shares the engine's threads, so if they hang, the watchdog bites.
+pub async fn notify(board: Board) -> Result<()> {
+    let Some(name) = env::var_os("NOTIFY_SOCKET").filter(|name| !name.is_empty()) else { return Ok(()) };
+    let address = match name.as_bytes() {
+        [b'@', name @ ..] => SocketAddr::from_abstract_name(name)?,
+        _ => SocketAddr::from_pathname(&name)?,
+    };
+    let socket = UnixDatagram::unbound()?;
+    socket.connect_addr(&address)?;
+    socket.set_nonblocking(true)?;
+    let socket = tokio::net::UnixDatagram::from_std(socket)?;
+
+    let number = |variable| env::var(variable).ok().and_then(|text| text.parse::<u64>().ok());
+    let ours = number("WATCHDOG_PID").is_none_or(|pid| pid == u64::from(std::process::id()));
+    let limit = number("WATCHDOG_USEC").filter(|&limit| ours && limit > 0).map(Duration::from_micros);
+    let mut ticks = tokio::time::interval(limit.unwrap_or(Duration::from_secs(3600)) / 3);
+    let (mut board, mut sent) = (board.subscribe(), String::new());
+    loop {
+        let text = message(&board.borrow_and_update());
+        if text != sent {
+            socket.send(text.as_bytes()).await?;
+            sent = text;
+        }
+        tokio::select! {
+            changed = board.changed() => changed?,
+            _ = ticks.tick(), if limit.is_some() => {
+                socket.send(b"WATCHDOG=1").await?;
+            }
+        }
+    }
+}
+
+fn message(health: &Health) -> String {
+    match (&health.phase, health.loaded()) {
+        (Phase::Loading, Some((done, total))) => format!("STATUS=Loading weights: {}%", 100 * done / total),
+        (Phase::Loading, None) => "STATUS=Loading".into(),
+        (Phase::Open, _) => {
+            format!("READY=1\nSTATUS=Serving on {} of {} ranks", health.serving_ranks(), health.ranks.len())
+        }
+        (Phase::Stopping, _) => "STOPPING=1\nSTATUS=Stopping".into(),
+        (Phase::Failed(cause), _) => format!("STATUS=Failed: {}", cause.replace('\n', " ")),
+    }
+}

@@ -1,0 +1,94 @@
+"""systemd and task-submit."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from harness import BINARY, COMPLETIONS, PATIENCE, ROOT, TINY, Server, events, refusal
+
+UNIT = ROOT / "deploy/systemd/pypto-serving.service"
+
+
+@pytest.mark.parametrize("abstract", [False, True])
+def test_the_notify_protocol(tmp_path_factory, abstract):
+    name = "@" * abstract + str(tmp_path_factory.mktemp("n") / "s")
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+        systemd.bind(name.replace("@", "\0"))
+        systemd.settimeout(PATIENCE)
+
+        def until(text):
+            messages = []
+            while not messages or text not in messages[-1]:
+                messages.append(systemd.recv(4096).decode())
+            return messages
+
+        with Server("--tp", 2, env={"NOTIFY_SOCKET": name, "WATCHDOG_USEC": "30000"}, ready=False) as server:
+            assert "STATUS=Loading" in until("READY=1\nSTATUS=Serving on 2 of 2 ranks")
+            assert server.call("/health")[0] == 200
+            assert b"NOTIFY_SOCKET" not in Path(f"/proc/{server.worker()}/environ").read_bytes()
+            until("WATCHDOG=1")
+            with server.frozen():
+                _open = server.send(COMPLETIONS, {"prompt": "a", "stream": True}).getresponse()
+                server.process.terminate()
+                until("STOPPING=1")
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd is not installed")
+def test_systemd_accepts_the_unit(tmp_path):
+    unit = tmp_path / UNIT.name
+    unit.write_text(UNIT.read_text().replace("/usr/local/bin/pypto-serving", BINARY))
+    result = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
+    assert result.returncode == 0 and UNIT.name not in result.stderr, result.stderr
+
+
+def test_the_units_flags_start_a_server():
+    (flags,) = [line[6:] for line in UNIT.with_suffix(".env").read_text().splitlines() if line.startswith("FLAGS=")]
+    with Server(*flags.split(), "--port", 0, "--grpc-port", 0) as server:
+        assert "WARN" not in server.log()
+
+
+def test_the_launch_script_under_a_stand_in_for_task_submit(tmp_path):
+    queue = tmp_path / "task-submit"
+    queue.write_text(
+        '#!/bin/bash\necho "${*:1:$#-1}"\nline=${!#}\nTASK_DEVICE=1,3 exec bash -c "${line//\\{\\}/1,3}"\n'
+    )
+    queue.chmod(0o755)
+    (tmp_path / "pypto-serving").symlink_to(BINARY)
+    flags = [
+        "--model",
+        TINY,
+        "--backend",
+        "cpu",
+        "--generate-config",
+        "{}",
+        "--prompt",
+        "it's {}",
+        "--max-new-tokens",
+        "2",
+    ]
+    env = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    result = subprocess.run([ROOT / "deploy/task-submit.sh", "2", *flags], capture_output=True, text=True, env=env)
+    assert result.stdout.startswith("--device auto --device-num 2 --max-time 0 --run\n-- prompt 1/1 --"), result.stderr
+    assert result.returncode == 0 and "[rank-1]" in result.stderr
+
+
+def test_granted_cards_never_fall_back_to_the_cpu_unasked():
+    assert "TASK_DEVICE" in refusal("--model", TINY, env={"TASK_DEVICE": "1,3"})
+    assert "--devices" in refusal("--model", TINY, "--devices", 0, "--device", "1,3")
+
+
+@pytest.mark.parametrize(
+    ("env", "limit"), [({"TASKQUEUE_INSIDE": "1"}, "2s"), ({"PYPTO_GRACEFUL_SHUTDOWN_TIMEOUT": "0.25"}, "250ms")]
+)
+def test_a_task_drains_within_the_queues_three_seconds(env, limit):
+    with Server("--tp", 2, env=env | {"TASKQUEUE_TASK_ID": "7"}) as server, server.frozen():
+        assert b"TASKQUEUE_TASK_ID=7" in Path(f"/proc/{server.worker(1)}/environ").read_bytes()
+        response = server.send(COMPLETIONS, {"prompt": "a", "stream": True}).getresponse()
+        os.killpg(server.process.pid, signal.SIGTERM)
+        assert "aborted" in next(events(response))["error"]["message"]
+        assert server.process.wait() == 0 and f"open requests have {limit} to finish" in server.log()

@@ -1,0 +1,83 @@
+//! The tensors of one linear layer, or of the part of it that a rank holds.
+
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyhow::Result;
+use pypto_kernels::{Matrix, Storage};
+
+use super::Tensor;
+use super::file::Stored;
+
+pub struct LinearTensors {
+    /// The part that is kept.
+    pub(super) rows: Range<usize>,
+    pub(super) columns: Range<usize>,
+    pub(super) weight: Tensor,
+    /// One for each row, or one for all.
+    pub(super) scales: Option<Tensor>,
+    pub(super) bias: Option<Tensor>,
+}
+
+impl LinearTensors {
+    /// Keeps some outputs.
+    pub fn outputs(self, rows: &Range<usize>) -> Self {
+        Self { rows: rows.clone(), ..self }
+    }
+
+    /// Keeps some inputs. The ranks' results are then summed, so only the first part keeps the bias.
+    pub fn inputs(self, columns: &Range<usize>) -> Self {
+        Self { columns: columns.clone(), bias: self.bias.filter(|_| columns.start == 0), ..self }
+    }
+
+    pub fn is_quantized(&self) -> bool {
+        self.scales.is_some()
+    }
+
+    pub fn elements(&self) -> u64 {
+        self.rows.len() as u64 * self.columns.len() as u64
+    }
+
+    /// Reads the small tensors. The device reads the weight itself.
+    pub fn matrix(&self) -> Result<Matrix> {
+        let per_row = |tensor: &Tensor| {
+            tensor.read().map(|values| self.rows.clone().map(|row| values[row % values.len()]).collect())
+        };
+        let (element, stored) = (self.weight.element, self.weight.stored.clone());
+        let stride = stored.shape[1] * element.bytes();
+        let start = self.rows.start * stride + self.columns.start * element.bytes();
+        Ok(Matrix {
+            rows: self.rows.len(),
+            columns: self.columns.len(),
+            element,
+            storage: Arc::new(Window {
+                stored,
+                start,
+                row_bytes: self.columns.len() * element.bytes(),
+                stride,
+            }),
+            scales: self.scales.as_ref().map(per_row).transpose()?,
+            bias: self.bias.as_ref().map(per_row).transpose()?,
+        })
+    }
+}
+
+/// A rectangle of a stored matrix. Nothing outside it is read.
+struct Window {
+    stored: Stored,
+    start: usize,
+    row_bytes: usize,
+    stride: usize,
+}
+
+impl Storage for Window {
+    /// Devices read whole rows.
+    fn read(&self, offset: usize, out: &mut [u8]) -> io::Result<()> {
+        if self.row_bytes == self.stride {
+            return self.stored.read(self.start + offset, out);
+        }
+        let mut rows = (offset / self.row_bytes..).zip(out.chunks_mut(self.row_bytes));
+        rows.try_for_each(|(row, out)| self.stored.read(self.start + row * self.stride, out))
+    }
+}
