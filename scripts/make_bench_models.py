@@ -1,0 +1,258 @@
+#!/usr/bin/env python3
+"""Write the models that compare_servers.py runs, in each server's format.
+
+For every model NAME, the same weights land in --out four times:
+
+    NAME/            bf16 Hugging Face checkpoint
+    NAME.w8a8/       compressed-tensors checkpoint (int8 per channel, activations per token)
+    NAME.bf16.gguf   llama.cpp, bf16
+    NAME.q8_0.gguf   llama.cpp, Q8_0
+
+The SmolLM2 models are real and come from huggingface.co. The Qwen3 ones have
+seeded random weights: they cost what the real shapes cost and write nonsense.
+
+Needs: numpy, ml_dtypes, safetensors, gguf, huggingface_hub.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import gguf
+import ml_dtypes
+import numpy as np
+from huggingface_hub import hf_hub_download
+from numpy.typing import NDArray
+from safetensors.numpy import load_file, save_file
+
+Json = dict[str, Any]
+Tensor = NDArray[Any]
+
+BF16 = ml_dtypes.bfloat16
+FIRST_TEXT_TOKEN = 17
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
+REAL_MODELS = {
+    "smollm2-135m": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "smollm2-360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
+}
+QWEN3: Json = {
+    "architectures": ["Qwen3ForCausalLM"],
+    "model_type": "qwen3",
+    "attention_bias": False,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "head_dim": 128,
+    "hidden_act": "silu",
+    "max_position_embeddings": 40960,
+    "num_key_value_heads": 8,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 1_000_000,
+    "torch_dtype": "bfloat16",
+}
+RANDOM_MODELS: dict[str, Json] = {
+    "qwen3-0.6b-shape": {
+        **QWEN3,
+        "hidden_size": 1024,
+        "intermediate_size": 3072,
+        "num_attention_heads": 16,
+        "num_hidden_layers": 28,
+        "tie_word_embeddings": True,
+        "vocab_size": 151936,
+    },
+    # The vocabulary keeps the output head near the 6% of weights read per
+    # token that it is in the whole 40-layer model.
+    "qwen3-14b-2layer": {
+        **QWEN3,
+        "hidden_size": 5120,
+        "intermediate_size": 17408,
+        "num_attention_heads": 40,
+        "num_hidden_layers": 2,
+        "tie_word_embeddings": False,
+        "vocab_size": 8192,
+    },
+}
+INT8: Json = {"num_bits": 8, "type": "int", "symmetric": True}
+W8A8_CONFIG: Json = {
+    "quant_method": "compressed-tensors",
+    "format": "int-quantized",
+    "quantization_status": "compressed",
+    "ignore": ["lm_head"],
+    "config_groups": {
+        "group_0": {
+            "targets": ["Linear"],
+            "weights": {**INT8, "strategy": "channel", "dynamic": False},
+            "input_activations": {**INT8, "strategy": "token", "dynamic": True},
+        }
+    },
+}
+
+
+def read_json(path: Path) -> Json:
+    value: Json = json.loads(path.read_text(encoding="utf-8"))
+    return value
+
+
+def write_json(path: Path, value: Json) -> None:
+    path.write_text(json.dumps(value, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def download(repo: str, names: tuple[str, ...], folder: Path) -> None:
+    for name in names:
+        shutil.copyfile(hf_hub_download(repo, name), folder / name)
+
+
+def resize_tokenizer(path: Path, size: int) -> None:
+    """Cut or pad a BPE vocabulary to `size`, so every id the model emits has text."""
+    tokenizer = read_json(path)
+    bpe = tokenizer["model"]
+    vocab = {token: index for token, index in bpe["vocab"].items() if index < size}
+    vocab.update({f"Ġpad{index}": index for index in range(len(vocab), size)})
+    bpe["vocab"] = vocab
+    bpe["merges"] = [
+        merge for merge in bpe["merges"] if all(token in vocab for token in (*merge.split(" "), merge.replace(" ", "")))
+    ]
+    write_json(path, tokenizer)
+
+
+def random_qwen3(config: Json) -> dict[str, Tensor]:
+    hidden, inner, head = config["hidden_size"], config["intermediate_size"], config["head_dim"]
+    query, key = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
+    layer = {
+        "input_layernorm": (hidden,),
+        "self_attn.q_proj": (query, hidden),
+        "self_attn.k_proj": (key, hidden),
+        "self_attn.v_proj": (key, hidden),
+        "self_attn.o_proj": (hidden, query),
+        "self_attn.q_norm": (head,),
+        "self_attn.k_norm": (head,),
+        "post_attention_layernorm": (hidden,),
+        "mlp.gate_proj": (inner, hidden),
+        "mlp.up_proj": (inner, hidden),
+        "mlp.down_proj": (hidden, inner),
+    }
+    shapes = {"model.embed_tokens": (config["vocab_size"], hidden), "model.norm": (hidden,)}
+    if not config["tie_word_embeddings"]:
+        shapes["lm_head"] = (config["vocab_size"], hidden)
+    for index in range(config["num_hidden_layers"]):
+        shapes.update({f"model.layers.{index}.{name}": shape for name, shape in layer.items()})
+
+    rng = np.random.default_rng(0)
+    tensors = {}
+    for name, shape in shapes.items():
+        noise = 0.02 * rng.standard_normal(shape, dtype=np.float32)
+        tensors[f"{name}.weight"] = (noise + 1 if len(shape) == 1 else noise).astype(BF16)
+    # Some servers stop at a control token despite ignore_eos, so none may win.
+    tensors.get("lm_head.weight", tensors["model.embed_tokens.weight"])[:FIRST_TEXT_TOKEN] = 0
+    return tensors
+
+
+def write_checkpoint(name: str, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    if name in REAL_MODELS:
+        download(REAL_MODELS[name], ("config.json", "model.safetensors", *TOKENIZER_FILES), folder)
+        return
+    config = RANDOM_MODELS[name]
+    download(REAL_MODELS["smollm2-135m"], TOKENIZER_FILES, folder)
+    resize_tokenizer(folder / "tokenizer.json", config["vocab_size"])
+    write_json(folder / "config.json", config)
+    save_file(random_qwen3(config), folder / "model.safetensors", {"format": "pt"})
+
+
+def write_w8a8(source: Path, tensors: dict[str, Tensor], folder: Path) -> None:
+    quantized = dict(tensors)
+    for name, tensor in tensors.items():
+        if name.endswith("_proj.weight"):
+            weight = tensor.astype(np.float32)
+            scale = np.abs(weight).max(axis=1, keepdims=True).clip(min=1e-8) / 127
+            quantized[name] = np.rint(weight / scale).astype(np.int8)
+            quantized[f"{name}_scale"] = scale
+    folder.mkdir(exist_ok=True)
+    save_file(quantized, folder / "model.safetensors", {"format": "pt"})
+    config = read_json(source / "config.json")
+    write_json(folder / "config.json", {**config, "quantization_config": W8A8_CONFIG})
+    for name in TOKENIZER_FILES:
+        shutil.copyfile(source / name, folder / name)
+
+
+def add_gguf_metadata(writer: gguf.GGUFWriter, config: Json, tokenizer: Json, head: int) -> None:
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_key_length(head)
+    writer.add_value_length(head)
+    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+
+    vocab = tokenizer["model"]["vocab"]
+    tokens = sorted(vocab, key=vocab.get)
+    special = {token["content"] for token in tokenizer["added_tokens"]}
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(tokens)
+    writer.add_token_types([gguf.TokenType.CONTROL if token in special else gguf.TokenType.NORMAL for token in tokens])
+    writer.add_token_merges(tokenizer["model"]["merges"])
+    writer.add_bos_token_id(config["bos_token_id"])
+    writer.add_eos_token_id(config["eos_token_id"])
+    writer.add_add_bos_token(False)
+
+
+def interleave_rotary(weight: Tensor, head: int) -> Tensor:
+    """Reorder rows from split-half rotary pairs to the adjacent pairs of GGUF's llama."""
+    order = np.arange(head).reshape(2, -1).T.ravel()
+    return weight.reshape(-1, head, weight.shape[1])[:, order].reshape(weight.shape)
+
+
+def write_gguf(source: Path, tensors: dict[str, Tensor], path: Path, kind: str) -> None:
+    config = read_json(source / "config.json")
+    family = config["model_type"]
+    head = config.get("head_dim", config["hidden_size"] // config["num_attention_heads"])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config["num_hidden_layers"])
+    matrix_type = gguf.GGMLQuantizationType[kind]
+
+    writer = gguf.GGUFWriter(path, family)
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind}"])
+    add_gguf_metadata(writer, config, read_json(source / "tokenizer.json"), head)
+    for name, tensor in tensors.items():
+        target = names.get_name(name, try_suffixes=(".weight",))
+        if target is None:
+            raise ValueError(f"{name} has no GGUF name")
+        if family == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
+            tensor = interleave_rotary(tensor, head)
+        if tensor.ndim == 1:
+            writer.add_tensor(target, tensor.astype(np.float32))
+        elif kind == "BF16":
+            writer.add_tensor(target, tensor.view(np.uint8), raw_dtype=matrix_type)
+        else:
+            blocks = gguf.quantize(tensor.astype(np.float32), matrix_type)
+            writer.add_tensor(target, blocks, raw_dtype=matrix_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def main() -> None:
+    known = [*REAL_MODELS, *RANDOM_MODELS]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR")
+    parser.add_argument("--models", nargs="+", choices=known, default=known)
+    args = parser.parse_args()
+    for name in args.models:
+        folder = args.out / name
+        write_checkpoint(name, folder)
+        tensors = load_file(folder / "model.safetensors")
+        write_w8a8(folder, tensors, args.out / f"{name}.w8a8")
+        for kind in ("BF16", "Q8_0"):
+            write_gguf(folder, tensors, args.out / f"{name}.{kind.lower()}.gguf", kind)
+        print(f"{name}: {sum(tensor.size for tensor in tensors.values()):,} parameters", flush=True)
+
+
+if __name__ == "__main__":
+    main()
