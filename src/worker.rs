@@ -1,20 +1,16 @@
 //! `pypto-serving worker`: what the router starts for each rank. It is internal.
 
-use std::path::PathBuf;
-
 use pypto_common::log::{Format, Log};
 
 #[derive(clap::Args)]
 pub struct Worker {
     #[arg(long)]
     rank: u32,
-    #[arg(long)]
-    socket: PathBuf,
 }
 
 impl Worker {
     pub fn run(self) -> anyhow::Result<()> {
         Log::stderr(format!("rank-{}", self.rank), Format::Json).install();
-        pypto_worker::run(self.rank, &self.socket)
+        pypto_worker::run(self.rank)
     }
 }

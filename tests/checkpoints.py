@@ -38,16 +38,16 @@ def write_tensors(folder, tensors):
 
 
 @contextlib.contextmanager
-def blocked(model):
-    """Makes config.json a pipe, so that loads wait. Afterwards those loads fail, and new ones work."""
-    config = model / "config.json"
-    saved = config.rename(model / "saved")
-    os.mkfifo(config)
-    writer = os.open(config, os.O_RDWR)
+def blocked(model, name="config.json"):
+    """Makes a file a pipe, so that loads wait. Afterwards those loads fail, and new ones work."""
+    file = model / name
+    saved = file.rename(model / "saved")
+    os.mkfifo(file)
+    writer = os.open(file, os.O_RDWR)
     try:
         yield
     finally:
-        saved.rename(config)
+        saved.rename(file)
         os.close(writer)
 
 

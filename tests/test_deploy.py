@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from harness import BINARY, COMPLETIONS, PATIENCE, ROOT, TINY, Server, events, refusal
+import checkpoints
+from harness import BINARY, COMPLETIONS, PATIENCE, ROOT, TINY, Server, events, refusal, run
 
 UNIT = ROOT / "deploy/systemd/pypto-serving.service"
 
@@ -27,8 +28,12 @@ def test_the_notify_protocol(tmp_path_factory, abstract):
                 messages.append(systemd.recv(4096).decode())
             return messages
 
-        with Server("--tp", 2, env={"NOTIFY_SOCKET": name, "WATCHDOG_USEC": "30000"}, ready=False) as server:
-            assert "STATUS=Loading" in until("READY=1\nSTATUS=Serving on 2 of 2 ranks")
+        env = {"NOTIFY_SOCKET": name, "WATCHDOG_USEC": "30000"}
+        model = checkpoints.copy(tmp_path_factory.mktemp("m"))
+        with checkpoints.blocked(model, "tokenizer.json"), Server(model=model, env=env, ready=False):
+            assert not any("READY" in message for message in until("STATUS=Loading weights: 100%"))
+        with Server("--tp", 2, env=env, ready=False) as server:
+            until("READY=1\nSTATUS=Serving on 2 of 2 ranks")
             assert server.call("/health")[0] == 200
             assert b"NOTIFY_SOCKET" not in Path(f"/proc/{server.worker()}/environ").read_bytes()
             until("WATCHDOG=1")
@@ -66,14 +71,18 @@ def test_the_launch_script_under_a_stand_in_for_task_submit(tmp_path):
         "cpu",
         "--generate-config",
         "{}",
+        "--tp=2",
         "--prompt",
-        "it's {}",
+        "it's\n{} $HOME",
+        "--prompt",
+        "b",
         "--max-new-tokens",
         "2",
     ]
     env = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
     result = subprocess.run([ROOT / "deploy/task-submit.sh", "2", *flags], capture_output=True, text=True, env=env)
-    assert result.stdout.startswith("--device auto --device-num 2 --max-time 0 --run\n-- prompt 1/1 --"), result.stderr
+    assert result.stdout.startswith("--device auto --device-num 2 --max-time 0 --run\n-- prompt 1/2 --"), result.stderr
+    assert run(*flags).stdout.partition("[generate]")[0] in result.stdout
     assert result.returncode == 0 and "[rank-1]" in result.stderr
 
 

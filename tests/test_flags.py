@@ -15,6 +15,7 @@ from harness import CHAT, COMPLETIONS, TINY, Server, refusal, run
         (["--expert-parallel-size", 2], "--ep 2"),
         (["--max-new-tokens", 0], "max_new_tokens"),
         (["--speculative-config", "{}"], "--speculative-config"),
+        (["--port", 1, "--grpc-port", 1], "both 1"),
         (["--threads", 0], "--threads"),
         (["--max-num-seqs", 0], "--max-num-seqs"),
         (["--block-size", 24], "multiple of 16"),

@@ -51,6 +51,25 @@ def test_a_rank_that_dies_while_loading_stops_them_all_and_is_the_cause(stuck_mo
         assert re.findall("ERROR .router. (.*)", server.log()) == ["rank 3 exited (signal: 9 (SIGKILL))"]
 
 
+def test_a_loaded_replica_that_dies_while_another_loads_is_the_cause():
+    with Server("--dp", 2, "--dtype", "float32", model=SMOLLM2, ready=False) as server:
+        workers = wait_for(lambda: all(pids := server.workers()) and pids, "the ranks to start")
+        os.kill(workers[1], signal.SIGSTOP)
+        server.wait_log("Warmed up")
+        os.kill(workers[0], signal.SIGKILL)
+        assert server.process.wait() == 1 and "rank 0 exited" in server.log()
+
+
+def test_a_stop_reaches_every_rank_when_one_is_dead_and_the_others_are_stuck():
+    with Server("--tp", 4) as server, server.frozen():
+        workers = server.workers()
+        server.process.send_signal(signal.SIGSTOP)
+        os.kill(workers[1], signal.SIGKILL)
+        server.process.terminate()
+        server.process.send_signal(signal.SIGCONT)
+        assert server.process.wait() == 0 and not any(map(is_alive, workers))
+
+
 def test_a_stalled_load_names_its_setting(stuck_model):
     result = run("--model", stuck_model, "--port", 0, env={"PYPTO_WORKER_INIT_TIMEOUT": "0.5"})
     assert result.returncode == 1 and "--init-timeout" in result.stderr

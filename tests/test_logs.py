@@ -2,9 +2,11 @@
 
 import json
 import re
+import subprocess
+import urllib.request
 from pathlib import Path
 
-from harness import CHAT, COMPLETIONS, TINY, Server, refusal, wait_for
+from harness import BINARY, CHAT, COMPLETIONS, TINY, Server, refusal, wait_for
 
 
 def test_a_ranks_log_catches_raw_output_and_survives_restarts(tmp_path):
@@ -17,6 +19,7 @@ def test_a_ranks_log_catches_raw_output_and_survives_restarts(tmp_path):
         wait_for(lambda: (logs / "rank-1.log").read_text().count("Worker entering busy loop") == 2, "the second life")
         assert re.search(r"\[rank-1\] driver says .\n.*\[rank-1\] thread panicked", (logs / "rank-1.log").read_text())
         assert "Last lines of rank 1: thread panicked" in (logs / "router.log").read_text()
+        assert "[router] rank 1 exited" in (logs / "rank-1.log").read_text()
         assert "[rank-" not in server.log()
     assert sorted(file.name for file in logs.iterdir()) == ["rank-0.log", "rank-1.log", "router.log"]
 
@@ -56,3 +59,23 @@ def test_process_titles_show_the_rank():
         for rank, pid in enumerate(server.workers()):
             assert Path(f"/proc/{pid}/comm").read_text() == f"pypto-rank-{rank}\n"
             assert Path(f"/proc/{pid}/cmdline").read_text().startswith(f"pypto-serving\0worker\0--rank\0{rank}\0")
+
+
+def test_a_deleted_log_comes_back(tmp_path):
+    with Server("--log-dir", tmp_path) as server:
+        (tmp_path / "router.log").unlink()
+        assert server.post(COMPLETIONS, {"prompt": "a", "max_tokens": 1})["id"] in (tmp_path / "router.log").read_text()
+
+
+def test_a_standard_error_that_nobody_reads_holds_nothing_up():
+    with subprocess.Popen([BINARY, "--model", TINY, "--port", "0"], stderr=subprocess.PIPE, text=True) as server:
+        try:
+            url = re.search(r"http://\S+", server.stderr.readline())[0]
+            assert any("startup complete" in line for line in server.stderr)
+            body = json.dumps({"prompt": ["a"] * 2000, "max_tokens": 1}).encode()
+            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url + COMPLETIONS, body) as reply:
+                assert len(json.load(reply)["choices"]) == 2000
+            server.terminate()
+            assert server.wait() == 0
+        finally:
+            server.kill()

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 
 import grpc
@@ -17,6 +18,7 @@ from soak import soak
 
 FIELDS = {"max_tokens": 600, "ignore_eos": True, "temperature": 0, "return_token_ids": True, "logprobs": 0}
 STREAM = FIELDS | {"prompt": [5], "stream": True}
+POISON_RUNS = r"\[rank-0\] \S+ Admitted as sequence \d+, with 39000 tokens(?s:.*)"
 
 
 def ids(chunks):
@@ -117,7 +119,7 @@ def test_a_request_that_keeps_killing_workers_fails_alone_and_uncharged():
             poison = victim.send(COMPLETIONS, {"prompt": [1] * 39_000})
             victim.wait_open(2)
         for kill in range(4):
-            victim.wait_log(r"(?s)" + r"\[rank-0\] \S+ Admitted as sequence \d+, with 39000 tokens.*" * (kill + 1))
+            victim.wait_log(POISON_RUNS * (kill + 1))
             victim.kill_and_wait(0)
         response = poison.getresponse()
         assert (response.status, json.load(response)["error"]["code"]) == (422, "request_kills_workers")
@@ -125,6 +127,22 @@ def test_a_request_that_keeps_killing_workers_fails_alone_and_uncharged():
         victim.wait_recovered(4)
         victim.kill_and_wait(0)
         victim.wait_recovered(5)
+
+
+def test_a_suspect_whose_client_gives_up_is_not_charged(gate):
+    model, blocked = gate
+    flags = ["--max-restarts", 1, "--max-num-batched-tokens", 40_000, "--cpu-kernels", "portable"]
+    with Server(*flags, model=model) as server:
+        poison = server.send(COMPLETIONS, {"prompt": [1] * 39_000})
+        server.wait_log(POISON_RUNS)
+        server.kill_and_wait(0)
+        server.wait_log(POISON_RUNS * 2)
+        with blocked:
+            server.kill_and_wait(0)
+            server.wait_requests(0, 1)
+            poison.close()
+            server.wait_requests(0, 0)
+        assert server.complete("a", max_tokens=1)["finish_reason"] == "length"
 
 
 def test_when_the_restarts_are_spent_every_request_is_told_and_the_status_is_1():
@@ -153,24 +171,45 @@ def test_restarts_that_fail_spend_the_budget_too(tmp_path):
         assert re.search("is missing, and --max-restarts allows 2", server.log())
 
 
-def test_a_live_worker_reports_a_failed_release_at_once(tmp_path_factory):
-    socket = tmp_path_factory.mktemp("w") / "s"
-    command = [BINARY, "worker", "--rank", "0", "--socket", socket]
-    options = [("grpc.default_authority", "worker")]
-    with (
-        subprocess.Popen(command, stdin=subprocess.PIPE) as worker,
-        grpc.insecure_channel(f"unix:{socket}", options) as channel,
-    ):
-        wait_for(socket.exists, "the worker to listen")
-        # LoadRequest{model_dir: TINY, placement: {threads: 1, memory_bytes: 2^28}}, and Step{released: [5]}.
-        folder = str(TINY).encode()
-        load = (
-            b"\x0a"
-            + bytes([len(folder) & 127 | 128, len(folder) >> 7])
-            + folder
-            + b"\x2a\x08\x08\x01\x18\x80\x80\x80\x80\x01"
-        )
-        list(channel.unary_stream("/pypto.worker.Worker/Load")(load, wait_for_ready=True))
+def test_a_live_worker_reports_a_failed_release_at_once():
+    # LoadRequest{model_dir: TINY, placement: {threads: 1, memory_bytes: 2^28}}, and Step{released: [5]}.
+    folder = str(TINY).encode()
+    load = b"\x0a" + bytes([len(folder) & 127 | 128, len(folder) >> 7]) + folder
+    load += b"\x2a\x08\x08\x01\x18\x80\x80\x80\x80\x01"
+    name, options = f"pypto-test-{os.getpid()}", [("grpc.default_authority", "worker")]
+    with socket.socket(socket.AF_UNIX) as listener, grpc.insecure_channel(f"unix-abstract:{name}", options) as channel:
+        listener.bind(f"\0{name}")
+        listener.listen()
+        loading = channel.unary_stream("/pypto.worker.Worker/Load")(load, wait_for_ready=True)
+        with listener.accept()[0] as connection:
+            worker = subprocess.Popen([BINARY, "worker", "--rank", "0"], stdin=connection)
+        list(loading)
         with pytest.raises(grpc.RpcError, match="cannot release the unknown sequence 5"):
             list(channel.stream_stream("/pypto.worker.Worker/Run")(iter([b"\x0a\x01\x05"])))
         assert worker.poll() is None
+    assert worker.wait() == 0
+
+
+def test_a_restart_never_brings_in_other_weights(tmp_path):
+    first, other = checkpoints.copy(tmp_path / "first"), checkpoints.with_nan_embedding(tmp_path / "other", 0)
+    link = tmp_path / "current"
+    link.symlink_to(first)
+    with Server("--max-restarts", 2, model=link) as server:
+        expected = server.complete([0], max_tokens=5)
+        link.unlink()
+        link.symlink_to(other)
+        server.kill_and_wait(0)
+        assert server.complete([0], max_tokens=5) == expected
+        shutil.copy(other / "model.safetensors", first)
+        os.kill(server.worker(), signal.SIGKILL)
+        assert server.process.wait() == 1 and "the checkpoint has changed" in server.log()
+
+
+def test_a_rank_frozen_while_it_restarts_is_caught_by_the_step_timeout(gate):
+    model, blocked = gate
+    with Server("--step-timeout", 1, model=model) as server:
+        with blocked:
+            server.kill_and_wait(0)
+            os.kill(wait_for(server.worker, "a new process"), signal.SIGSTOP)
+            server.wait_log("rank 0 failed: it hung for 1s")
+        server.wait_recovered(2)

@@ -23,11 +23,18 @@ pub async fn serve(listener: TcpListener, board: Board) -> Result<()> {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(FILE_DESCRIPTOR_SET)
     };
+    // Without descriptors, accepting fails at once and for as long as it is tried.
+    let incoming = TcpListenerStream::new(listener).then(async |accepted| {
+        if accepted.is_err() {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+        accepted
+    });
     Server::builder()
         .add_service(HealthServer::new(Probes { board }))
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?)
-        .serve_with_incoming(TcpListenerStream::new(listener))
+        .serve_with_incoming(incoming)
         .await?;
     Ok(())
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use axum::serve::ListenerExt;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use pypto_common::OrRefuse;
+use pypto_common::{OrRefuse, refuse};
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep_until};
@@ -35,6 +35,9 @@ pub struct ServerSettings {
 
 /// Serves until a signal asks for a stop, or the restart budget is spent.
 pub fn serve(settings: Settings, server: ServerSettings) -> Result<()> {
+    if server.port != 0 && server.grpc_port == Some(server.port) {
+        refuse!("--grpc-port and --port are both {}", server.port);
+    }
     block_on(async {
         let (mut signals, board) = (Signals::listen()?, Health::board(settings.ranks.ranks()));
         let metrics =
@@ -49,7 +52,16 @@ pub fn serve(settings: Settings, server: ServerSettings) -> Result<()> {
             tracing::info!("gRPC health on {}", listener.local_addr()?);
             in_background("gRPC health has stopped", probes::serve(listener, board.clone()));
         }
-        in_background("Cannot notify systemd", systemd::notify(board.clone()));
+        let watched = Arc::clone(&api);
+        let alive = move || {
+            let service = watched.loaded_service().cloned();
+            async {
+                if let Some(service) = service {
+                    service.engine.ping().await;
+                }
+            }
+        };
+        in_background("Cannot notify systemd", systemd::notify(board.clone(), alive));
         tracing::info!("Listening on http://{address}");
         if !address.ip().is_loopback() {
             tracing::warn!("There is no API key, so anyone who can reach {address} can use the model");

@@ -10,20 +10,23 @@ use anyhow::Result;
 
 use crate::health::{Board, Health, Phase};
 
+const RETRY: Duration = Duration::from_millis(200);
+
 /// These are meant for the router alone.
 pub const VARIABLES: [&str; 3] = ["NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID"];
 
-/// Reports for as long as it runs. It shares the engine's threads, so if they hang, the watchdog bites.
-pub async fn notify(board: Board) -> Result<()> {
+/// Reports for as long as it runs. The watchdog is fed only after `alive` has returned.
+pub async fn notify<F: Future>(board: Board, alive: impl Fn() -> F) -> Result<()> {
     let Some(name) = env::var_os("NOTIFY_SOCKET").filter(|name| !name.is_empty()) else { return Ok(()) };
     let address = match name.as_bytes() {
         [b'@', name @ ..] => SocketAddr::from_abstract_name(name)?,
         _ => SocketAddr::from_pathname(&name)?,
     };
     let socket = UnixDatagram::unbound()?;
-    socket.connect_addr(&address)?;
+
     socket.set_nonblocking(true)?;
-    let socket = tokio::net::UnixDatagram::from_std(socket)?;
+    // systemd may be busy or re-executing. What it misses is sent again.
+    let send = |text: &str| socket.send_to_addr(text.as_bytes(), &address).is_ok();
 
     let number = |variable| env::var(variable).ok().and_then(|text| text.parse::<u64>().ok());
     let ours = number("WATCHDOG_PID").is_none_or(|pid| pid == u64::from(std::process::id()));
@@ -32,15 +35,17 @@ pub async fn notify(board: Board) -> Result<()> {
     let (mut board, mut sent) = (board.subscribe(), String::new());
     loop {
         let text = message(&board.borrow_and_update());
-        if text != sent {
-            socket.send(text.as_bytes()).await?;
+        let behind = text != sent && !send(&text);
+        if !behind {
             sent = text;
         }
         tokio::select! {
             changed = board.changed() => changed?,
             _ = ticks.tick(), if limit.is_some() => {
-                socket.send(b"WATCHDOG=1").await?;
+                alive().await;
+                send("WATCHDOG=1");
             }
+            () = tokio::time::sleep(RETRY), if behind => {}
         }
     }
 }

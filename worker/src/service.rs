@@ -5,21 +5,24 @@
 
 use std::ffi::CString;
 use std::io;
+use std::os::fd::AsFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::Path;
+
 use std::sync::mpsc;
 use std::thread;
 
 use anyhow::{Context, Result, anyhow};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
 use pypto_common::Refusal;
 use pypto_proto::load_event::Event;
 use pypto_proto::worker_server::{Worker, WorkerServer};
 use pypto_proto::{ABSENT_RANK, LoadEvent, LoadRequest, MAX_MESSAGE_BYTES, Step, StepResult};
-use tokio::net::UnixListener;
+use tokio::net::UnixStream;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
-use tokio_stream::wrappers::{UnboundedReceiverStream, UnixListenerStream};
+use tokio_stream::StreamExt;
+use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 use tonic_health::ServingStatus;
 use tonic_health::server::{HealthReporter, health_reporter};
@@ -27,14 +30,14 @@ use tonic_health::server::{HealthReporter, health_reporter};
 use crate::executor::Executor;
 use crate::startup;
 
-/// Serves on the Unix socket `socket` until standard input closes.
-pub fn run(rank: u32, socket: &Path) -> Result<()> {
+/// Serves the router, whose connection is standard input, until it hangs up.
+pub fn run(rank: u32) -> Result<()> {
     SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM]).thread_block()?;
     prctl::set_name(&CString::new(format!("pypto-rank-{rank}"))?)?;
     // This reaches even a worker that is stopped. The lifeline covers a router that has gone already.
     prctl::set_pdeathsig(Signal::SIGKILL)?;
     thread::Builder::new().name("lifeline".into()).spawn(|| {
-        let _ = io::copy(&mut io::stdin(), &mut io::sink());
+        while poll(&mut [PollFd::new(io::stdin().as_fd(), PollFlags::empty())], PollTimeout::NONE).is_err() {}
         std::process::exit(0);
     })?;
 
@@ -46,13 +49,14 @@ pub fn run(rank: u32, socket: &Path) -> Result<()> {
     thread::Builder::new().name("device".into()).spawn(move || drive(&inbox, &health, &handle))?;
 
     runtime.block_on(async {
-        let listener =
-            UnixListener::bind(socket).with_context(|| format!("cannot listen on {}", socket.display()))?;
-
+        let connection = std::os::unix::net::UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+        connection.local_addr().context("a worker is started by the router, not by hand")?;
+        connection.set_nonblocking(true)?;
+        let incoming = tokio_stream::once(UnixStream::from_std(connection)).chain(tokio_stream::pending());
         tonic::transport::Server::builder()
             .add_service(health_service)
             .add_service(WorkerServer::new(Service { calls }).max_decoding_message_size(MAX_MESSAGE_BYTES))
-            .serve_with_incoming(UnixListenerStream::new(listener))
+            .serve_with_incoming(incoming)
             .await?;
         Ok(())
     })

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
 use std::time::Instant;
 
@@ -25,6 +26,7 @@ struct Checked {
     config: Config,
     shard: Shard,
     tensors: Tensors,
+    fingerprint: u64,
 }
 
 pub fn start(request: &LoadRequest, report: Report) -> Result<(Box<dyn Executor>, Description)> {
@@ -60,6 +62,9 @@ fn check(request: &LoadRequest, share: Share, report: Report) -> Result<Checked>
     let config = Config::read(dir)?;
     let shard = Shard::new(&config, share)?;
     let mut checkpoint = Checkpoint::open(dir, || report(Progress::default()))?;
+    let mut hasher = DefaultHasher::new();
+    format!("{config:?}").hash(&mut hasher);
+    checkpoint.fingerprint(&mut hasher, || report(Progress::default()))?;
     let wanted = if request.quantize { Precision::Int8 } else { precision(request.dtype()) };
     let tensors = Tensors::take(&mut checkpoint, &config, &shard, wanted)?;
 
@@ -76,7 +81,7 @@ fn check(request: &LoadRequest, share: Share, report: Report) -> Result<Checked>
     if let Some(first) = unused.first() {
         tracing::warn!("config.json has no use for {} stored tensors, such as {first:?}", unused.len());
     }
-    Ok(Checked { config, shard, tensors })
+    Ok(Checked { config, shard, tensors, fingerprint: hasher.finish() })
 }
 
 fn open_cpu(request: &LoadRequest, isa: Isa, share: Share) -> Result<Cpu> {
@@ -98,7 +103,7 @@ fn open_cpu(request: &LoadRequest, isa: Isa, share: Share) -> Result<Cpu> {
 fn load<D: Device>(
     device: &mut D,
     request: &LoadRequest,
-    Checked { config, shard, tensors }: &Checked,
+    Checked { config, shard, tensors, fingerprint }: &Checked,
     report: Report,
 ) -> Result<(Dense<D>, Description)> {
     let mut limits = Limits::new(request, config.max_positions as u32).or_refuse()?;
@@ -140,6 +145,7 @@ fn load<D: Device>(
     tracing::info!("Loaded the weights in {:.2} s", began.elapsed().as_secs_f64());
 
     let description = Description {
+        fingerprint: *fingerprint,
         vocab_size: config.vocab as u32,
         max_sequence_tokens: limits.sequence_tokens,
         max_sequences: limits.sequences,

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 pub struct LogFile {
@@ -17,10 +18,13 @@ impl LogFile {
     }
 
     pub fn write(&mut self, line: &str) -> io::Result<()> {
-        let bytes = self.file.metadata()?.len();
-        if bytes > 0 && bytes + line.len() as u64 > self.max_bytes {
-            // If someone has deleted the file, there is nothing to keep.
-            let _ = fs::rename(&self.path, self.path.with_extension("log.1"));
+        let found = self.file.metadata()?;
+        let is_full = found.len() > 0 && found.len() + line.len() as u64 > self.max_bytes;
+        if is_full && fs::rename(&self.path, self.path.with_extension("log.1")).is_err() {
+            self.file.set_len(0)?;
+        }
+        // The second case is a file that someone has deleted.
+        if is_full || found.nlink() == 0 {
             *self = Self::open(self.path.clone(), self.max_bytes)?;
         }
         self.file.write_all(line.as_bytes())

@@ -5,9 +5,10 @@
 
 mod file;
 mod record;
+mod stderr;
 
 use std::fmt;
-use std::io::{IsTerminal, Write};
+
 use std::path::PathBuf;
 use std::sync::Mutex;
 
@@ -49,19 +50,19 @@ impl Log {
         Ok(Self { process, format: settings.format, file: Some(Mutex::new(file)) })
     }
 
-    /// A line that the file does not take, as on a full disk, goes to standard error.
-    pub fn write(&self, record: &Record, also_to_stderr: bool) {
-        let line = record.line(self.format);
-        let filed = self
-            .file
-            .as_ref()
-            .is_some_and(|file| file.lock().is_ok_and(|mut file| file.write(&line).is_ok()));
-        if also_to_stderr || !filed {
-            let mut stderr = std::io::stderr().lock();
-            // A progress bar may be on the line. It draws itself again.
-            let erase = if stderr.is_terminal() { "\r\x1b[K" } else { "" };
-            let _ = stderr.write_all([erase, &line].concat().as_bytes());
+    /// A line that no file takes, as on a full disk, goes to standard error.
+    pub fn write(&self, record: &Record) {
+        if !self.write_to_file(record) {
+            stderr::write(&record.line(self.format));
         }
+    }
+
+    /// Returns whether there is a file, and it took the line.
+    pub fn write_to_file(&self, record: &Record) -> bool {
+        let write = |file: &Mutex<LogFile>| {
+            file.lock().is_ok_and(|mut file| file.write(&record.line(self.format)).is_ok())
+        };
+        self.file.as_ref().is_some_and(write)
     }
 
     /// Makes this the log of the running process.
@@ -78,7 +79,9 @@ impl<S: Subscriber> Layer<S> for Log {
         let mut record = Record::now(event.metadata().level().as_str(), &self.process, String::new());
         event.record(&mut record);
         // Whoever started the server watches standard error for its start, its faults and its end.
-        self.write(&record, record.request_id.is_none());
+        if !self.write_to_file(&record) || record.request_id.is_none() {
+            stderr::write(&record.line(self.format));
+        }
     }
 }
 

@@ -49,6 +49,9 @@ use crate::{CacheShape, Device, Matrix, Precision, Result, Rotary, Share, Span};
 /// How long a waiting thread polls before it sleeps. It covers the gap between two decode steps.
 const SPIN: Duration = Duration::from_micros(300);
 
+/// Ranks finish unevenly whenever one loses its core, and waking a sleeper would add to the delay.
+const GROUP_SPIN: Duration = Duration::from_millis(5);
+
 pub struct Setup {
     pub isa: Isa,
     pub threads: usize,
@@ -77,12 +80,12 @@ pub struct Embedding {
 
 impl Cpu {
     pub fn open(Setup { isa, threads, crowded, memory_bytes, group }: Setup) -> Result<Self> {
-        let spin = if crowded { Duration::ZERO } else { SPIN };
+        let (spin, group_spin) = if crowded { Default::default() } else { (SPIN, GROUP_SPIN) };
         Ok(Self {
             isa,
             pool: Pool::new(threads, spin)?,
             share: group.as_ref().map_or(Share::WHOLE, |(_, share)| *share),
-            group: group.map(|(memory, share)| Group::join(&memory, share, spin)).transpose()?,
+            group: group.map(|(memory, share)| Group::join(&memory, share, group_spin)).transpose()?,
             staging: Staging::new(0)?,
             rows_bytes: 0,
             memory_bytes,

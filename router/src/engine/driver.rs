@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use pypto_proto::{Step, StepResult};
-use tokio::sync::{OwnedSemaphorePermit, mpsc};
+use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 use tokio::time::Instant;
 
 use super::restarts::RestartBudget;
@@ -22,6 +22,8 @@ pub enum Command {
     Submit(Vec<Submission>),
     Abort(RequestId),
     Drain,
+    /// Answered by dropping it.
+    Ping(oneshot::Sender<()>),
     Replica(usize, Report),
 }
 
@@ -128,10 +130,14 @@ impl Driver {
                 }
             }
             Command::Abort(id) => {
-                if let Some(client) = self.clients.remove(&id) {
-                    self.replicas[client.replica].scheduler.abort(id);
+                if let Some(client) = self.clients.remove(&id)
+                    && let Some(job) = self.replicas[client.replica].scheduler.abort(id)
+                {
+                    // Otherwise a client that gives up before the verdict and retries would spend the budget.
+                    self.restarts.refund(job.suspected_of());
                 }
             }
+            Command::Ping(answer) => drop(answer),
             Command::Drain => self.draining = true,
             Command::Replica(index, Report::Settled(result)) => {
                 self.updates.extend(self.replicas[index].scheduler.settle(result))

@@ -122,6 +122,13 @@ impl Engine {
         ))
     }
 
+    /// Returns once the driver has got round to it, or has ended.
+    pub async fn ping(&self) {
+        let (answer, answered) = tokio::sync::oneshot::channel();
+        let _ = self.commands.send(Command::Ping(answer));
+        let _ = answered.await;
+    }
+
     /// Makes the driver return once no request is open.
     pub fn drain(&self) {
         let _ = self.commands.send(Command::Drain);

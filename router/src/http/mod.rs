@@ -57,6 +57,10 @@ impl Api {
         self.service.get_or_init(|| service);
     }
 
+    pub fn loaded_service(&self) -> Option<&Arc<Service>> {
+        self.service.get()
+    }
+
     pub fn routes(self: Arc<Self>) -> Router {
         Router::new()
             .route("/v1/completions", post(generate::<Completions>))

@@ -15,7 +15,7 @@ use anyhow::{Result, anyhow};
 use futures_util::future::{join_all, try_join_all};
 use pypto_common::OrRefuse;
 use pypto_proto::{Description, LoadRequest};
-use tokio::sync::oneshot;
+use tokio::sync::{Barrier, oneshot};
 use tokio::task::JoinHandle;
 
 pub use self::signals::Signals;
@@ -120,11 +120,13 @@ async fn run(
     metrics: Arc<Metrics>,
     loaded: oneshot::Sender<Arc<Service>>,
 ) -> Result<()> {
-    let dir = settings.source.fetch(settings.check_config).await?;
+    // A link may be pointed at another model later, and restarts must find this one.
+    let dir = settings.source.fetch(settings.check_config).await?.canonicalize()?;
     let model_dir =
         dir.to_str().ok_or_else(|| anyhow!("the path {} is not UTF-8", dir.display())).or_refuse()?;
     let request = LoadRequest { model_dir: model_dir.into(), ..settings.worker };
-    let starts = try_join_all(replicas.iter_mut().map(|replica| replica.start(&request)));
+    let all_started = Barrier::new(replicas.len());
+    let starts = try_join_all(replicas.iter_mut().map(|replica| replica.start(&request, &all_started)));
     let (groups, files, ()) = tokio::try_join!(starts, read_text_files(dir), show_progress(board))?;
 
     let descriptions: Vec<_> = groups.iter().map(|group| &group.description).collect();

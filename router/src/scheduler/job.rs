@@ -108,7 +108,7 @@ impl Job {
         // The last token is sampled, but never run.
         let most = self.prompt_len + self.max_tokens.saturating_sub(1);
         // Past the known tokens there is always one more, which the worker is about to sample.
-        self.len().max(planned + 1).min(most) - planned
+        (self.len().max(planned + 1).min(most) - planned).min(self.record.chunk_limit(planned))
     }
 
     /// The first prompt position that still lacks a score.

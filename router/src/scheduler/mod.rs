@@ -61,6 +61,7 @@ struct Sequence {
     tables: Tables,
     /// Tokens in the steps planned so far, including those that are still running.
     planned: usize,
+    computed: usize,
     /// How long it was when admitted. Up to there, computing is prefill.
     admitted_len: usize,
 }
@@ -134,12 +135,11 @@ impl Scheduler {
     }
 
     /// Forgets a request and frees its pages.
-    pub fn abort(&mut self, id: RequestId) {
-        if self.waiting.remove(&id).is_none()
-            && let Some((&sequence, _)) = self.running.iter().find(|(_, sequence)| sequence.job.id == id)
-        {
-            self.retire(sequence);
-        }
+    pub fn abort(&mut self, id: RequestId) -> Option<Job> {
+        self.waiting.remove(&id).or_else(|| {
+            let (&sequence, _) = self.running.iter().find(|(_, sequence)| sequence.job.id == id)?;
+            Some(self.retire(sequence))
+        })
     }
 
     /// The next step, or `None` until something changes.
@@ -172,12 +172,9 @@ impl Scheduler {
             let id = SequenceId(result.sequence);
             // An unknown sequence ended, was aborted or was preempted after the step was planned.
             let Some(sequence) = self.running.get_mut(&id) else { continue };
+            sequence.computed = result.computed_tokens as usize;
             if result.error.is_none() {
-                self.cache.commit(
-                    &mut sequence.tables,
-                    &mut sequence.job.history,
-                    result.computed_tokens as usize,
-                );
+                self.cache.commit(&mut sequence.tables, &mut sequence.job.history, sequence.computed);
             }
             if let Some(update) = sequence.job.absorb(result) {
                 if update.end.is_some() {
@@ -240,7 +237,8 @@ impl Scheduler {
         let id = SequenceId(self.next_sequence);
         self.next_sequence += 1;
         step.admitted.push(job.admit(id, cached));
-        let mut sequence = Sequence { admitted_len: job.len(), job, tables, planned: cached };
+        let mut sequence =
+            Sequence { admitted_len: job.len(), job, tables, planned: cached, computed: cached };
         step.work.push(sequence.advance(id, tokens, &mut self.tally));
         *budget -= tokens;
         self.running.insert(id, sequence);

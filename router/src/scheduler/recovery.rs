@@ -3,15 +3,19 @@
 //! A fault is a *strike* against each request that was breaking new ground when it came. Getting any
 //! further clears a request's strikes. With two it is a *suspect*, and runs alone, with nothing else
 //! in flight. If it then kills the workers twice more, nothing else can have been the cause.
+//!
+//! Replaying known tokens is no strike, but it makes larger steps than the decoding that produced them,
+//! and those may be what timed out. So each fault during a replay cuts the next one into smaller chunks.
 
 use std::mem::take;
 
 use pypto_proto::Step;
 
-use super::{Job, Scheduler};
+use super::{Job, Scheduler, Sequence};
 
 const SUSPECT_STRIKES: usize = 2;
 const GUILTY_STRIKES: usize = 4;
+const LEAST_REPLAY_CHUNK: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct FaultId(pub u64);
@@ -22,13 +26,21 @@ pub struct Record {
     /// The most tokens that have ever been computed for it.
     furthest: usize,
     strikes: Vec<FaultId>,
+    replay_chunk: Option<usize>,
 }
 
 impl Record {
     pub fn reached(&mut self, computed: usize) {
         if computed > self.furthest {
-            *self = Self { furthest: computed, strikes: Vec::new() };
+            *self = Self { furthest: computed, ..Self::default() };
         }
+    }
+
+    /// The most tokens that a step may take from position `planned` on.
+    pub fn chunk_limit(&self, planned: usize) -> usize {
+        self.replay_chunk
+            .filter(|_| planned < self.furthest)
+            .map_or(usize::MAX, |chunk| chunk.min(self.furthest - planned))
     }
 
     pub fn is_suspect(&self) -> bool {
@@ -37,6 +49,11 @@ impl Record {
 }
 
 impl Job {
+    /// The faults that this request may turn out to have caused.
+    pub fn suspected_of(&self) -> &[FaultId] {
+        if self.record.is_suspect() { &self.record.strikes } else { &[] }
+    }
+
     /// The faults that this request caused, once that is certain.
     pub fn convicted_of(&self) -> Option<&[FaultId]> {
         (self.record.strikes.len() >= GUILTY_STRIKES).then_some(&self.record.strikes)
@@ -47,10 +64,13 @@ impl Scheduler {
     /// The workers are gone, with their cache and the steps in flight. Every request waits again.
     pub fn recover(&mut self, fault: FaultId) {
         while let Some((&id, sequence)) = self.running.last_key_value() {
-            let planned = sequence.planned;
+            let Sequence { planned, computed, .. } = *sequence;
             let mut job = self.retire(id);
             if planned > job.record.furthest {
                 job.record.strikes.push(fault);
+            }
+            if computed < planned.min(job.record.furthest) {
+                job.record.replay_chunk = Some(LEAST_REPLAY_CHUNK.max((planned - computed) / 8));
             }
             self.enqueue(job);
         }
@@ -63,10 +83,9 @@ impl Scheduler {
         take(&mut self.waiting).into_values()
     }
 
-    /// The faults that a suspect may turn out to have caused.
     pub fn suspected_faults(&self) -> impl Iterator<Item = FaultId> {
         let jobs = self.running.values().map(|sequence| &sequence.job).chain(self.waiting.values());
-        jobs.filter(|job| job.record.is_suspect()).flat_map(|job| job.record.strikes.iter().copied())
+        jobs.flat_map(Job::suspected_of).copied()
     }
 
     /// Whether a suspect is running, or next in the queue.

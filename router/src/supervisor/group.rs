@@ -16,6 +16,7 @@ use super::rank::{Link, advancing, from_status, silence};
 const REPORT_GRACE: Duration = Duration::from_millis(250);
 
 /// What went wrong, and the rank that seems to be the cause, counted within its group.
+#[derive(Debug)]
 pub struct Fault {
     pub member: usize,
     pub cause: anyhow::Error,
@@ -77,7 +78,7 @@ impl Group {
         limit: Duration,
         mut settled: impl FnMut(StepResult),
     ) -> Fault {
-        let hung = || anyhow!("it hung for {limit:?}; --step-timeout raises the limit");
+        let hung = || hang(limit);
         let (mut outboxes, mut results, mut silences) = (Vec::new(), stream::SelectAll::new(), Vec::new());
         for (member, link) in self.links.into_iter().enumerate() {
             outboxes.push(link.steps);
@@ -113,6 +114,10 @@ impl Group {
     }
 }
 
+pub fn hang(limit: Duration) -> anyhow::Error {
+    anyhow!("it hung for {limit:?}; --step-timeout raises the limit")
+}
+
 /// A rank that has gone misses the step. Its results end too, which is where that is noticed.
 fn send<'a>(
     outboxes: impl ExactSizeIterator<Item = &'a mpsc::UnboundedSender<Step>>,
@@ -136,5 +141,23 @@ fn check(
         }
         Some(Err(status)) => Err(Fault { member, cause: from_status(status) }),
         None => Err(Fault { member, cause: anyhow!("its step stream ended") }),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn fault_from_rank_1(status: Status) -> (usize, String) {
+        let fault = check(1, Some(Err(status)), || anyhow!("hung")).unwrap_err();
+        (fault.member, fault.cause.to_string())
+    }
+
+    #[test]
+    fn an_error_blames_its_sender_and_a_missed_collective_the_absent_rank() {
+        assert_eq!(fault_from_rank_1(Status::internal("panic: page 7")), (1, "panic: page 7".into()));
+        let mut missed = Status::deadline_exceeded("");
+        missed.metadata_mut().insert(ABSENT_RANK, 3.into());
+        assert_eq!(fault_from_rank_1(missed), (3, "hung".into()));
     }
 }

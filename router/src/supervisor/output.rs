@@ -12,7 +12,7 @@ const LAST_LINES: usize = 8;
 const MAX_LINE_BYTES: u64 = 16 << 10;
 
 /// Returns the pipe for the worker to write to, and its last lines once the pipe has closed.
-pub fn capture(log: Arc<Log>) -> io::Result<(PipeWriter, oneshot::Receiver<VecDeque<String>>)> {
+pub fn capture(log: Arc<Log>) -> io::Result<(PipeWriter, oneshot::Receiver<Vec<String>>)> {
     let ((reader, writer), (finished, last_lines)) = (io::pipe()?, oneshot::channel());
     std::thread::Builder::new().name(format!("log-{}", log.process)).spawn(move || {
         let (mut reader, mut line, mut last) = (BufReader::new(reader), Vec::new(), VecDeque::new());
@@ -21,14 +21,14 @@ pub fn capture(log: Arc<Log>) -> io::Result<(PipeWriter, oneshot::Receiver<VecDe
             let record = serde_json::from_slice(&line).unwrap_or_else(|_| {
                 Record::now("WARN", &log.process, String::from_utf8_lossy(&line).trim_end().into())
             });
-            log.write(&record, false);
+            log.write(&record);
             if last.len() == LAST_LINES {
                 last.pop_front();
             }
             last.push_back(record.message);
             line.clear();
         }
-        let _ = finished.send(last);
+        let _ = finished.send(last.into());
     })?;
     Ok((writer, last_lines))
 }

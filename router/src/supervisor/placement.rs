@@ -45,6 +45,12 @@ impl Machine {
         let node_of = |rank: usize| {
             (ranks > 1 && self.nodes.len() > 1).then(|| &self.nodes[rank * self.nodes.len() / ranks])
         };
+        if (2..self.nodes.len()).contains(&ranks) {
+            tracing::warn!(
+                "Each rank stays on one NUMA node, so {ranks} ranks leave some of the {} unused",
+                self.nodes.len()
+            );
+        }
         let place = |rank: usize| {
             let node = node_of(rank);
             let neighbours = (0..ranks).filter(|&other| node_of(other) == node).count();

@@ -1,21 +1,23 @@
-//! One worker process on this machine: this same program, started again and dialled over a Unix socket.
+//! One worker process on this machine: this same program, started again. Its standard input
+//! is one end of a socket pair, so there is no path for anyone else to connect to, or to clean up.
 
-use std::collections::VecDeque;
+use std::io;
 use std::os::fd::OwnedFd;
-use std::path::{Path, PathBuf};
-use std::process::{ExitStatus, Stdio};
+use std::process::ExitStatus;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
 use command_fds::{CommandFdExt, FdMapping};
 use futures_util::{Stream, StreamExt};
+use hyper_util::rt::TokioIo;
 use pypto_common::Refusal;
 use pypto_common::log::Log;
 use pypto_proto::load_event::Event;
 use pypto_proto::worker_client::WorkerClient;
 use pypto_proto::{Description, LoadEvent, LoadRequest, MAX_MESSAGE_BYTES, Progress, Step, StepResult};
-use tokio::process::{Child, ChildStdin, Command};
+use tokio::net::UnixStream;
+use tokio::process::{Child, Command};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{sleep, timeout};
 use tokio_stream::wrappers::UnboundedReceiverStream;
@@ -27,7 +29,7 @@ use tonic_health::pb::health_client::HealthClient;
 /// Where a worker finds its group's memory. It has no name, so no way of dying leaves it behind.
 pub const SHARED_MEMORY_PATH: &str = "/proc/self/fd/3";
 const SHARED_MEMORY_FD: i32 = 3;
-const DIAL_INTERVAL: Duration = Duration::from_millis(2);
+
 const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
 /// A process that is stuck in a driver may not even die.
 const KILL_GRACE: Duration = Duration::from_secs(5);
@@ -36,10 +38,10 @@ const OUTPUT_GRACE: Duration = Duration::from_millis(200);
 
 pub struct Rank {
     child: Child,
-    /// The worker exits when this closes.
-    _lifeline: Option<ChildStdin>,
-    socket: PathBuf,
-    last_lines: oneshot::Receiver<VecDeque<String>>,
+    /// A worker exits when its connection closes. This keeps it open, so that any exit is a fault.
+    pub channel: Channel,
+
+    last_lines: oneshot::Receiver<Vec<String>>,
 }
 
 /// A loaded rank's connection.
@@ -50,17 +52,17 @@ pub struct Link {
 }
 
 impl Rank {
-    pub fn spawn(number: usize, folder: &Path, shared_memory: &OwnedFd, log: Arc<Log>) -> Result<Self> {
-        let socket = folder.join(format!("rank-{number}"));
+    pub fn spawn(number: usize, shared_memory: &OwnedFd, log: Arc<Log>) -> Result<Self> {
+        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
+        let channel = channel_over(ours)?;
         let (output, last_lines) = super::output::capture(log)?;
         // The image that is running, even if the file has been replaced since.
         let mut command = Command::new("/proc/self/exe");
         crate::systemd::VARIABLES.iter().for_each(|variable| _ = command.env_remove(variable));
-        let mut child = command
+        let child = command
             .arg0("pypto-serving")
-            .args(["worker", "--rank", &number.to_string(), "--socket"])
-            .arg(&socket)
-            .stdin(Stdio::piped())
+            .args(["worker", "--rank", &number.to_string()])
+            .stdin(OwnedFd::from(theirs))
             .stdout(output.try_clone()?)
             .stderr(output)
             .fd_mappings(vec![FdMapping {
@@ -69,39 +71,34 @@ impl Rank {
             }])?
             .kill_on_drop(true)
             .spawn()?;
-        Ok(Self { _lifeline: child.stdin.take(), child, socket, last_lines })
+        Ok(Self { child, channel, last_lines })
     }
 
     pub fn pid(&self) -> Option<u32> {
         self.child.id()
     }
 
-    pub async fn dial(&mut self, limit: Duration) -> Result<Channel> {
-        let endpoint = Endpoint::from_shared(format!("unix:{}", self.socket.display()))?;
-        let dial = async {
-            loop {
-                match endpoint.connect().await {
-                    Ok(channel) => return Ok(channel),
-                    Err(_) if self.child.try_wait()?.is_some() => bail!("it exited before it listened"),
-                    Err(_) => sleep(DIAL_INTERVAL).await,
-                }
-            }
-        };
-        advancing(limit, dial).await?
-    }
-
-    pub async fn exited(&mut self) -> std::io::Result<ExitStatus> {
+    pub async fn exited(&mut self) -> io::Result<ExitStatus> {
         self.child.wait().await
     }
 
     /// A worker holds nothing that needs saving, so this does not wait for its step. Returns its last lines.
-    pub async fn kill(&mut self) -> VecDeque<String> {
+    pub async fn kill(&mut self) -> Vec<String> {
         let _ = timeout(KILL_GRACE, self.child.kill()).await;
         if self.last_lines.is_terminated() {
-            return VecDeque::new();
+            return Vec::new();
         }
         timeout(OUTPUT_GRACE, &mut self.last_lines).await.ok().and_then(Result::ok).unwrap_or_default()
     }
+}
+
+/// A channel that never reconnects.
+fn channel_over(socket: std::os::unix::net::UnixStream) -> io::Result<Channel> {
+    socket.set_nonblocking(true)?;
+    let mut socket = Some(TokioIo::new(UnixStream::from_std(socket)?));
+    let connect =
+        move |_| std::future::ready(socket.take().ok_or(io::Error::from(io::ErrorKind::NotConnected)));
+    Ok(Endpoint::from_static("http://worker").connect_with_connector_lazy(tower::service_fn(connect)))
 }
 
 impl Link {

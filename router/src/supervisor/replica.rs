@@ -1,23 +1,22 @@
 //! One replica's life: start its ranks, run them until a fault, name the cause, and start again.
 
-use std::fs::Permissions;
-use std::os::unix::fs::PermissionsExt;
+use std::process::ExitStatus;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 use futures_util::future::{join_all, select_all, try_join_all};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use pypto_common::Refusal;
-use pypto_common::log::Log;
-use pypto_proto::{LoadRequest, Placement};
-use tempfile::TempDir;
-use tokio::sync::mpsc;
+use pypto_common::log::{Log, Record};
+use pypto_proto::{Description, LoadRequest, Placement};
+use tokio::sync::{Barrier, mpsc};
 use tokio::time::{sleep, timeout};
+use tonic::transport::Channel;
 
 use super::RankSettings;
-use super::group::{Fault, Group};
-use super::rank::{Link, Rank, SHARED_MEMORY_PATH};
+use super::group::{Fault, Group, hang};
+use super::rank::{Link, Rank, SHARED_MEMORY_PATH, silence};
 use crate::engine::{Report, Reporter};
 use crate::health::{Board, RankHealth, RankState};
 
@@ -25,9 +24,9 @@ use crate::health::{Board, RankHealth, RankState};
 const EXIT_GRACE: Duration = Duration::from_millis(250);
 /// The pause before a restart. It doubles for each fault with no finished step since the last.
 const FIRST_PAUSE: Duration = Duration::from_millis(25);
-const LONGEST_PAUSE: Duration = Duration::from_secs(5);
-/// A socket's whole path must fit in about 100 bytes.
-const MAX_TEMP_DIR_BYTES: usize = 60;
+/// What keeps ranks from starting, such as storage that is away, takes longer to pass.
+const FAILED_START_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
 /// What belongs to a rank, whichever process fills it.
 #[derive(Clone)]
@@ -51,15 +50,20 @@ impl Replica {
         Self { index, seats, settings, board, ranks: Vec::new() }
     }
 
-    /// Starts, loads and warms up every rank. The first failure stops them all.
-    pub async fn start(&mut self, request: &LoadRequest) -> Result<Group> {
-        match self.try_start(request).await {
-            Ok(group) => {
-                self.update(|rank| rank.state = RankState::Serving);
-                Ok(group)
-            }
-            Err(fault) => Err(self.investigate(fault).await),
-        }
+    /// The first start, which ends when all replicas have reached `all_started`, or at the first failure.
+    pub async fn start(&mut self, request: &LoadRequest, all_started: &Barrier) -> Result<Group> {
+        let fault = match self.load(request, None).await {
+            Ok(group) => tokio::select! {
+                _ = all_started.wait() => {
+                    self.update(|rank| rank.state = RankState::Serving);
+                    return Ok(group);
+                }
+                (member, _) = first_exit(&mut self.ranks) => Fault { member, cause: anyhow!("it exited") },
+            },
+            Err(fault) if fault.cause.is::<Refusal>() => return Err(fault.cause),
+            Err(fault) => fault,
+        };
+        Err(anyhow!(self.investigate(fault, RankState::Stopped).await))
     }
 
     /// Runs `group`, and replaces it after each fault. The engine decides when that has to end.
@@ -72,23 +76,19 @@ impl Replica {
                 pause = FIRST_PAUSE;
                 engine.report(self.index, Report::Settled(result));
             };
-            let fault = group.run(inbox, self.settings.step_timeout, settled).await;
-            let (began, mut error) = (Instant::now(), self.investigate(fault).await);
+            let mut fault = group.run(inbox, self.settings.step_timeout, settled).await;
+            let began = Instant::now();
             group = loop {
-                engine.report(self.index, Report::Down(format!("{error:#}")));
+                engine.report(self.index, Report::Down(self.investigate(fault, RankState::Restarting).await));
                 sleep(pause).await;
                 pause = LONGEST_PAUSE.min(2 * pause);
                 self.update(|rank| rank.restarts += 1);
-                let started = self.start(request).await.and_then(|group| {
-                    ensure!(group.description == description, "the checkpoint has changed since start-up");
-                    Ok(group)
-                });
-                match started {
+                match self.load(request, Some(&description)).await {
                     Ok(group) => break group,
-                    Err(next) => error = next,
+                    Err(next) => (fault, pause) = (next, pause.max(FAILED_START_PAUSE)),
                 }
-                self.stop(RankState::Restarting).await;
             };
+            self.update(|rank| rank.state = RankState::Serving);
             tracing::info!("Replica {} is back after {:.2} s", self.index, began.elapsed().as_secs_f64());
         }
     }
@@ -98,20 +98,15 @@ impl Replica {
         self.update(|rank| (rank.state, rank.pid) = (state, None));
         let last_lines = join_all(self.ranks.iter_mut().map(Rank::kill)).await;
         self.ranks.clear();
-        last_lines.into_iter().map(Vec::from).collect()
+        last_lines
     }
 
-    async fn try_start(&mut self, request: &LoadRequest) -> Result<Group, Fault> {
-        let limit = self.settings.init_timeout;
-        let folder = self.spawn().context("it cannot be started").map_err(Fault::of(self.ranks.len()))?;
-        let dials = self
-            .ranks
-            .iter_mut()
-            .enumerate()
-            .map(async |(member, rank)| rank.dial(limit).await.map_err(Fault::of(member)));
-        let channels = try_join_all(dials).await?;
-        // From here on, a killed server leaves nothing behind.
-        drop(folder);
+    /// Starts, loads and warms up every rank. A restart must give the model that there was `before`.
+    async fn load(&mut self, request: &LoadRequest, before: Option<&Description>) -> Result<Group, Fault> {
+        let RankSettings { init_timeout, step_timeout, .. } = self.settings;
+        let channels = self.spawn().context("it cannot be started").map_err(Fault::of(self.ranks.len()))?;
+        let silences =
+            select_all(channels.iter().map(|channel| Box::pin(silence(channel.clone(), step_timeout))));
 
         let (ranks, board) = (self.seats.len() as u32, &self.board);
         let loads = self.seats.iter().zip(channels).enumerate().map(async |(member, (seat, channel))| {
@@ -123,65 +118,69 @@ impl Replica {
                 ..request.clone()
             };
             let report = |progress| board.send_modify(|health| health.ranks[seat.number].loaded = progress);
-            Link::load(channel, request, limit, report).await.map_err(Fault::of(member))
+            Link::load(channel, request, init_timeout, report).await.map_err(Fault::of(member))
         });
-        // A rank that has loaded is not being listened to, but its death should not wait for the others.
-        let exits = select_all(self.ranks.iter_mut().map(|rank| Box::pin(rank.exited())));
-        let mut group = tokio::select! {
-            loaded = try_join_all(loads) => Group::new(loaded?),
-            (_, member, _) = exits => return Err(Fault { member, cause: anyhow!("it exited") }),
+        let load = async {
+            let mut group = Group::new(try_join_all(loads).await?);
+            if before.is_some_and(|before| *before != group.description) {
+                return Err(Fault { member: 0, cause: anyhow!("the checkpoint has changed since start-up") });
+            }
+            let began = Instant::now();
+            group.warm_up(init_timeout).await?;
+            tracing::info!("Warmed up in {:.2} s", began.elapsed().as_secs_f64());
+            Ok(group)
         };
-        let began = Instant::now();
-        group.warm_up(limit).await?;
-        tracing::info!("Warmed up in {:.2} s", began.elapsed().as_secs_f64());
-        Ok(group)
+        tokio::select! {
+            loaded = load => loaded,
+            // Nobody is listening to a rank that has loaded before the others.
+            (member, _) = first_exit(&mut self.ranks) => Err(Fault { member, cause: anyhow!("it exited") }),
+            // Requests are waiting for a restart, so a frozen rank gets no longer than it does in a step.
+            ((), member, _) = silences, if before.is_some() => Err(Fault { member, cause: hang(step_timeout) }),
+        }
     }
 
-    /// Returns the folder of the ranks' sockets.
-    fn spawn(&mut self) -> Result<TempDir> {
-        let mut builder = tempfile::Builder::new();
-        builder.prefix("pypto-serving-").permissions(Permissions::from_mode(0o700));
-        let usual = std::env::temp_dir();
-        let fits = usual.to_str().is_some_and(|path| path.len() <= MAX_TEMP_DIR_BYTES);
-        let folder = if fits { builder.tempdir_in(usual) } else { builder.tempdir_in("/tmp") }?;
-
+    fn spawn(&mut self) -> Result<Vec<Channel>> {
         let shared_memory = memfd_create(c"pypto-collectives", MFdFlags::MFD_CLOEXEC)?;
-        for seat in &self.seats {
-            let rank = Rank::spawn(seat.number, folder.path(), &shared_memory, Arc::clone(&seat.log))?;
+        let spawn = |seat: &Seat| {
+            let rank = Rank::spawn(seat.number, &shared_memory, Arc::clone(&seat.log))?;
+            let channel = rank.channel.clone();
             self.board.send_modify(|health| health.ranks[seat.number].pid = rank.pid());
             self.ranks.push(rank);
-        }
-        Ok(folder)
+            Ok(channel)
+        };
+        self.seats.iter().map(spawn).collect()
     }
 
-    /// Stops the ranks, and logs which one failed, how, and what it said last.
-    async fn investigate(&mut self, Fault { mut member, cause }: Fault) -> anyhow::Error {
-        let is_first_start = self.board.borrow().ranks[self.seats[0].number].state == RankState::Loading;
-        let state = if is_first_start { RankState::Stopped } else { RankState::Restarting };
+    /// Stops the ranks, and says which one failed and how. Its last lines go to the log.
+    async fn investigate(&mut self, Fault { member, cause }: Fault, state: RankState) -> String {
         self.update(|rank| rank.state = state);
-        if cause.is::<Refusal>() && is_first_start {
-            return cause;
-        }
+        let (member, what) = match timeout(EXIT_GRACE, first_exit(&mut self.ranks)).await {
+            Ok((dead, Some(status))) => (dead, format!("exited ({status})")),
+            _ => (member, format!("failed: {cause:#}")),
+        };
+        let last_lines = self.stop(state).await.into_iter().nth(member).unwrap_or_default();
 
-        let mut verdict = format!("failed: {cause:#}");
-        if !self.ranks.is_empty() {
-            let exits = select_all(self.ranks.iter_mut().map(|rank| Box::pin(rank.exited())));
-            if let Ok((Ok(status), dead, _)) = timeout(EXIT_GRACE, exits).await {
-                (member, verdict) = (dead, format!("exited ({status})"));
-            }
+        let Seat { number, log, .. } = &self.seats[member];
+        let verdict = format!("rank {number} {what}");
+        log.write_to_file(&Record::now("ERROR", "router", verdict.clone()));
+        // A failed first start is logged as the reason why the program ends.
+        if state == RankState::Restarting {
+            tracing::error!("{verdict}");
         }
-        let number = self.seats[0].number + member;
-        if !is_first_start {
-            tracing::error!("rank {number} {verdict}");
-        }
-        for line in self.stop(state).await.into_iter().nth(member).unwrap_or_default() {
-            tracing::warn!("Last lines of rank {number}: {line}");
-        }
-        anyhow!("rank {number} {verdict}")
+        last_lines.iter().for_each(|line| tracing::warn!("Last lines of rank {number}: {line}"));
+        verdict
     }
 
     fn update(&self, change: impl Fn(&mut RankHealth)) {
         self.board
             .send_modify(|health| self.seats.iter().for_each(|seat| change(&mut health.ranks[seat.number])));
     }
+}
+
+async fn first_exit(ranks: &mut [Rank]) -> (usize, Option<ExitStatus>) {
+    if ranks.is_empty() {
+        return std::future::pending().await;
+    }
+    let (status, member, _) = select_all(ranks.iter_mut().map(|rank| Box::pin(rank.exited()))).await;
+    (member, status.ok())
 }

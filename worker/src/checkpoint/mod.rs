@@ -7,11 +7,12 @@ mod quantization;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
+use std::hash::Hasher;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use pypto_common::files::{is_present, read_json};
-use pypto_kernels::Element;
+use pypto_kernels::{Element, Storage};
 use safetensors::Dtype;
 use serde::Deserialize;
 
@@ -38,6 +39,18 @@ impl Checkpoint {
             }
         }
         Ok(Self { dir: dir.to_owned(), tensors })
+    }
+
+    /// Tells checkpoints apart by the first bytes of every tensor. Call it before taking any.
+    pub fn fingerprint(&self, hasher: &mut impl Hasher, advancing: impl Fn()) -> Result<()> {
+        for stored in self.tensors.values() {
+            let mut sample = [0; 64];
+            let len = sample.len().min(stored.shape.iter().product::<usize>() * stored.dtype.bitsize() / 8);
+            stored.read(0, &mut sample[..len])?;
+            hasher.write(&sample);
+            advancing();
+        }
+        Ok(())
     }
 
     pub fn vector(&mut self, name: &str, len: usize) -> Result<Tensor> {

@@ -47,3 +47,22 @@ fn faults_during_replay_or_between_tokens_convict_nobody() {
     }
     rig.finish();
 }
+
+#[test]
+fn a_replay_whose_steps_are_too_long_is_cut_finer_and_keeps_its_seed() {
+    let policy = Policy { prefix_caching: true, chunking: Chunking::UpTo(usize::MAX) };
+    let mut rig = Rig::new(vec![group(64, 10, None)], 4, 128, policy);
+    let mut request = request(0..1, 310);
+    request.sampling.seed = 77;
+    rig.add(request);
+    while rig.clients[0].answer.tokens.len() < 300 {
+        rig.plan();
+        rig.settle();
+    }
+    for (fault, chunk) in [(1, 128), (2, 16)] {
+        assert!(rig.crash(FaultId(fault)).is_empty());
+        assert_eq!(rig.plan().unwrap(), [chunk]);
+        assert_eq!(rig.in_flight[0].admitted[0].sampling.as_ref().unwrap().seed, 77);
+    }
+    rig.finish();
+}
