@@ -105,7 +105,8 @@ def test_an_id_that_cannot_be_had_is_refused(hub, dead_end):
     for change in ({}, {"HF_HUB_OFFLINE": "1"}, env):
         assert "org/typo is neither a folder" in refusal("--model", "org/typo", *GENERATE, env=hub.env | change)
     port.listen()
-    assert "did not answer" in refusal("--model", "org/typo", *GENERATE, env=hub.env | env)
+    env["HF_HUB_ETAG_TIMEOUT"] = "1"
+    assert "did not answer in 1s" in refusal("--model", "org/typo", *GENERATE, env=hub.env | env)
 
 
 def test_a_terminal_gets_bars(hub):

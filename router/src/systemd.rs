@@ -23,7 +23,6 @@ pub async fn notify<F: Future>(board: Board, alive: impl Fn() -> F) -> Result<()
         _ => SocketAddr::from_pathname(&name)?,
     };
     let socket = UnixDatagram::unbound()?;
-
     socket.set_nonblocking(true)?;
     // systemd may be busy or re-executing. What it misses is sent again.
     let send = |text: &str| socket.send_to_addr(text.as_bytes(), &address).is_ok();

@@ -163,7 +163,6 @@ impl EngineFlags {
                 dtype: dtype.into(),
                 cache_dtype: model.kv_cache_dtype.or(dtype).into(),
                 quantize: model.quantization.is_some(),
-
                 cpu_kernels: self.backend.cpu_kernels.clone(),
                 page_tokens: scheduling.block_size,
                 pages: scheduling.num_kv_blocks,
@@ -199,7 +198,6 @@ impl EngineFlags {
                 max_restarts: scheduling.max_restarts,
             },
             defaults: self.generation.merged().options().or_refuse()?,
-
             source: Source::find(model.model.as_ref().expect("clap requires it"))?,
         })
     }

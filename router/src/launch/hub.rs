@@ -16,7 +16,8 @@ use tokio::time::timeout;
 
 use crate::progress::{Progress, Unit};
 
-/// For config.json. It is short because a mistyped folder ends up here too.
+/// For config.json, unless `HF_HUB_ETAG_TIMEOUT` says otherwise. It is short because a mistyped folder
+/// ends up here too.
 const FIRST_CONTACT: Duration = Duration::from_secs(5);
 /// Without a byte, unless `HF_HUB_DOWNLOAD_TIMEOUT` allows more.
 const STALL: Duration = Duration::from_secs(60);
@@ -47,7 +48,10 @@ pub async fn fetch(owner: &str, name: &str, check_config: fn(&Path) -> Result<()
         anyhow!("HF_HUB_OFFLINE is set")
     } else {
         tracing::info!("There is no folder {id}, so asking Hugging Face for it");
-        match timeout(FIRST_CONTACT, config(false)).await {
+        // With a cached copy to fall back on, no long wait is worth it.
+        let patience = seconds("HF_HUB_ETAG_TIMEOUT").unwrap_or(FIRST_CONTACT);
+        let patience = if config(true).await.is_ok() { patience.min(FIRST_CONTACT) } else { patience };
+        match timeout(patience, config(false)).await {
             Ok(Ok(config)) => {
                 let (dir, began) = (folder(config)?, Instant::now());
                 check_config(&dir)?;
@@ -65,7 +69,7 @@ pub async fn fetch(owner: &str, name: &str, check_config: fn(&Path) -> Result<()
                 }
             }
             Ok(Err(error)) => error.into(),
-            Err(_) => anyhow!("the hub did not answer in {FIRST_CONTACT:?}"),
+            Err(_) => anyhow!("the hub did not answer in {patience:?}; HF_HUB_ETAG_TIMEOUT raises the limit"),
         }
     };
     let Ok(config) = config(true).await else {
@@ -75,6 +79,11 @@ pub async fn fetch(owner: &str, name: &str, check_config: fn(&Path) -> Result<()
     };
     tracing::info!("Using the cached copy of {id}: {failure}");
     folder(config)
+}
+
+/// The hub's clients take whole seconds.
+fn seconds(variable: &str) -> Option<Duration> {
+    std::env::var(variable).ok()?.parse::<u32>().ok().map(|seconds| Duration::from_secs(seconds.into()))
 }
 
 fn weight_files(dir: &Path) -> Result<BTreeSet<String>> {
@@ -103,14 +112,9 @@ fn is_complete(dir: &Path) -> bool {
 /// `dir` is a snapshot folder, which is named after its commit.
 async fn download_rest(repository: &Repository, dir: &Path) -> Result<()> {
     let commit = dir.file_name().unwrap_or_default().to_string_lossy();
-
-    let stall = std::env::var("HF_HUB_DOWNLOAD_TIMEOUT").ok().and_then(|seconds| seconds.parse().ok());
+    let stall = STALL.max(seconds("HF_HUB_DOWNLOAD_TIMEOUT").unwrap_or_default());
     // With the weights there, an optional file is not worth a long wait.
-    let stall = if is_complete(dir) {
-        FIRST_CONTACT
-    } else {
-        stall.map_or(STALL, |seconds: u32| STALL.max(Duration::from_secs(seconds.into())))
-    };
+    let stall = if is_complete(dir) { FIRST_CONTACT } else { stall };
     for name in SMALL_FILES {
         if !download(repository, &commit, name, stall).await? && name == "tokenizer.json" {
             refuse!("it has no {name}");

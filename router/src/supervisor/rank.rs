@@ -29,7 +29,6 @@ use tonic_health::pb::health_client::HealthClient;
 /// Where a worker finds its group's memory. It has no name, so no way of dying leaves it behind.
 pub const SHARED_MEMORY_PATH: &str = "/proc/self/fd/3";
 const SHARED_MEMORY_FD: i32 = 3;
-
 const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
 /// A process that is stuck in a driver may not even die.
 const KILL_GRACE: Duration = Duration::from_secs(5);
@@ -40,7 +39,6 @@ pub struct Rank {
     child: Child,
     /// A worker exits when its connection closes. This keeps it open, so that any exit is a fault.
     pub channel: Channel,
-
     last_lines: oneshot::Receiver<Vec<String>>,
 }
 
