@@ -32,10 +32,7 @@ fn with_engine(
     asks: Vec<Named<Ask>>,
     work: impl AsyncFnOnce(&Engine, Vec<Named<Prepared>>) -> Result<()>,
 ) -> Result<()> {
-    settings
-        .defaults
-        .max_tokens
-        .get_or_insert(DEFAULT_MAX_TOKENS.max(settings.defaults.min_tokens.unwrap_or(0)));
+    settings.defaults.max_tokens = Some(settings.defaults.max_tokens_or(DEFAULT_MAX_TOKENS));
     let (board, metrics) =
         (Health::board(settings.ranks.ranks()), Metrics::new("pypto", "", settings.ranks.replicas));
     block_on(async {

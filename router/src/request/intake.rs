@@ -61,7 +61,7 @@ impl Intake {
                 _ => ("prompt", DEFAULT_MAX_TOKENS),
             };
             let (prompt, echo) = self.tokenize(field, prompt, ask.add_special_tokens)?;
-            let wanted = options.max_tokens.unwrap_or(default_tokens.max(options.min_tokens.unwrap_or(0)));
+            let wanted = options.max_tokens_or(default_tokens);
             if prompt.len() + usize::from(wanted > 0) > limit {
                 return Err(RequestError::TooLong { field, tokens: prompt.len().to_string(), limit });
             }

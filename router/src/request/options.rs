@@ -118,12 +118,15 @@ impl Options {
         Ok(())
     }
 
-    /// Fills in the fields that can have defaults. A default length gives way to `min_tokens`.
+    /// `max_tokens`, or else `default`, which gives way to `min_tokens`.
+    pub fn max_tokens_or(&self, default: u64) -> u64 {
+        self.max_tokens.unwrap_or(default.max(self.min_tokens.unwrap_or(0)))
+    }
+
+    /// Fills in the fields that can have defaults.
     pub fn or(self, defaults: &Self) -> Self {
         Self {
-            max_tokens: self
-                .max_tokens
-                .or(defaults.max_tokens.map(|most| most.max(self.min_tokens.unwrap_or(0)))),
+            max_tokens: defaults.max_tokens.map(|default| self.max_tokens_or(default)).or(self.max_tokens),
             min_tokens: self.min_tokens.or(defaults.min_tokens),
             temperature: self.temperature.or(defaults.temperature),
             top_k: self.top_k.or(defaults.top_k),
