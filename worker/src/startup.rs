@@ -9,6 +9,7 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use pypto_common::OrRefuse;
 use pypto_common::log::Bytes;
+use pypto_grammar::Vocabulary;
 use pypto_kernels::cpu::{Cpu, Isa, Setup, confine_to_node};
 use pypto_kernels::{CacheShape, Device, Precision, Share};
 use pypto_proto::{CacheGroup, Description, Dtype, LoadRequest, Placement, Progress};
@@ -41,7 +42,8 @@ pub fn start(request: &LoadRequest, report: Report) -> Result<(Box<dyn Executor>
 
     let (model, description) = load(&mut device, request, &checked, report)?;
 
-    let sampler = Sampler::new(isa, checked.config.vocab);
+    let vocabulary = Vocabulary::new(Path::new(&request.model_dir), description.vocab_size);
+    let sampler = Sampler::new(isa, checked.config.vocab).with_grammars(share.leads().then_some(vocabulary));
     Ok((Box::new(OnDevice::new(device, model, sampler, description.clone())), description))
 }
 

@@ -24,6 +24,8 @@ pub enum Command {
     Drain,
     /// Answered by dropping it.
     Ping(oneshot::Sender<()>),
+    /// Answered by dropping it.
+    ResetPrefixCache(oneshot::Sender<()>),
     Replica(usize, Report),
 }
 
@@ -138,6 +140,9 @@ impl Driver {
                 }
             }
             Command::Ping(answer) => drop(answer),
+            Command::ResetPrefixCache(_answer) => {
+                self.replicas.iter_mut().for_each(|replica| replica.scheduler.reset_prefix_cache())
+            }
             Command::Drain => self.draining = true,
             Command::Replica(index, Report::Settled(result)) => {
                 self.updates.extend(self.replicas[index].scheduler.settle(result))
@@ -176,10 +181,14 @@ impl Driver {
     }
 
     /// Queues a request where it has the fewest tokens to wait for, counting those of its own that are
-    /// not cached there. Replicas that are up come first, and equals take turns.
+    /// not cached there. Replicas that are up come first, and equals take turns. The choices of one
+    /// prompt stay together, to share its pages.
     fn route(&mut self, mut job: Job) {
         let count = self.replicas.len();
-        if count > 1 {
+        let leader = job.leader.filter(|_| job.is_new()).and_then(|leader| self.clients.get(&leader));
+        if let Some(leader) = leader.filter(|leader| self.replicas[leader.replica].steps.is_some()) {
+            self.last_routed = leader.replica;
+        } else if count > 1 {
             let in_turn = (1..=count).map(|offset| (self.last_routed + offset) % count);
             let cost = |&index: &usize| {
                 (self.replicas[index].steps.is_none(), self.replicas[index].scheduler.cost(&mut job))

@@ -129,6 +129,13 @@ impl Engine {
         let _ = answered.await;
     }
 
+    /// Returns once no earlier prompt can be a cache hit.
+    pub async fn reset_prefix_cache(&self) {
+        let (answer, answered) = tokio::sync::oneshot::channel();
+        let _ = self.commands.send(Command::ResetPrefixCache(answer));
+        let _ = answered.await;
+    }
+
     /// Makes the driver return once no request is open.
     pub fn drain(&self) {
         let _ = self.commands.send(Command::Drain);

@@ -67,6 +67,7 @@ impl Api {
             .route("/v1/chat/completions", post(generate::<Chat>))
             .route("/v1/models", get(models))
             .route("/v1/models/{*name}", get(model))
+            .route("/reset_prefix_cache", post(reset_prefix_cache))
             .route("/health", get(health))
             .route("/health/live", get(live))
             .route("/health/ranks", get(ranks))
@@ -114,6 +115,11 @@ async fn models(State(api): State<Arc<Api>>) -> Result<Json<Value>, RequestError
 async fn model(State(api): State<Arc<Api>>, Path(name): Path<String>) -> Result<Json<Value>, RequestError> {
     api.check_model(&name)?;
     api.model_card().map(Json)
+}
+
+async fn reset_prefix_cache(State(api): State<Arc<Api>>) -> Result<Json<Value>, RequestError> {
+    api.service()?.engine.reset_prefix_cache().await;
+    Ok(Json(json!({"success": true})))
 }
 
 async fn health(State(api): State<Arc<Api>>) -> Response {

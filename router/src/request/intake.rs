@@ -75,6 +75,8 @@ impl Intake {
                     sampling,
                     score_prompt: ask.echo && ask.top_logprobs.is_some(),
                     cache_salt: options.cache_salt.clone(),
+                    priority: 0,
+                    choice: 0,
                 },
                 text: TextOptions {
                     stop: Arc::clone(&stop),

@@ -177,7 +177,7 @@ impl Options {
             logit_bias: logit_bias.collect::<Result<_, _>>()?,
             stop_tokens,
             min_tokens: self.min_tokens.unwrap_or(0).try_into().unwrap_or(u32::MAX),
-            top_logprobs: None,
+            ..Sampling::default()
         })
     }
 }

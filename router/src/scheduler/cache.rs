@@ -122,6 +122,12 @@ impl Cache {
         }
     }
 
+    /// The most of `tokens` that a hit could cover.
+    pub fn shareable(&self, tokens: usize) -> usize {
+        let page = self.groups.iter().map(|group| group.page_tokens).max().unwrap_or(1);
+        if self.prefix_caching { tokens - tokens % page } else { 0 }
+    }
+
     /// Gets the pages for a step that ends at position `end`, or nothing if a pool is short.
     /// Full-history groups take pages for all `known` tokens at once, so a prompt that starts can finish.
     pub fn reserve(&mut self, tables: &mut Tables, end: usize, known: usize) -> bool {
@@ -159,9 +165,9 @@ impl Cache {
         }
     }
 
-    /// No sequence may hold a page.
+    /// Running sequences keep their pages.
     pub fn forget_prefixes(&mut self) {
-        self.groups.iter_mut().for_each(|group| group.pool = Pool::new(group.pool.available()));
+        self.groups.iter_mut().for_each(|group| group.pool.unpublish_all());
     }
 
     /// Last pages first, so that they are evicted before the prefix that they depend on.

@@ -29,6 +29,10 @@ pub struct Request {
     /// Report a log-probability for each prompt token after the first.
     pub score_prompt: bool,
     pub cache_salt: Option<String>,
+    /// Lower goes first.
+    pub priority: i64,
+    /// Which of its prompt's `n` choices this is. Their ids are consecutive.
+    pub choice: u64,
 }
 
 /// What a step did for a request.
@@ -58,6 +62,9 @@ pub enum End {
 pub struct Job {
     pub id: RequestId,
     pub(super) history: History,
+    /// The first choice for the same prompt, whose pages this one will share.
+    pub leader: Option<RequestId>,
+    pub(super) priority: i64,
     pub(super) record: Record,
     name: String,
     prompt_len: usize,
@@ -71,9 +78,12 @@ pub struct Job {
 
 impl Job {
     pub fn new(id: RequestId, request: Request, cache: &Cache) -> Self {
-        let Request { name, prompt, max_tokens, sampling, score_prompt, cache_salt } = request;
+        let Request { name, prompt, max_tokens, sampling, score_prompt, cache_salt, priority, choice } =
+            request;
         Self {
             id,
+            leader: (choice > 0).then(|| RequestId(id.0 - choice)),
+            priority,
             name,
             record: Record::default(),
             prompt_len: prompt.len(),
@@ -88,6 +98,11 @@ impl Job {
 
     pub fn len(&self) -> usize {
         self.history.tokens.len()
+    }
+
+    /// Its place in the queue.
+    pub(super) fn turn(&self) -> (i64, RequestId) {
+        (self.priority, self.id)
     }
 
     pub fn name(&self) -> &str {

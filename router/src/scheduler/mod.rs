@@ -2,8 +2,9 @@
 //! and updates come out.
 //!
 //! There is no prefill or decode phase. A sequence is a count of planned tokens chasing its length,
-//! and a step shares a token budget among sequences, oldest first. Planning runs ahead of results.
-//! When pages run out the youngest sequence goes back to the queue, so the oldest always advances.
+//! and a step shares a token budget among sequences, by priority and then oldest first. Planning runs
+//! ahead of results. When pages run out the last in that order goes back to the queue, so the first
+//! always advances.
 
 mod cache;
 mod job;
@@ -13,7 +14,7 @@ mod recovery;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::mem::take;
 
 use pypto_proto::{Description, Step, StepResult, Work};
@@ -71,7 +72,7 @@ pub struct Scheduler {
     max_sequences: usize,
     step_tokens: usize,
     cache: Cache,
-    waiting: BTreeMap<RequestId, Job>,
+    waiting: BTreeMap<(i64, RequestId), Job>,
     running: BTreeMap<SequenceId, Sequence>,
     next_sequence: u64,
     steps_in_flight: usize,
@@ -122,7 +123,7 @@ impl Scheduler {
     }
 
     pub fn enqueue(&mut self, job: Job) {
-        self.waiting.insert(job.id, job);
+        self.waiting.insert(job.turn(), job);
     }
 
     /// The tokens that are pending here, and those that `job` would add.
@@ -136,10 +137,16 @@ impl Scheduler {
 
     /// Forgets a request and frees its pages.
     pub fn abort(&mut self, id: RequestId) -> Option<Job> {
-        self.waiting.remove(&id).or_else(|| {
+        let turn = self.waiting.keys().find(|(_, waiting)| *waiting == id).copied();
+        turn.and_then(|turn| self.waiting.remove(&turn)).or_else(|| {
             let (&sequence, _) = self.running.iter().find(|(_, sequence)| sequence.job.id == id)?;
             Some(self.retire(sequence))
         })
+    }
+
+    /// Nothing that has been computed so far will be reused.
+    pub fn reset_prefix_cache(&mut self) {
+        self.cache.forget_prefixes();
     }
 
     /// The next step, or `None` until something changes.
@@ -189,24 +196,23 @@ impl Scheduler {
     /// Plans for the suspects, or for the others. Returns whether each got its pages without preempting.
     fn continue_running(&mut self, step: &mut Step, budget: &mut usize, suspects: bool) -> bool {
         let mut pages_to_spare = true;
-        let mut next = SequenceId(0);
-        while let Some((&id, sequence)) = self.running.range_mut(next..).next() {
+        let mut order: VecDeque<_> = self.running.keys().copied().collect();
+        order.make_contiguous().sort_by_key(|id| self.running[id].job.priority);
+        while let Some(id) = order.pop_front() {
+            let sequence = self.running.get_mut(&id).expect("the sequence is running");
             let tokens = self.policy.chunking.cut(sequence.job.pending(sequence.planned), *budget);
             if tokens == 0 || sequence.job.record.is_suspect() != suspects {
-                next = SequenceId(id.0 + 1);
-            } else if self.cache.reserve(&mut sequence.tables, sequence.planned + tokens, sequence.job.len())
-            {
+                continue;
+            }
+            if self.cache.reserve(&mut sequence.tables, sequence.planned + tokens, sequence.job.len()) {
                 step.work.push(sequence.advance(id, tokens, &mut self.tally));
                 *budget -= tokens;
-                next = SequenceId(id.0 + 1);
             } else {
                 pages_to_spare = false;
-                // The youngest itself just waits, keeping what it has for as long as it can.
-                let Some((&youngest, _)) = self.running.last_key_value().filter(|(last, _)| **last != id)
-                else {
-                    break;
-                };
-                let job = self.retire(youngest);
+                // The last itself just waits, keeping what it has for as long as it can.
+                let Some(last) = order.pop_back() else { break };
+                order.push_front(id);
+                let job = self.retire(last);
                 self.enqueue(job);
                 self.tally.preemptions += 1;
             }
@@ -222,6 +228,12 @@ impl Scheduler {
         let Some(mut head) = head else { return false };
         let job = head.get_mut();
         let reusable = job.reusable();
+        let shareable = self.cache.shareable(reusable);
+        let is_writing_its_pages =
+            |other: &Sequence| Some(other.job.id) == job.leader && other.computed < shareable && job.is_new();
+        if self.running.values().any(is_writing_its_pages) {
+            return false;
+        }
         let (mut tables, cached) = self.cache.attach(&mut job.history, reusable);
         let tokens = self.policy.chunking.cut(job.pending(cached), *budget);
         if tokens == 0 || !self.cache.reserve(&mut tables, cached + tokens, job.len()) {

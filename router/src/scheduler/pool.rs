@@ -87,6 +87,12 @@ impl Pool {
         }
     }
 
+    /// Takes every page off offer. Those that are held stay with their holders.
+    pub fn unpublish_all(&mut self) {
+        self.published.drain().for_each(|(_, id)| self.states[id as usize].key = None);
+        self.blank.extend(std::mem::take(&mut self.idle).into_values());
+    }
+
     pub fn release(&mut self, Page(id): Page) {
         let state = &mut self.states[id as usize];
         state.holders -= 1;

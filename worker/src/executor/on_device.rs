@@ -61,8 +61,8 @@ impl<D: Device, M: Model<D>> OnDevice<D, M> {
                     "Admitted as sequence {id}, with {tokens} tokens, {cached} cached"
                 );
             }
-            let sequence =
-                Sequence::admit(admission, &self.limits).with_context(|| format!("sequence {id}"))?;
+            let sequence = Sequence::admit(admission, &self.limits, &self.sampler)
+                .with_context(|| format!("sequence {id}"))?;
             self.sequences.insert(id, sequence);
         }
         for work in &step.work {
@@ -107,7 +107,7 @@ impl<D: Device, M: Model<D>> OnDevice<D, M> {
             self.device.greedy(logits, &mut best)?;
             for (row, &Prediction { work, position }) in predictions.iter().enumerate() {
                 let result = &mut results[work];
-                let sequence = &self.sequences[&result.sequence];
+                let sequence = self.sequences.get_mut(&result.sequence).expect("the step was checked");
                 let (best_token, peak) = best[row];
                 if !peak.is_finite() {
                     result.error =
@@ -122,7 +122,12 @@ impl<D: Device, M: Model<D>> OnDevice<D, M> {
                     self.device.read_row(logits, row, self.sampler.logits_mut())?;
                     match known {
                         Some(token) => self.sampler.score(&sequence.chooser, token),
-                        None => self.sampler.sample(&sequence.chooser, position),
+                        None => {
+                            self.sampler.sample(&mut sequence.chooser, position).unwrap_or_else(|error| {
+                                result.error = Some(error);
+                                Token::default()
+                            })
+                        }
                     }
                 };
                 if known.is_some() { &mut result.scored_prompt } else { &mut result.sampled }.push(token);
@@ -147,6 +152,7 @@ impl<D: Device, M: Model<D>> OnDevice<D, M> {
 impl<D: Device, M: Model<D>> Executor for OnDevice<D, M> {
     fn step(&mut self, step: Step) -> Result<StepResult> {
         self.device.set_deadline(Instant::now() + Duration::from_millis(step.timeout_ms));
+        self.sampler.begin_step(Duration::from_millis(step.timeout_ms));
         let work = self.apply_changes(step)?;
         if work.is_empty() {
             return Ok(StepResult::default());

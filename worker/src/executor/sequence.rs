@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use pypto_kernels::Span;
 use pypto_proto::{Admission, Description, Work};
 
-use crate::sampler::Chooser;
+use crate::sampler::{Chooser, Sampler};
 
 pub struct Sequence {
     tokens: Vec<u32>,
@@ -21,7 +21,7 @@ pub struct Sequence {
 }
 
 impl Sequence {
-    pub fn admit(admission: Admission, limits: &Description) -> Result<Self> {
+    pub fn admit(admission: Admission, limits: &Description, sampler: &Sampler) -> Result<Self> {
         let Admission { tokens, prompt_tokens, cached_tokens, score_from, sampling, .. } = admission;
         let sampling = sampling.context("it has no sampling settings")?;
         let (prompt_len, computed) = (prompt_tokens as usize, cached_tokens as usize);
@@ -31,7 +31,7 @@ impl Sequence {
         ensure!(highest < Some(&limits.vocab_size), "token {highest:?} is outside the vocabulary");
 
         Ok(Self {
-            chooser: Chooser::new(sampling, &tokens, prompt_len),
+            chooser: sampler.chooser(sampling, &tokens, prompt_len),
             scored: score_from.map_or(0..0, |from| from as usize..prompt_len),
             pages: vec![Vec::new(); limits.cache_groups.len()],
             tokens,

@@ -1,7 +1,9 @@
 //! One sequence's sampling settings, and what they need to remember of its tokens.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
+use pypto_grammar::Guide;
 use pypto_proto::Sampling;
 
 pub struct Chooser {
@@ -10,6 +12,8 @@ pub struct Chooser {
     /// How often each token of the sequence was generated: 0 for one seen only in the prompt.
     /// Absent when no penalty needs it.
     counts: Option<HashMap<u32, u32>>,
+    /// For a sequence with a grammar, on the rank that samples.
+    pub(super) guide: Option<Guide>,
 }
 
 impl Chooser {
@@ -20,13 +24,17 @@ impl Chooser {
             || settings.presence_penalty != 0.0
             || settings.frequency_penalty != 0.0;
         let counts = penalised.then(|| prompt.iter().map(|&token| (token, 0)).collect());
-        let mut chooser = Self { settings, generated: 0, counts };
+        let mut chooser = Self { settings, generated: 0, counts, guide: None };
         generated.iter().for_each(|&token| chooser.record(token));
         chooser
     }
 
+    /// Takes note of the next token. A grammar starts on its next mask, in the background.
     pub fn record(&mut self, token: u32) {
         self.generated += 1;
+        if let Some(guide) = &mut self.guide {
+            guide.record(token);
+        }
         if let Some(counts) = &mut self.counts {
             *counts.entry(token).or_default() += 1;
         }
@@ -37,12 +45,13 @@ impl Chooser {
         self.settings.temperature == 0.0
             && self.settings.top_logprobs.is_none()
             && self.settings.logit_bias.is_empty()
+            && self.settings.grammar.is_none()
             && self.counts.is_none()
             && self.generated >= self.settings.min_tokens
     }
 
-    /// Applies the bias, the penalties and `min_tokens`.
-    pub(super) fn adjust(&self, logits: &mut [f32]) {
+    /// Applies the bias, the penalties, the grammar and `min_tokens`. It waits for the grammar's mask.
+    pub(super) fn adjust(&mut self, logits: &mut [f32], patience: Duration) -> Result<(), String> {
         let Sampling { repetition_penalty, presence_penalty, frequency_penalty, .. } = self.settings;
         for entry in &self.settings.logit_bias {
             logits[entry.token as usize] += entry.bias;
@@ -54,8 +63,27 @@ impl Chooser {
                 *logit -= presence_penalty + frequency_penalty * count as f32;
             }
         }
-        if self.generated < self.settings.min_tokens {
-            self.settings.stop_tokens.iter().for_each(|&token| logits[token as usize] = f32::NEG_INFINITY);
+        let mut too_early = &[][..];
+        if let Some(grammar) = &self.settings.grammar {
+            let mask = self.guide.as_mut().ok_or("this worker cannot follow grammars")?.mask(patience);
+            mask.map_err(|error| format!("the grammar failed: {error}"))?.apply(logits);
+            if grammar.ignore_eos {
+                too_early = &grammar.end_tokens;
+            }
         }
+        if self.generated < self.settings.min_tokens {
+            too_early = &self.settings.stop_tokens;
+        }
+        rule_out_unless_last(too_early, logits);
+        Ok(())
+    }
+}
+
+/// Rules out `tokens`, unless nothing else is left to choose.
+fn rule_out_unless_last(tokens: &[u32], logits: &mut [f32]) {
+    let before: Vec<_> = tokens.iter().map(|&token| logits[token as usize]).collect();
+    tokens.iter().for_each(|&token| logits[token as usize] = f32::NEG_INFINITY);
+    if logits.iter().all(|&logit| logit == f32::NEG_INFINITY) {
+        tokens.iter().zip(before).for_each(|(&token, logit)| logits[token as usize] = logit);
     }
 }

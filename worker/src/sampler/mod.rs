@@ -1,16 +1,23 @@
 //! From a row of logits to a token and its log-probabilities.
 //!
-//! The order is: bias, penalties, temperature, min-p, top-k, top-p, draw. The draw depends on the
+//! The order is: bias, penalties, grammar, temperature, min-p, top-k, top-p, draw. The draw depends on the
 //! seed and the position alone, so a sequence that is run again draws the same tokens.
 
 mod chooser;
 mod select;
 
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use pypto_grammar::{Guide, Vocabulary};
 use pypto_kernels::cpu::Isa;
 use pypto_proto::{Alternative, Sampling, Token};
 
 pub use self::chooser::Chooser;
 use self::select::{Candidate, best_first, top_k, top_p, total};
+
+/// The longest that a step waits for one mask. llguidance's own limits end most slow grammars far sooner.
+const MASK_PATIENCE: Duration = Duration::from_secs(10);
 
 /// Buffers that all sequences share.
 pub struct Sampler {
@@ -20,12 +27,36 @@ pub struct Sampler {
     weights: Vec<f32>,
     candidates: Vec<Candidate>,
     scratch: Vec<Candidate>,
+    /// Only on the rank that samples.
+    vocabulary: Option<Arc<Vocabulary>>,
+    masks_due: Option<Instant>,
 }
 
 impl Sampler {
     pub fn new(isa: Isa, vocab: usize) -> Self {
         let [logits, adjusted, weights] = [(); 3].map(|()| vec![0.0; vocab]);
-        Self { isa, logits, adjusted, weights, candidates: Vec::new(), scratch: Vec::new() }
+        let (candidates, scratch, vocabulary, masks_due) = Default::default();
+        Self { isa, logits, adjusted, weights, candidates, scratch, vocabulary, masks_due }
+    }
+
+    /// Lets it follow grammars, which only the rank that samples should do.
+    pub fn with_grammars(self, vocabulary: Option<Arc<Vocabulary>>) -> Self {
+        Self { vocabulary, ..self }
+    }
+
+    /// Late masks fail their own sequences, well before the step's `limit` would fail the worker.
+    pub fn begin_step(&mut self, limit: Duration) {
+        self.masks_due = Some(Instant::now() + limit / 2);
+    }
+
+    /// What follows the prompt in `tokens` was generated before a preemption.
+    pub fn chooser(&self, settings: Sampling, tokens: &[u32], prompt_len: usize) -> Chooser {
+        let mut chooser = Chooser::new(settings, tokens, prompt_len);
+        if let (Some(vocabulary), Some(grammar)) = (&self.vocabulary, &chooser.settings.grammar) {
+            let generated = tokens[prompt_len..].into();
+            chooser.guide = Some(Guide::start(Arc::clone(vocabulary), grammar.clone(), generated));
+        }
+        chooser
     }
 
     /// Where the row goes before [`Self::sample`] or [`Self::score`].
@@ -33,13 +64,15 @@ impl Sampler {
         &mut self.logits
     }
 
-    pub fn sample(&mut self, chooser: &Chooser, position: usize) -> Token {
+    /// An error is the failure of this sequence's grammar, and of nothing else.
+    pub fn sample(&mut self, chooser: &mut Chooser, position: usize) -> Result<Token, String> {
         self.adjusted.copy_from_slice(&self.logits);
-        chooser.adjust(&mut self.adjusted);
+        let left = self.masks_due.map_or(MASK_PATIENCE, |due| due.saturating_duration_since(Instant::now()));
+        chooser.adjust(&mut self.adjusted, left.clamp(MASK_PATIENCE / 100, MASK_PATIENCE))?;
         let (best, peak) = self.isa.argmax(&self.adjusted);
         let drawn =
             (chooser.settings.temperature > 0.0).then(|| self.draw(&chooser.settings, peak, position));
-        self.score(chooser, drawn.flatten().unwrap_or(best as u32))
+        Ok(self.score(chooser, drawn.flatten().unwrap_or(best as u32)))
     }
 
     /// Token `id`, with the log-probabilities that the sequence asked for.
@@ -117,9 +150,10 @@ mod tests {
         for (seed_step, position_step) in [(0, 1), (1, 0)] {
             let mut shares = [0.0; 4];
             for draw in 0..DRAWS {
-                let chooser =
+                let mut chooser =
                     Chooser::new(Sampling { seed: (draw * seed_step) as u64, ..settings.clone() }, &[], 0);
-                shares[sampler.sample(&chooser, draw * position_step).id as usize] += 1.0 / DRAWS as f32;
+                shares[sampler.sample(&mut chooser, draw * position_step).unwrap().id as usize] +=
+                    1.0 / DRAWS as f32;
             }
             for (share, weight) in shares.iter().zip(weights) {
                 let expected = weight / weights.iter().sum::<f32>();
@@ -150,7 +184,7 @@ mod tests {
             ..Sampling::greedy()
         };
         let mut logits = [4.0, -4.0, 4.0, 4.0];
-        Chooser::new(settings, &[0, 2, 1, 2, 2], 2).adjust(&mut logits);
+        Chooser::new(settings, &[0, 2, 1, 2, 2], 2).adjust(&mut logits, MASK_PATIENCE).unwrap();
         assert_eq!(logits, [2.0, -8.75, 1.0, 3.0]);
     }
 
@@ -160,10 +194,10 @@ mod tests {
             Sampling { stop_tokens: vec![1], min_tokens: 1, top_logprobs: Some(2), ..Sampling::greedy() };
         let mut chooser = Chooser::new(settings, &[], 0);
         let mut sampler = sampler(&PROBABILITIES.map(|p| p.ln() + 7.0));
-        let token = sampler.sample(&chooser, 0);
+        let token = sampler.sample(&mut chooser, 0).unwrap();
         assert_eq!((token.id, token.top[0].id, token.top[1].id), (3, 1, 3));
         assert!((token.logprob() - 0.3_f32.ln()).abs() < 1e-6);
         chooser.record(token.id);
-        assert_eq!(sampler.sample(&chooser, 1).id, 1);
+        assert_eq!(sampler.sample(&mut chooser, 1).unwrap().id, 1);
     }
 }

@@ -103,7 +103,7 @@ fn running_out_of_pages_preempts_the_youngest_and_changes_no_token() {
         rig.plan();
         assert!(rig.settle());
     }
-    assert_eq!(rig.scheduler.waiting.keys().map(|id| id.0).collect::<Vec<_>>(), [1]);
+    assert_eq!(rig.scheduler.waiting.values().map(|job| job.id.0).collect::<Vec<_>>(), [1]);
     rig.finish();
 }
 
@@ -118,4 +118,41 @@ fn a_failed_sequence_ends_alone_and_publishes_nothing() {
     assert_eq!(ends, [Some(super::End::Failed("NaN".into())), None]);
     (0..2).for_each(|client| rig.abort(client));
     assert_eq!(hits(rig, [request(0..5, 1), request(1..6, 1)])[2..], [0, 4]);
+}
+
+#[test]
+fn choices_wait_for_the_first_ones_pages_and_share_them() {
+    let mut rig = rig(100);
+    (0..3).for_each(|choice| rig.add(Request { choice, ..request(0..26, 2) }));
+    rig.finish();
+    assert_eq!(rig.clients.iter().map(|client| client.cached_tokens).collect::<Vec<_>>(), [0, 24, 24]);
+}
+
+#[test]
+fn a_lower_priority_value_is_admitted_first_and_preempted_last() {
+    let mut queued = rig(100);
+    queued.add(request(0..3, 1));
+    queued.add(Request { priority: -1, ..request(0..4, 1) });
+    assert_eq!(queued.plan().unwrap(), [4, 3]);
+
+    let mut short = rig(2);
+    short.add(request(0..3, 5));
+    short.plan();
+    short.add(Request { priority: -1, ..request(5..9, 4) });
+    while short.clients.iter().all(|client| client.answer.end.is_none()) {
+        short.plan();
+        short.settle();
+    }
+    assert!(short.clients[0].answer.end.is_none());
+    short.finish();
+}
+
+#[test]
+fn a_reset_forgets_prefixes_even_those_of_a_running_sequence() {
+    let mut rig = rig(100);
+    rig.add(request(0..9, 2));
+    rig.plan();
+    rig.settle();
+    rig.scheduler.reset_prefix_cache();
+    assert_eq!(hits(rig, [request(0..9, 1), request(0..9, 1)]), [0, 0, 8]);
 }

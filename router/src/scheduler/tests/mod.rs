@@ -21,6 +21,8 @@ fn request(prompt: impl IntoIterator<Item = u32>, max_tokens: usize) -> Request 
         sampling: Sampling::greedy(),
         score_prompt: false,
         cache_salt: None,
+        priority: 0,
+        choice: 0,
     }
 }
 

@@ -14,7 +14,9 @@ const MAX_NEW: u32 = 20;
 
 #[derive(Clone, Debug)]
 enum Event {
-    Add(Request),
+    /// With this many choices.
+    Add(Request, u64),
+    ResetPrefixCache,
     Abort(usize),
     Plan,
     Settle,
@@ -26,11 +28,16 @@ fn requests() -> impl Strategy<Value = Request> {
     let prompt = (0..3_u32, 0..MAX_PROMPT - 4, vec(0..VOCAB, 1..=4)).prop_map(|(stem, len, tail)| {
         (0..len).map(|index| (index + stem) % VOCAB).chain(tail).collect::<Vec<_>>()
     });
-    let flags = (prop::bool::weighted(0.2), prop::option::weighted(0.2, "[ab]"));
+    let flags =
+        (prop::bool::weighted(0.2), prop::option::weighted(0.2, "[ab]"), prop_oneof![Just(0), -1..2_i64]);
     (prompt, 0..=MAX_NEW as usize, vec(0..VOCAB, 0..2), flags).prop_map(
         |(prompt, max_tokens, stops, flags)| {
-            let mut request =
-                Request { score_prompt: flags.0, cache_salt: flags.1, ..request(prompt, max_tokens) };
+            let mut request = Request {
+                score_prompt: flags.0,
+                cache_salt: flags.1,
+                priority: flags.2,
+                ..request(prompt, max_tokens)
+            };
             request.sampling.stop_tokens = stops;
             request
         },
@@ -39,7 +46,8 @@ fn requests() -> impl Strategy<Value = Request> {
 
 fn events() -> impl Strategy<Value = Event> {
     prop_oneof![
-        3 => requests().prop_map(Event::Add),
+        3 => (requests(), prop_oneof![Just(1), 1..4_u64]).prop_map(|(request, n)| Event::Add(request, n)),
+        1 => Just(Event::ResetPrefixCache),
         1 => any::<usize>().prop_map(Event::Abort),
         8 => Just(Event::Plan),
         8 => Just(Event::Settle),
@@ -85,7 +93,8 @@ proptest! {
         let mut rig = Rig::new(groups, sequences, step_tokens, Policy { prefix_caching, chunking });
         for event in events {
             match event {
-                Event::Add(request) => rig.add(request),
+                Event::Add(request, n) => (0..n).for_each(|choice| rig.add(Request { choice, ..request.clone() })),
+                Event::ResetPrefixCache => rig.scheduler.reset_prefix_cache(),
                 Event::Abort(client) if !rig.clients.is_empty() => rig.abort(client % rig.clients.len()),
                 Event::Crash => _ = rig.crash(FaultId(0)),
                 Event::Plan if rig.in_flight.len() < 3 => _ = rig.plan(),
