@@ -1,0 +1,135 @@
+//! HCCL. Ranks meet at a hub, a thread of the process that made the root info, over sockets in the abstract
+//! namespace: waiting costs no CPU, and nothing is left behind however a process ends.
+
+mod collective;
+mod hub;
+mod link;
+
+use std::ffi::c_char;
+use std::ops::RangeInclusive;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use crate::abi::{In, Out};
+use crate::error::{Result, code};
+use crate::handles::{Handle, Table, lock};
+use crate::runtime::memory::Charge;
+use crate::runtime::{context, work};
+use crate::settings::{self, SETTINGS};
+use hub::RootInfo;
+use link::{Link, Message};
+
+export! { hcomm:
+    HcclGetRootInfo(info: Out<RootInfo>) = root_info;
+    HcclCommInitRootInfo(ranks: u32, info: In<RootInfo>, rank: u32, communicator: Out<Handle>) = join;
+    HcclCommDestroy(communicator: Handle) = |handle| COMMUNICATORS.remove(handle).map(drop);
+    // The real call reports only broken RDMA links, which one host does not have.
+    HcclGetCommAsyncError(communicator: Handle, error: Out<i32>) =
+        |handle, error: Out<i32>| COMMUNICATORS.get(handle).and_then(|_| error.set(0));
+    HcclGetErrorString(code: i32) -> *const c_char = error_string;
+}
+
+pub static COMMUNICATORS: Table<Arc<Communicator>> = Table::new("HcclComm", code::HCCL_PTR);
+
+pub struct Communicator {
+    ranks: usize,
+    rank: usize,
+    card: usize,
+    exec_timeout: Duration,
+    state: Mutex<State>,
+    _buffers: Charge,
+}
+
+struct State {
+    link: Link,
+    /// When the collective in flight began.
+    began: Option<Instant>,
+}
+
+impl Communicator {
+    /// Sends this rank's part of a collective and waits for its result. After a timeout, calling it again
+    /// goes on waiting.
+    fn exchange(
+        &self,
+        patience: Duration,
+        request: impl FnOnce() -> Result<Message>,
+    ) -> Result<Vec<Vec<u8>>> {
+        let State { link, began } = &mut *lock(&self.state);
+        if began.is_none() {
+            link.post(&request()?);
+        }
+        let limit = *began.get_or_insert_with(Instant::now) + self.exec_timeout;
+        let deadline = limit.min(Instant::now() + patience);
+        // As on hardware, a dead peer looks like a slow one until the time is up.
+        let reason = match link.receive(deadline) {
+            Ok(Some(reply)) => {
+                *began = None;
+                return reply.into_parts().map_err(|problem| failure!(AICPU_EXCEPTION, "{problem}"));
+            }
+            Ok(None) => "a peer has not reached this collective",
+            Err(_) => "a peer is gone",
+        };
+        let timeout = work::time_out(deadline.saturating_duration_since(Instant::now()), reason);
+        ensure!(deadline < limit, AICPU_EXCEPTION, "HCCL_EXEC_TIMEOUT has passed: {reason}");
+        Err(timeout)
+    }
+}
+
+fn card() -> Result<usize> {
+    Ok(context::current().map_err(|failure| failure.coded(code::HCCL_RUNTIME))?.card)
+}
+
+fn setting(name: &str, default: u32, range: RangeInclusive<u32>) -> Result<u32> {
+    let value = settings::number(name, default).map_err(|problem| failure!(HCCL_PARA, "{problem}"))?;
+    ensure!(range.contains(&value), HCCL_PARA, "{name}={value} is outside {range:?}");
+    Ok(value)
+}
+
+fn seconds(seconds: u32) -> Duration {
+    Duration::from_secs(seconds.into()) / SETTINGS.hccl_speedup
+}
+
+fn root_info(info: Out<RootInfo>) -> Result {
+    card()?;
+    info.set(hub::start().map_err(|error| failure!(HCCL_CONNECT, "cannot listen: {error}"))?)
+}
+
+fn join(ranks: u32, info: In<RootInfo>, rank: u32, communicator: Out<Handle>) -> Result {
+    let (ranks, rank, card) = (ranks as usize, rank as usize, card()?);
+    ensure!(rank < ranks, HCCL_PARA, "there is no rank {rank} among {ranks}");
+    let info = info.one().map_err(|failure| failure.coded(code::HCCL_PTR))?;
+    let deadline = Instant::now() + seconds(setting("HCCL_CONNECT_TIMEOUT", 120, 120..=7200)?);
+    let exec_timeout = match setting("HCCL_EXEC_TIMEOUT", 1836, 0..=i32::MAX as u32)? {
+        0 => work::FOREVER,
+        limit => seconds(limit),
+    };
+    let megabytes = setting("HCCL_BUFFSIZE", 200, 1..=u32::MAX)? as usize;
+    let buffers =
+        Charge::new(card, (2 * megabytes) << 20).map_err(|failure| failure.coded(code::HCCL_OOM))?;
+
+    let unreachable =
+        |error| failure!(HCCL_CONNECT, "the root is gone, or its info is wrong or used: {error}");
+    let mut link = hub::connect(&info).map_err(unreachable)?;
+    link.post(&Message { words: [ranks, rank, card, 0], parts: Vec::new() });
+    let reply = link.receive(deadline).map_err(unreachable)?;
+    let reply = reply.ok_or_else(|| failure!(HCCL_TIMEOUT, "not all {ranks} ranks have come"))?;
+    reply.into_parts().map_err(|problem| failure!(HCCL_PARA, "{problem}"))?;
+    let state = Mutex::new(State { link, began: None });
+    let joined = Communicator { ranks, rank, card, exec_timeout, state, _buffers: buffers };
+    communicator.set(COMMUNICATORS.add(Arc::new(joined)))
+}
+
+fn error_string(code: i32) -> Result<*const c_char> {
+    let text = match code {
+        0 => c"no error",
+        code::HCCL_PARA => c"parameter error",
+        code::HCCL_PTR => c"empty pointer",
+        code::HCCL_NOT_SUPPORT => c"feature not supported",
+        code::HCCL_TIMEOUT => c"timeout",
+        code::HCCL_CONNECT => c"connection failed",
+        code::HCCL_RUNTIME => c"a runtime call failed",
+        code::HCCL_OOM => c"out of memory",
+        _ => c"unknown error",
+    };
+    Ok(text.as_ptr())
+}

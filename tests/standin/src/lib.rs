@@ -1,0 +1,19 @@
+//! A strict stand-in for the CANN and HCCL libraries, which computes on the CPU. See docs/testing.md.
+//!
+//! It follows the vendor's public documents and shares no code with the back end that it tests. Where
+//! hardware may or may not forgive a mistake, it does not.
+
+#[macro_use]
+mod error;
+#[macro_use]
+mod abi;
+#[macro_use]
+mod aclnn;
+mod faults;
+mod handles;
+mod hccl;
+mod journal;
+mod leaks;
+mod ops;
+mod runtime;
+mod settings;

@@ -1,0 +1,188 @@
+//! Fused causal attention over a paged cache, in the TND layout.
+
+use super::math::{add_scaled, dot, softmax};
+use super::prelude::*;
+
+const HEAD: usize = 128;
+const MASK: usize = 2048;
+
+/// V4 adds arguments in two places.
+macro_rules! fused_attention {
+    ($name:ident, [$($tensor:ident),*], [$($mode:ident),*]) => {
+        operator!(transformer $name {
+            query: Tensor, key: Single<Tensor>, value: Single<Tensor>, pse_shift: Null, mask: Tensor,
+            seq_lens: Vec<i64>, seq_lens_kv: Vec<i64>, deq_scale1: Null, quant_scale1: Null, deq_scale2: Null,
+            quant_scale2: Null, quant_offset2: Null, antiquant_scale: Null, antiquant_offset: Null,
+            block_table: Tensor, query_padding: Null, kv_padding: Null, key_antiquant_scale: Null,
+            key_antiquant_offset: Null, value_antiquant_scale: Null, value_antiquant_offset: Null, key_prefix: Null,
+            value_prefix: Null, prefix_len: Null, query_rope: Null, key_rope: Null, key_rope_antiquant_scale: Null,
+            $($tensor: Null,)*
+            num_heads: usize, scale: f64, pre_tokens: Is<2147483647>, next_tokens: Is<2147483647>, layout: String,
+            num_kv_heads: usize, sparse_mode: Is<3>, inner_precise: Is<0>, block_size: usize, antiquant_mode: Is<0>,
+            lse_flag: Flag<false>, key_antiquant_mode: Is<0>, value_antiquant_mode: Is<0>,
+            $($mode: Is<0>,)*
+            out: Tensor, lse: MaybeEmpty,
+        });
+
+        impl $name {
+            fn attention(&self) -> Attention<'_> {
+                Attention {
+                    query: &self.query,
+                    keys: &self.key,
+                    values: &self.value,
+                    mask: &self.mask,
+                    query_ends: &self.seq_lens,
+                    kv_lens: &self.seq_lens_kv,
+                    block_table: &self.block_table,
+                    heads: self.num_heads,
+                    kv_heads: self.num_kv_heads,
+                    block_size: self.block_size,
+                    scale: self.scale as f32,
+                    out: &self.out,
+                }
+            }
+        }
+
+        impl Operator for $name {
+            fn check(&self) -> Result {
+                require!(self.layout == "TND", "the layout must be TND, not {}", self.layout);
+                self.lse.0.typed(&[F32])?;
+                self.attention().check()
+            }
+
+            fn run(&self) -> Result {
+                self.attention().run()
+            }
+
+            /// It grows with the context, as the real one does, so a graph must allow for the longest.
+            fn extra_workspace(&self) -> usize {
+                512 * self.seq_lens_kv.iter().max().map_or(0, |&len| (len as usize).div_ceil(self.block_size))
+            }
+        }
+    };
+}
+
+fused_attention!(FusedInferAttentionScoreV3, [], []);
+fused_attention!(FusedInferAttentionScoreV4, [dequant_scale_query, sink], [query_quant_mode]);
+
+struct Attention<'a> {
+    query: &'a Tensor,
+    keys: &'a Tensor,
+    values: &'a Tensor,
+    mask: &'a Tensor,
+    query_ends: &'a [i64],
+    kv_lens: &'a [i64],
+    block_table: &'a Tensor,
+    heads: usize,
+    kv_heads: usize,
+    block_size: usize,
+    scale: f32,
+    out: &'a Tensor,
+}
+
+impl Attention<'_> {
+    /// Each sequence's first query, number of queries, and number of keys.
+    fn sequences(&self) -> impl Iterator<Item = (i64, i64, i64)> {
+        let starts = [0].iter().chain(self.query_ends);
+        starts
+            .zip(self.query_ends)
+            .zip(self.kv_lens)
+            .map(|((&start, end), &kv_len)| (start, end - start, kv_len))
+    }
+
+    fn check(&self) -> Result {
+        let &Self { query, keys, block_table, heads, kv_heads, block_size, query_ends, .. } = self;
+        let ([tokens, _, _], [blocks, _, _], [_, columns]) =
+            (query.sizes()?, keys.sizes()?, block_table.sizes()?);
+        self.out.like(query.is(Bf16, &[tokens, heads, HEAD])?)?.apart_from(query)?;
+        let grouped = kv_heads > 0 && heads % kv_heads == 0 && heads / kv_heads <= 64;
+        require!(grouped, "{heads} heads cannot share {kv_heads} KV heads");
+        require!(matches!(block_size, 128 | 512 | 1024), "the block size must be 128, 512 or 1024");
+        self.values.like(keys.is(Bf16, &[blocks, block_size, kv_heads * HEAD])?.dense()?)?.dense()?;
+        self.mask.typed(&[I8, U8, Bool])?.shaped(&[MASK, MASK])?;
+
+        let batch = query_ends.len();
+        require!(
+            batch <= 4096 && self.kv_lens.len() == batch,
+            "the two lists of lengths need one size, up to 4096"
+        );
+        block_table.is(I32, &[batch, columns])?;
+        let totals = query_ends.is_sorted() && query_ends[0] > 0 && query_ends[batch - 1] == tokens as i64;
+        require!(
+            totals,
+            "seqLens {query_ends:?} must be running totals that end at {tokens}, with no leading 0"
+        );
+        for (_, queries, kv_len) in self.sequences() {
+            require!(kv_len == 0 || kv_len >= queries, "a sequence has {queries} queries but {kv_len} keys");
+            require!(kv_len as usize <= columns * block_size, "{block_table} is too short for {kv_len} keys");
+        }
+        Ok(())
+    }
+
+    fn run(&self) -> Result {
+        // A sample of its rows is enough to tell the right mask from poison or another shape.
+        for row in [0, 1, MASK / 2, MASK - 1] {
+            let causal = (0..MASK).map(|column| u8::from(column > row)).eq(self.mask.at(row).bytes()?);
+            ensure!(
+                causal,
+                CORE_EXCEPTION,
+                "the mask must be 1 strictly above the diagonal, and 0 elsewhere"
+            );
+        }
+        for (sequence, (start, count, kv_len)) in self.sequences().enumerate() {
+            let (start, count, kv_len) = (start as usize, count as usize, kv_len as usize);
+            let table = self.block_table.at(sequence).ints()?;
+            let blocks = table.iter().map(|&id| self.keys.index_on(0, id)).collect::<Result<Vec<_>>>()?;
+            let mut results = vec![0.0; count * self.heads * HEAD];
+            if kv_len > 0 {
+                let queries = self.query.narrow(0, start, count).floats()?;
+                for kv_head in 0..self.kv_heads {
+                    self.attend(
+                        &queries,
+                        &blocks[..kv_len.div_ceil(self.block_size)],
+                        kv_len,
+                        kv_head,
+                        &mut results,
+                    )?;
+                }
+            }
+            self.out.narrow(0, start, count).put(&results)?;
+        }
+        Ok(())
+    }
+
+    /// Fills the results of the heads that read one KV head.
+    fn attend(
+        &self,
+        queries: &[f32],
+        blocks: &[usize],
+        kv_len: usize,
+        kv_head: usize,
+        results: &mut [f32],
+    ) -> Result {
+        let gather = |cache: &Tensor| -> Result<Vec<f32>> {
+            let rows = blocks.iter().map(|&block| cache.at(block).narrow(1, kv_head * HEAD, HEAD).floats());
+            Ok(rows.collect::<Result<Vec<_>>>()?.concat())
+        };
+        let (keys, values) = (gather(self.keys)?, gather(self.values)?);
+        // Hardware may multiply the last block's unused values by 0, which leaves a NaN a NaN.
+        let residue: f32 = values[kv_len * HEAD..].iter().map(|value| 0.0 * value).sum();
+        let count = queries.len() / HEAD / self.heads;
+        let mut weights = Vec::new();
+        for (row, (query, result)) in queries.chunks(HEAD).zip(results.chunks_mut(HEAD)).enumerate() {
+            let (token, head) = (row / self.heads, row % self.heads);
+            if head / (self.heads / self.kv_heads) == kv_head {
+                let visible = keys.chunks(HEAD).take(kv_len - count + token + 1);
+                weights.clear();
+                weights.extend(visible.map(|key| dot(query, key) * self.scale));
+                softmax(&mut weights);
+                result.fill(residue);
+                weights
+                    .iter()
+                    .zip(values.chunks(HEAD))
+                    .for_each(|(&weight, value)| add_scaled(result, weight, value));
+            }
+        }
+        Ok(())
+    }
+}

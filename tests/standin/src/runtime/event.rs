@@ -1,0 +1,172 @@
+//! Events. An ordinary one stands for the point where it was last recorded. An external one is a flag that
+//! streams raise, await and lower as they run, which lets a graph wait for work outside it.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use super::capture::{self, Fork};
+use super::context;
+use super::stream::{self, Mark};
+use super::work::{self, Work};
+use crate::abi::Out;
+use crate::error::{Result, code};
+use crate::handles::{Handle, Table, lock};
+
+const SYNC: u32 = 0x1;
+const PROGRESS: u32 = 0x2;
+const TIME_LINE: u32 = 0x8;
+const EXTERNAL: u32 = 0x20;
+
+pub static EVENTS: Table<Arc<Event>> = Table::new("aclrtEvent", code::RT_PARAM);
+
+pub struct Event {
+    flags: u32,
+    /// Made by the `Ex` call: it can be recorded again and captured, but not reset.
+    reusable: bool,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    recorded: Option<Point>,
+    queried: bool,
+    /// When the last record ran. For an external event, this is the flag.
+    passed: Option<Instant>,
+    /// The records of an external event that may not have run yet.
+    coming: VecDeque<Mark>,
+}
+
+#[derive(Clone)]
+enum Point {
+    Queued(Mark),
+    Captured(Fork),
+}
+
+impl Event {
+    /// The last record, for the host to wait on.
+    fn mark(&self) -> Result<Option<Mark>> {
+        ensure!(self.flags != EXTERNAL, UNSUPPORTED, "the host cannot wait for an external event");
+        match lock(&self.state).recorded.clone() {
+            Some(Point::Captured(_)) => Err(failure!(EVENT_CAPTURED, "the event was recorded in a capture")),
+            Some(Point::Queued(mark)) => Ok(Some(mark)),
+            None => Ok(None),
+        }
+    }
+
+    fn await_flag(&self, patience: Duration) -> Result {
+        work::poll(patience, "an external event that nothing records", || {
+            while lock(&self.state).passed.is_none() {
+                let Some(record) = lock(&self.state).coming.front().cloned() else { return Ok(false) };
+                record.reach(patience)?;
+                lock(&self.state).coming.pop_front();
+            }
+            Ok(true)
+        })
+    }
+
+    fn set_passed(self: Arc<Self>, name: &'static str, passed: bool) -> Work {
+        Work::new(name, move |_| {
+            lock(&self.state).passed = passed.then(Instant::now);
+            Ok(())
+        })
+    }
+}
+
+fn create(event: Out<Handle>, flags: u32, reusable: bool) -> Result {
+    context::current()?;
+    let ordinary = flags != 0 && flags & !(SYNC | PROGRESS | TIME_LINE) == 0;
+    ensure!(
+        ordinary || (flags == EXTERNAL && !reusable),
+        RT_PARAM,
+        "this call does not take flags {flags:#x}"
+    );
+    event.set(EVENTS.add(Arc::new(Event { flags, reusable, state: Mutex::default() })))
+}
+
+pub fn create_resettable(event: Out<Handle>, flags: u32) -> Result {
+    create(event, flags, false)
+}
+
+pub fn create_reusable(event: Out<Handle>, flags: u32) -> Result {
+    create(event, flags, true)
+}
+
+pub fn destroy(event: Handle) -> Result {
+    EVENTS.remove(event).map(drop)
+}
+
+pub fn record(event: Handle, stream: Handle) -> Result {
+    let (event, stream) = (EVENTS.get(event)?, stream::find(stream)?);
+    if let Some(fork) = capture::fork(&stream) {
+        ensure!(event.reusable, UNSUPPORTED, "a capture records only events of aclrtCreateEventExWithFlag");
+        lock(&event.state).recorded = Some(Point::Captured(fork));
+        return Ok(());
+    }
+    stream.submit(event.clone().set_passed("aclrtRecordEvent", true))?;
+    let mut state = lock(&event.state);
+    if event.flags == EXTERNAL {
+        state.coming.retain(|record| !record.is_reached());
+        state.coming.push_back(stream.end());
+    } else {
+        *state = State { recorded: Some(Point::Queued(stream.end())), ..State::default() };
+    }
+    Ok(())
+}
+
+pub fn reset(event: Handle, stream: Handle) -> Result {
+    let (event, stream) = (EVENTS.get(event)?, stream::find(stream)?);
+    ensure!(!event.reusable, UNSUPPORTED, "an event of aclrtCreateEventExWithFlag cannot be reset");
+    ensure!(event.flags & (SYNC | EXTERNAL) != 0, UNSUPPORTED, "the event lacks ACL_EVENT_SYNC");
+    stream.submit(event.set_passed("aclrtResetEvent", false))
+}
+
+pub fn wait(stream: Handle, handle: Handle) -> Result {
+    const NAME: &str = "aclrtStreamWaitEvent";
+    let (event, stream) = (EVENTS.get(handle)?, stream::find(stream)?);
+    if event.flags == EXTERNAL {
+        return stream.submit(Work::new(NAME, move |patience| EVENTS.get(handle)?.await_flag(patience)));
+    }
+    ensure!(event.flags & SYNC != 0, UNSUPPORTED, "the event lacks ACL_EVENT_SYNC");
+    let recorded = lock(&event.state).recorded.clone();
+    match recorded {
+        Some(Point::Captured(fork)) => capture::join(&stream, fork),
+        Some(Point::Queued(mark)) => {
+            capture::refuse_on(&stream).map_err(|failure| failure.coded(code::CAPTURE_DEPENDENCY))?;
+            stream.submit(Work::new(NAME, move |patience| mark.reach(patience)))
+        }
+        None => Ok(()),
+    }
+}
+
+pub fn synchronize(event: Handle, timeout_ms: i32) -> Result {
+    let patience = work::patience(timeout_ms)?;
+    match EVENTS.get(event)?.mark()?.map_or(Ok(()), |mark| mark.reach(patience)) {
+        Err(failure) if failure.code == code::STREAM_TIMEOUT => Err(failure.coded(code::EVENT_TIMEOUT)),
+        outcome => outcome,
+    }
+}
+
+/// The first query finds the work not done. Later ones run it, so that a caller that polls gets on.
+pub fn query(event: Handle, status: Out<u32>) -> Result {
+    let event = EVENTS.get(event)?;
+    let Some(mark) = event.mark()? else { return status.set(1) };
+    if std::mem::replace(&mut lock(&event.state).queried, true) {
+        match mark.reach(Duration::from_millis(1)) {
+            Err(failure) if failure.code != code::STREAM_TIMEOUT => return Err(failure),
+            _ => (),
+        }
+    }
+    status.set(mark.is_reached().into())
+}
+
+pub fn elapsed(ms: Out<f32>, start: Handle, end: Handle) -> Result {
+    let time = |event| {
+        let event = EVENTS.get(event)?;
+        let passed = lock(&event.state).passed.filter(|_| event.flags & TIME_LINE != 0);
+        passed.ok_or_else(|| {
+            failure!(NO_TIMESTAMP, "an event lacks ACL_EVENT_TIME_LINE or has not been passed")
+        })
+    };
+    ms.set((time(end)? - time(start)?).as_secs_f32() * 1e3)
+}
