@@ -75,7 +75,7 @@ fn attention(bencher: Bencher, (sequences, tokens, context): (usize, usize, usiz
         let [qkv, mut angles, mut out] =
             [32, 1, 16].map(|n| filled(&mut cpu, sequences * tokens, n * heads.dim));
         let mut batch = Default::default();
-        cpu.upload(&spans, &mut batch).unwrap();
+        cpu.upload(&spans, &[], &mut batch).unwrap();
         cpu.angles(&rotary, &batch, &mut angles).unwrap();
         let mut run = || {
             for layer in 0..LAYERS {

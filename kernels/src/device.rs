@@ -20,6 +20,8 @@ pub enum Error {
     #[error("another rank did not join a collective before the step's deadline")]
     Absent { rank: Option<usize> },
     #[error(transparent)]
+    Ascend(#[from] crate::ascend::cann::Failure),
+    #[error(transparent)]
     Io(#[from] std::io::Error),
 }
 
@@ -67,7 +69,7 @@ impl Share {
         len * self.rank / self.ranks..len * (self.rank + 1) / self.ranks
     }
 
-    /// The first rank gathers the logits and samples.
+    /// The first rank answers for the group.
     pub fn leads(self) -> bool {
         self.rank == 0
     }
@@ -115,9 +117,41 @@ pub struct Attention<'a, Rows, Norm, Batch> {
     pub batch: &'a Batch,
 }
 
+/// What sampling needs of one row of logits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Want {
+    /// This many of the largest, and at least one.
+    Best(usize),
+    All,
+}
+
+impl Want {
+    /// Asking for more brings back the whole row.
+    pub const MAX_BEST: usize = 256;
+}
+
+/// What came back of one row.
+pub struct Logits<'a> {
+    /// Tokens and their logits, largest first: as many as were wanted, or one if `all` is there.
+    pub best: &'a [(u32, f32)],
+    /// A device may give this even if it was not wanted.
+    pub all: Option<&'a [f32]>,
+}
+
+/// The limits of the decode steps to come: those whose spans are equally long, with every row wanted.
+#[derive(Clone, Copy, Debug)]
+pub struct Decoding {
+    pub sequences: usize,
+    /// More than 1 when drafts are verified.
+    pub span_tokens: usize,
+    pub step_tokens: usize,
+    pub sequence_tokens: usize,
+}
+
 /// Loads weights and runs operations on them. One thread drives a device.
 ///
-/// An operation sets its output's row count from its input's.
+/// An operation sets its output's row count from its input's. It may only queue its work, and then a
+/// fault shows when something is read back, or in [`Self::finish`].
 pub trait Device {
     /// Activations: a row for each token.
     type Rows;
@@ -129,16 +163,28 @@ pub trait Device {
     /// A step's tokens, positions and page tables, where the device can read them.
     type Batch: Default;
 
+    /// Whether [`Self::free_bytes`] falls as memory is taken, so that a step's needs can be measured.
+    const MEASURES_MEMORY: bool = false;
+    /// Whether [`Self::read_logits`] serves every rank alike, so that they can draw the same tokens with
+    /// no [`Self::broadcast`]. If not, it serves the first alone.
+    const EVERY_RANK_SAMPLES: bool = false;
+    /// Logits are made and read this many rows at a time, since a row can be 600 KB.
+    const LOGIT_ROWS: usize;
+
     /// A few words for the log.
     fn describe(&self) -> String;
     fn share(&self) -> Share;
-    /// Memory for this rank, before it has loaded anything.
-    fn free_bytes(&self) -> u64;
-    /// Memory behind all `Rows` made so far, with the device's own workspace for them.
+    /// Memory that this rank may take.
+    fn free_bytes(&mut self) -> Result<u64>;
+    /// Memory behind the `Rows` made so far, with the device's own workspace for them.
     fn scratch_bytes(&self) -> u64;
     fn page_bytes(&self, shape: &CacheShape) -> Result<u64>;
 
     fn new_rows(&mut self, capacity: usize, width: usize) -> Result<Self::Rows>;
+    /// Rows for [`Self::angles`], for heads of `dim` channels.
+    fn new_angles(&mut self, capacity: usize, dim: usize) -> Result<Self::Rows> {
+        self.new_rows(capacity, dim)
+    }
     fn new_cache(&mut self, shape: &CacheShape, pages: usize) -> Result<Self::Cache>;
 
     /// One layer whose outputs are those of `parts`, side by side.
@@ -155,10 +201,47 @@ pub trait Device {
     /// The output head that shares the weights of `table`.
     fn tied_head(&mut self, table: &Self::Embedding) -> Result<Self::Linear>;
     fn load_norm(&mut self, weights: &[f32], epsilon: f32) -> Result<Self::Norm>;
-    fn load_rotary(&mut self, rotary: &Rotary) -> Result<Self::Rotary>;
+    /// No span will go past `positions`.
+    fn load_rotary(&mut self, rotary: &Rotary, positions: usize) -> Result<Self::Rotary>;
 
-    /// Starts a step. Its rows are the tokens of `spans`, in order. No two spans write to one page.
-    fn upload(&mut self, spans: &[Span], batch: &mut Self::Batch) -> Result<()>;
+    /// On a group's first rank: what all its ranks need to [`Self::join`], if anything.
+    fn invite(&mut self) -> Result<Vec<u8>> {
+        Ok(Vec::new())
+    }
+    /// Meets the group's other ranks, once all have loaded.
+    fn join(&mut self, _invitation: &[u8]) -> Result<()> {
+        Ok(())
+    }
+    /// The least `value` among the ranks that have joined, for a device that runs steps of its own at
+    /// start-up, since they must be the same on all.
+    fn least(&mut self, value: u32) -> Result<u32> {
+        Ok(value)
+    }
+    /// From now on, [`Self::run`] may record decode steps. Returns the numbers of sequences to try it
+    /// with at start-up, so that no request waits for that.
+    fn start_capturing(&mut self, _decoding: Decoding) -> Vec<usize> {
+        Vec::new()
+    }
+
+    /// Starts a step. Its rows are the tokens of `spans`, in order, and perhaps some padding after them.
+    /// No two spans write to one page. The `wanted` rows, strictly increasing, will be needed for logits.
+    fn upload(&mut self, spans: &[Span], wanted: &[usize], batch: &mut Self::Batch) -> Result<()>;
+    /// Does the operations that `forward` calls. A device may record them, by calling it a second time,
+    /// and later replay them without calling it. So for one `pass`, which tells a step's passes apart,
+    /// they must be the same for all batches, and read nothing back.
+    fn run(
+        &mut self,
+        _pass: usize,
+        _batch: &Self::Batch,
+        mut forward: impl FnMut(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        forward(self)
+    }
+    /// Waits for any work that is still queued.
+    fn finish(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     fn embed(&mut self, table: &Self::Embedding, batch: &Self::Batch, out: &mut Self::Rows) -> Result<()>;
     /// The cosines, then the sines, for each row's position.
     fn angles(&mut self, rotary: &Self::Rotary, batch: &Self::Batch, out: &mut Self::Rows) -> Result<()>;
@@ -178,22 +261,27 @@ pub trait Device {
         cache: &mut Self::Cache,
         out: &mut Self::Rows,
     ) -> Result<()>;
-    /// Drops every row but those in `keep`, which is strictly increasing.
-    fn keep_rows(&mut self, rows: &mut Self::Rows, keep: &[usize]) -> Result<()>;
+    /// Drops every row but the batch's wanted ones.
+    fn keep_wanted(&mut self, rows: &mut Self::Rows, batch: &Self::Batch) -> Result<()>;
     fn copy_rows(&mut self, from: &Self::Rows, range: Range<usize>, out: &mut Self::Rows) -> Result<()>;
 
-    /// Collectives fail with [`Error::Absent`] when they have waited until `deadline`.
-    /// All ranks call the same ones in the same order. A rank alone is a group of one.
+    /// A wait for the device or for other ranks fails at `deadline`.
+    /// All ranks call the same collectives in the same order. A rank alone is a group of one.
     fn set_deadline(&mut self, deadline: Instant);
     /// Replaces `rows` with their sum over the ranks.
     fn all_reduce(&mut self, rows: &mut Self::Rows) -> Result<()>;
-    /// Puts each rank's [`Share::of`] the columns side by side, on the first rank.
-    fn gather(&mut self, part: &Self::Rows, whole: &mut Self::Rows) -> Result<()>;
     /// Gives every rank the first rank's `values`.
     fn broadcast(&mut self, values: &mut [u32]) -> Result<()>;
 
-    /// The column and value of each row's largest entry. The first wins a tie.
-    fn greedy(&mut self, logits: &Self::Rows, out: &mut Vec<(u32, f32)>) -> Result<()>;
-    /// Brings one whole row to the host.
+    /// Calls `read` with each row's number and logits, in order. `part` has this rank's [`Share::of`] the
+    /// vocabulary, in a row for each of `wants`. All ranks call this alike.
+    fn read_logits(
+        &mut self,
+        part: &Self::Rows,
+        vocab: usize,
+        wants: &[Want],
+        read: impl FnMut(usize, Logits),
+    ) -> Result<()>;
+    /// Brings one row to the host, to check it.
     fn read_row(&mut self, rows: &Self::Rows, row: usize, out: &mut [f32]) -> Result<()>;
 }

@@ -1,8 +1,13 @@
-//! Devices: the things that run a model's operations. [`Device`] is the seam, [`cpu`] implements it.
+//! Devices: the things that run a model's operations. [`Device`] is the seam, [`cpu`] and [`ascend`]
+//! implement it.
 
+pub mod ascend;
 pub mod cpu;
 mod device;
 mod matrix;
 
-pub use device::{Attention, CacheShape, Device, Error, Heads, Precision, Result, Rotary, Share, Span};
+pub use device::{
+    Attention, CacheShape, Decoding, Device, Error, Heads, Logits, Precision, Result, Rotary, Share, Span,
+    Want,
+};
 pub use matrix::{Element, Matrix, Storage};

@@ -118,7 +118,7 @@ fn load<D: Device>(
         precision: precision(request.cache_dtype()),
     };
     let memory = MemoryPlan {
-        free: device.free_bytes(),
+        free: device.free_bytes()?,
         weights: tensors.linears().map(|fused| fused.bytes()).sum(),
         scratch: device.scratch_bytes(),
         page: device.page_bytes(&shape).or_refuse()?,
@@ -140,7 +140,7 @@ fn load<D: Device>(
     let began = Instant::now();
     let mut progress = Progress { done_bytes: 0, total_bytes: memory.weights };
     report(progress);
-    let weights = Weights::load(device, config, tensors, &mut |bytes| {
+    let weights = Weights::load(device, config, tensors, limits.sequence_tokens as usize, &mut |bytes| {
         progress.done_bytes += bytes;
         report(progress);
     })?;

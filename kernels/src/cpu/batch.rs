@@ -21,6 +21,7 @@ pub struct Piece {
 pub struct Batch {
     pub(super) tokens: Vec<u32>,
     pub(super) positions: Vec<usize>,
+    pub(super) wanted: Vec<usize>,
     pub(super) pieces: Vec<Piece>,
     /// Ranges of `pages`: for each span, one for each cache group.
     tables: Vec<Range<usize>>,
@@ -28,7 +29,8 @@ pub struct Batch {
 }
 
 impl Batch {
-    pub(super) fn fill(&mut self, spans: &[Span]) {
+    pub(super) fn fill(&mut self, spans: &[Span], wanted: &[usize]) {
+        wanted.clone_into(&mut self.wanted);
         self.tokens.clear();
         self.positions.clear();
         self.pieces.clear();

@@ -44,7 +44,7 @@ use self::pack::{Packed, Source};
 use self::pool::Pool;
 pub use self::rows::Rows;
 use self::tile::with_weight;
-use crate::{CacheShape, Device, Matrix, Precision, Result, Rotary, Share, Span};
+use crate::{CacheShape, Device, Logits, Matrix, Precision, Result, Rotary, Share, Span, Want};
 
 /// How long a waiting thread polls before it sleeps. It covers the gap between two decode steps.
 const SPIN: Duration = Duration::from_micros(300);
@@ -70,6 +70,8 @@ pub struct Cpu {
     /// Large enough for any `Rows` made so far.
     staging: Staging,
     rows_bytes: usize,
+    /// Whole rows of logits, from all ranks.
+    gathered: Rows,
     memory_bytes: u64,
 }
 
@@ -88,6 +90,7 @@ impl Cpu {
             group: group.map(|(memory, share)| Group::join(&memory, share, group_spin)).transpose()?,
             staging: Staging::new(0)?,
             rows_bytes: 0,
+            gathered: Rows::new(0, 0)?,
             memory_bytes,
         })
     }
@@ -112,6 +115,9 @@ impl Device for Cpu {
     type Cache = Cache;
     type Batch = Batch;
 
+    /// By then the head is bound by arithmetic, so reading its weights again costs little.
+    const LOGIT_ROWS: usize = 32;
+
     fn describe(&self) -> String {
         format!("cpu, {} kernels, threads: {}", self.isa.name(), self.pool.threads())
     }
@@ -120,8 +126,8 @@ impl Device for Cpu {
         self.share
     }
 
-    fn free_bytes(&self) -> u64 {
-        self.memory_bytes
+    fn free_bytes(&mut self) -> Result<u64> {
+        Ok(self.memory_bytes)
     }
 
     fn scratch_bytes(&self) -> u64 {
@@ -165,12 +171,12 @@ impl Device for Cpu {
         Ok(Norm::new(weights, epsilon))
     }
 
-    fn load_rotary(&mut self, rotary: &Rotary) -> Result<Rotary> {
+    fn load_rotary(&mut self, rotary: &Rotary, _positions: usize) -> Result<Rotary> {
         Ok(rotary.clone())
     }
 
-    fn upload(&mut self, spans: &[Span], batch: &mut Batch) -> Result<()> {
-        batch.fill(spans);
+    fn upload(&mut self, spans: &[Span], wanted: &[usize], batch: &mut Batch) -> Result<()> {
+        batch.fill(spans, wanted);
         Ok(())
     }
 
@@ -223,8 +229,8 @@ impl Device for Cpu {
         Ok(())
     }
 
-    fn keep_rows(&mut self, rows: &mut Rows, keep: &[usize]) -> Result<()> {
-        let blocks = rows.blocks();
+    fn keep_wanted(&mut self, rows: &mut Rows, batch: &Batch) -> Result<()> {
+        let (keep, blocks) = (&batch.wanted, rows.blocks());
         let all = rows.resize(rows.len());
         for (to, from) in keep.iter().enumerate() {
             all.copy_within(from * blocks..(from + 1) * blocks, to * blocks);
@@ -250,23 +256,33 @@ impl Device for Cpu {
         self.group.as_mut().map_or(Ok(()), |group| group.all_reduce(&mut self.pool, values))
     }
 
-    fn gather(&mut self, part: &Rows, whole: &mut Rows) -> Result<()> {
-        match &mut self.group {
-            Some(group) => group.gather(part, whole),
-            None => self.copy_rows(part, 0..part.len(), whole),
-        }
-    }
-
     fn broadcast(&mut self, values: &mut [u32]) -> Result<()> {
         self.group.as_mut().map_or(Ok(()), |group| group.broadcast(values))
     }
 
-    fn greedy(&mut self, logits: &Rows, out: &mut Vec<(u32, f32)>) -> Result<()> {
-        out.resize(logits.len(), (0, 0.0));
-        self.pool.run_chunks(out, 1, |row, out| {
-            let (column, value) = self.isa.argmax(logits.values(row));
-            out[0] = (column as u32, value);
+    fn read_logits(
+        &mut self,
+        part: &Rows,
+        vocab: usize,
+        wants: &[Want],
+        mut read: impl FnMut(usize, Logits),
+    ) -> Result<()> {
+        let mut logits = part;
+        if let Some(group) = &mut self.group {
+            if self.gathered.width() != vocab {
+                self.gathered = Rows::new(Self::LOGIT_ROWS, vocab)?;
+            }
+            group.gather(part, &mut self.gathered)?;
+            logits = &self.gathered;
+        }
+        let mut best = vec![(0, 0.0); if self.share.leads() { wants.len() } else { 0 }];
+        self.pool.run_chunks(&mut best, 1, |row, best| {
+            let (token, peak) = self.isa.argmax(logits.values(row));
+            best[0] = (token as u32, peak);
         });
+        best.chunks(1)
+            .enumerate()
+            .for_each(|(row, best)| read(row, Logits { best, all: Some(logits.values(row)) }));
         Ok(())
     }
 

@@ -90,7 +90,7 @@ impl Setup {
             let spans: Vec<_> = tables.iter().map(|pages| Span { tokens: &ids, position, pages }).collect();
             let (qkv, mut batch) = (rows_of(&mut cpu, &qkv, width), Default::default());
             let [mut angles, mut out] = [1, heads.query].map(|n| cpu.new_rows(len, n * heads.dim).unwrap());
-            cpu.upload(&spans, &mut batch).unwrap();
+            cpu.upload(&spans, &[], &mut batch).unwrap();
             cpu.angles(&rotary(heads), &batch, &mut angles).unwrap();
             let head_norms = Some((&query_norm, &key_norm));
             let op = Attention { layer: 1, qkv: &qkv, head_norms, angles: &angles, batch: &batch };

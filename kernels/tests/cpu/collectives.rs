@@ -2,7 +2,7 @@ use std::fs::File;
 use std::time::{Duration, Instant};
 
 use pypto_kernels::cpu::{Cpu, Isa, Setup};
-use pypto_kernels::{Device, Error, Share};
+use pypto_kernels::{Device, Error, Share, Want};
 
 use crate::{bits, contents, noise, rows_of};
 
@@ -44,15 +44,16 @@ fn all_reduce_sums_in_rank_order() {
 }
 
 #[test]
-fn gather_joins_uneven_parts_on_the_first_rank() {
+fn logits_join_uneven_parts_on_the_first_rank() {
     in_groups(|cpu, share| {
-        for (len, width) in [(1, 8), (33, 10_019), (2, 262_147)] {
+        for (len, width) in [(1, 8), (Cpu::LOGIT_ROWS, 10_019), (2, 262_147)] {
             let (expected, columns) = (noise(width, len * width), share.of(width));
             let part: Vec<_> =
                 expected.chunks(width).flat_map(|row| &row[columns.clone()]).copied().collect();
-            let (part, mut whole) = (rows_of(cpu, &part, columns.len()), cpu.new_rows(len, width).unwrap());
-            cpu.gather(&part, &mut whole).unwrap();
-            assert!(!share.leads() || contents(&whole, len) == expected);
+            let (part, mut whole) = (rows_of(cpu, &part, columns.len()), Vec::<f32>::new());
+            cpu.read_logits(&part, width, &vec![Want::All; len], |_, row| whole.extend(row.all.unwrap()))
+                .unwrap();
+            assert!(whole == if share.leads() { expected } else { Vec::new() });
         }
     });
 }

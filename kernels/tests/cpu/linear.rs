@@ -157,7 +157,7 @@ fn embeddings_come_back_from_every_stored_type() {
     for (isa, precision) in variants() {
         let mut cpu = Cpu::new(isa, 2).unwrap();
         let (mut batch, mut out) = (Default::default(), cpu.new_rows(5, width).unwrap());
-        cpu.upload(&[Span { tokens: &tokens, position: 0, pages: &[] }], &mut batch).unwrap();
+        cpu.upload(&[Span { tokens: &tokens, position: 0, pages: &[] }], &[], &mut batch).unwrap();
         for table in &tables {
             let loaded = cpu.load_embedding(table, 100, precision).unwrap();
             cpu.embed(&loaded, &batch, &mut out).unwrap();

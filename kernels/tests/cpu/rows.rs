@@ -25,7 +25,9 @@ fn add_norm_matches_scalar_code() {
 fn rows_are_kept_and_copied_in_order() {
     let mut cpu = Cpu::new(Isa::best(), 1).unwrap();
     let (mut rows, mut out) = (rows_of(&mut cpu, &[0.0, 1.0, 2.0, 3.0, 4.0], 1), cpu.new_rows(2, 1).unwrap());
-    cpu.keep_rows(&mut rows, &[0, 2, 4]).unwrap();
+    let mut batch = Default::default();
+    cpu.upload(&[], &[0, 2, 4], &mut batch).unwrap();
+    cpu.keep_wanted(&mut rows, &batch).unwrap();
     cpu.copy_rows(&rows, 1..3, &mut out).unwrap();
     assert_eq!(contents(&out, 2), [2.0, 4.0]);
 }

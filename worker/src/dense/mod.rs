@@ -15,7 +15,7 @@ pub use self::config::Config;
 pub use self::shard::Shard;
 pub use self::tensors::Tensors;
 pub use self::weights::Weights;
-use crate::executor::{LOGIT_ROWS, Model};
+use crate::executor::Model;
 
 /// The activations of the largest step.
 pub struct Scratch<D: Device> {
@@ -29,8 +29,6 @@ pub struct Scratch<D: Device> {
     inner: D::Rows,
     /// For this rank's part of the vocabulary.
     logits: D::Rows,
-    /// For all of it, when that is more.
-    gathered: Option<D::Rows>,
 }
 
 impl<D: Device> Scratch<D> {
@@ -40,14 +38,11 @@ impl<D: Device> Scratch<D> {
             residual: device.new_rows(step_tokens, config.hidden)?,
             normed: device.new_rows(step_tokens, config.hidden)?,
             delta: device.new_rows(step_tokens, config.hidden)?,
-            angles: device.new_rows(step_tokens, heads.dim)?,
+            angles: device.new_angles(step_tokens, heads.dim)?,
             qkv: device.new_rows(step_tokens, (heads.query + 2 * heads.key_value) * heads.dim)?,
             attended: device.new_rows(step_tokens, heads.query * heads.dim)?,
             inner: device.new_rows(step_tokens, shard.inner.len())?,
-            logits: device.new_rows(LOGIT_ROWS, shard.vocab.len())?,
-            gathered: (shard.share.ranks > 1)
-                .then(|| device.new_rows(LOGIT_ROWS, config.vocab))
-                .transpose()?,
+            logits: device.new_rows(D::LOGIT_ROWS, shard.vocab.len())?,
         })
     }
 }
@@ -59,7 +54,7 @@ pub struct Dense<D: Device> {
 }
 
 impl<D: Device> Model<D> for Dense<D> {
-    fn forward(&mut self, device: &mut D, batch: &D::Batch, wanted: &[usize]) -> Result<()> {
+    fn forward(&mut self, device: &mut D, batch: &D::Batch) -> Result<()> {
         let Scratch { residual, normed, delta, angles, qkv, attended, inner, .. } = &mut self.scratch;
         device.embed(&self.weights.embedding, batch, residual)?; // [tokens, hidden]
         device.all_reduce(residual)?;
@@ -74,8 +69,8 @@ impl<D: Device> Model<D> for Dense<D> {
 
             // The cache is complete now. What remains matters only to rows whose logits are wanted.
             if index + 1 == self.weights.layers.len() {
-                device.keep_rows(attended, wanted)?;
-                device.keep_rows(residual, wanted)?; // [wanted, hidden]
+                device.keep_wanted(attended, batch)?;
+                device.keep_wanted(residual, batch)?; // [wanted, hidden]
             }
             device.linear(&layer.output, attended, delta)?;
             device.all_reduce(delta)?;
@@ -89,11 +84,9 @@ impl<D: Device> Model<D> for Dense<D> {
     }
 
     fn logits(&mut self, device: &mut D, rows: Range<usize>) -> Result<&D::Rows> {
-        let Scratch { normed, delta: selected, logits, gathered, .. } = &mut self.scratch;
+        let Scratch { normed, delta: selected, logits, .. } = &mut self.scratch;
         device.copy_rows(normed, rows, selected)?;
-        device.linear(&self.weights.head, selected, logits)?;
-        let Some(gathered) = gathered else { return Ok(logits) };
-        device.gather(logits, gathered)?; // [rows, vocab]
-        Ok(gathered)
+        device.linear(&self.weights.head, selected, logits)?; // [rows, this rank's vocab]
+        Ok(logits)
     }
 }

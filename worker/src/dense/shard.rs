@@ -12,7 +12,6 @@ use super::config::Config;
 
 #[derive(Clone, Debug)]
 pub struct Shard {
-    pub share: Share,
     /// This rank's own.
     pub heads: Heads,
     /// Channels of the query projection.
@@ -43,7 +42,6 @@ impl Shard {
         let heads = Heads { query: query / share.ranks, key_value: key_value.div_ceil(share.ranks), dim };
         let first_key = share.rank * key_value / share.ranks;
         Ok(Self {
-            share,
             heads,
             queries: share.of(query * dim),
             keys: first_key * dim..(first_key + heads.key_value) * dim,

@@ -26,11 +26,13 @@ pub struct Weights<D: Device> {
 }
 
 impl<D: Device> Weights<D> {
-    /// `loaded` is told the size of each matrix once it is on the device.
+    /// No sequence will be longer than `positions`. `loaded` is told the size of each matrix once it is
+    /// on the device.
     pub fn load(
         device: &mut D,
         config: &Config,
         tensors: &Tensors,
+        positions: usize,
         loaded: &mut dyn FnMut(u64),
     ) -> Result<Self> {
         let first_token = device.share().of(config.vocab).start;
@@ -42,7 +44,7 @@ impl<D: Device> Weights<D> {
         loaded(tensors.embedding.bytes());
         let mut loader = Loader { device, epsilon: config.epsilon, loaded };
         Ok(Self {
-            rotary: loader.device.load_rotary(&config.rotary)?,
+            rotary: loader.device.load_rotary(&config.rotary, positions)?,
             layers: tensors.layers.iter().map(|layer| loader.layer(layer)).collect::<Result<_>>()?,
             norm: loader.norm(&tensors.norm)?,
             head: match &tensors.head {

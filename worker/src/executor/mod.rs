@@ -5,7 +5,7 @@ mod sequence;
 
 use pypto_proto::{Step, StepResult};
 
-pub use self::on_device::{LOGIT_ROWS, Model, OnDevice};
+pub use self::on_device::{Model, OnDevice};
 
 pub trait Executor {
     /// An error means that the worker cannot go on. One sequence's failure is part of the result.

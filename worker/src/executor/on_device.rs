@@ -5,22 +5,18 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use pypto_kernels::Device;
+use pypto_kernels::{Device, Logits, Want};
 use pypto_proto::{Description, Step, StepResult, Token, Work, WorkResult};
 
 use super::Executor;
 use super::sequence::Sequence;
 use crate::sampler::Sampler;
 
-/// Logits are made this many rows at a time, since a row can be 600 KB. By then the head is bound
-/// by arithmetic, so reading its weights again costs little.
-pub const LOGIT_ROWS: usize = 32;
-
 /// An architecture, with its weights and cache on a device.
 pub trait Model<D: Device> {
-    /// Runs a batch, and keeps the final states of the rows in `wanted`.
-    fn forward(&mut self, device: &mut D, batch: &D::Batch, wanted: &[usize]) -> pypto_kernels::Result<()>;
-    /// The logits for up to [`LOGIT_ROWS`] of the rows that were kept. Only the first rank gets them.
+    /// Runs a batch, and keeps the final states of its wanted rows. It is a pass of [`Device::run`].
+    fn forward(&mut self, device: &mut D, batch: &D::Batch) -> pypto_kernels::Result<()>;
+    /// This rank's part of the logits, for up to [`Device::LOGIT_ROWS`] of the rows that were kept.
     fn logits(&mut self, device: &mut D, rows: Range<usize>) -> pypto_kernels::Result<&D::Rows>;
 }
 
@@ -39,6 +35,7 @@ struct Prediction {
     work: usize,
     /// The position of the token that it predicts.
     position: usize,
+    want: Want,
 }
 
 impl<D: Device, M: Model<D>> OnDevice<D, M> {
@@ -86,54 +83,29 @@ impl<D: Device, M: Model<D>> OnDevice<D, M> {
                 let position = span.position + offset + 1;
                 if sequence.needs(position) {
                     rows.push(first_row + offset);
-                    predictions.push(Prediction { work: index, position });
+                    predictions.push(Prediction { work: index, position, want: sequence.want(position) });
                 }
             }
             first_row += span.tokens.len();
             spans.push(span);
         }
-        self.device.upload(&spans, &mut self.batch)?;
-        self.model.forward(&mut self.device, &self.batch, &rows)?;
+        self.device.upload(&spans, &rows, &mut self.batch)?;
+        self.device.run(0, &self.batch, |device| self.model.forward(device, &self.batch))?;
         Ok(predictions)
     }
 
     fn predict(&mut self, predictions: &[Prediction], results: &mut [WorkResult]) -> Result<()> {
-        let mut best = Vec::new();
-        for (first, predictions) in (0..).step_by(LOGIT_ROWS).zip(predictions.chunks(LOGIT_ROWS)) {
-            let logits = self.model.logits(&mut self.device, first..first + predictions.len())?;
-            if !self.device.share().leads() {
-                continue;
-            }
-            self.device.greedy(logits, &mut best)?;
-            for (row, &Prediction { work, position }) in predictions.iter().enumerate() {
+        for (first, predictions) in (0..).step_by(D::LOGIT_ROWS).zip(predictions.chunks(D::LOGIT_ROWS)) {
+            let part = self.model.logits(&mut self.device, first..first + predictions.len())?;
+            let wants: Vec<_> = predictions.iter().map(|prediction| prediction.want).collect();
+            self.device.read_logits(part, self.limits.vocab_size as usize, &wants, |row, logits| {
+                let Prediction { work, position, .. } = predictions[row];
                 let result = &mut results[work];
                 let sequence = self.sequences.get_mut(&result.sequence).expect("the step was checked");
-                let (best_token, peak) = best[row];
-                if !peak.is_finite() {
-                    result.error =
-                        Some("the model computed NaN or infinity; its weights may be damaged".into());
-                }
-                let known = sequence.token(position);
-                // A failed sequence still gets a token, since its next step may be on its way.
-                let token = if result.error.is_some() || known.is_none() && sequence.chooser.takes_the_best()
-                {
-                    Token { id: best_token, ..Token::default() }
-                } else {
-                    self.device.read_row(logits, row, self.sampler.logits_mut())?;
-                    match known {
-                        Some(token) => self.sampler.score(&sequence.chooser, token),
-                        None => {
-                            self.sampler.sample(&mut sequence.chooser, position).unwrap_or_else(|error| {
-                                result.error = Some(error);
-                                Token::default()
-                            })
-                        }
-                    }
-                };
-                if known.is_some() { &mut result.scored_prompt } else { &mut result.sampled }.push(token);
-            }
+                choose(&mut self.sampler, sequence, position, logits, result);
+            })?;
         }
-        Ok(())
+        Ok(self.device.finish()?)
     }
 
     /// Every rank needs the sampled tokens for its next step, which may be waiting already.
@@ -141,12 +113,46 @@ impl<D: Device, M: Model<D>> OnDevice<D, M> {
         const NONE: u32 = u32::MAX;
         let mut tokens: Vec<_> =
             results.iter().map(|result| result.sampled.first().map_or(NONE, |token| token.id)).collect();
-        self.device.broadcast(&mut tokens)?;
+        // Only the first rank follows grammars. Anything else, ranks with the same logits draw alike.
+        let has_grammar = |result: &WorkResult| self.sequences[&result.sequence].chooser.has_grammar();
+        if !D::EVERY_RANK_SAMPLES || results.iter().any(has_grammar) {
+            self.device.broadcast(&mut tokens)?;
+        }
         for (result, token) in results.iter().zip(tokens).filter(|(_, token)| *token != NONE) {
             self.sequences.get_mut(&result.sequence).expect("the step was checked").push(token);
         }
         Ok(())
     }
+}
+
+/// Adds the token at `position` to `result`: scored if the sequence has it, and sampled if not.
+fn choose(
+    sampler: &mut Sampler,
+    sequence: &mut Sequence,
+    position: usize,
+    logits: Logits,
+    result: &mut WorkResult,
+) {
+    let (known, (best, peak)) = (sequence.token(position), logits.best[0]);
+    if !peak.is_finite() {
+        result.error = Some("the model computed NaN or infinity; its weights may be damaged".into());
+    }
+    // A failed sequence still gets a token, since its next step may be on its way.
+    let token = if result.error.is_some() || sequence.want(position) == Want::Best(1) {
+        Token { id: best, ..Token::default() }
+    } else if let Some(all) = logits.all {
+        sampler.logits_mut().copy_from_slice(all);
+        match known {
+            Some(token) => sampler.score(&sequence.chooser, token),
+            None => sampler.sample(&mut sequence.chooser, position).unwrap_or_else(|error| {
+                result.error = Some(error);
+                Token::default()
+            }),
+        }
+    } else {
+        sampler.sample_among(logits.best, &sequence.chooser, position)
+    };
+    if known.is_some() { &mut result.scored_prompt } else { &mut result.sampled }.push(token);
 }
 
 impl<D: Device, M: Model<D>> Executor for OnDevice<D, M> {

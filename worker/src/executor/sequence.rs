@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
-use pypto_kernels::Span;
+use pypto_kernels::{Span, Want};
 use pypto_proto::{Admission, Description, Work};
 
 use crate::sampler::{Chooser, Sampler};
@@ -64,6 +64,11 @@ impl Sequence {
     /// Whether the distribution of the token at `position` is needed, to score or to sample it.
     pub fn needs(&self, position: usize) -> bool {
         position == self.tokens.len() || self.scored.contains(&position)
+    }
+
+    /// How much of that distribution.
+    pub fn want(&self, position: usize) -> Want {
+        if position < self.tokens.len() { Want::All } else { self.chooser.want() }
     }
 
     pub fn token(&self, position: usize) -> Option<u32> {

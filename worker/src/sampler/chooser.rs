@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use pypto_grammar::Guide;
+use pypto_kernels::Want;
 use pypto_proto::Sampling;
 
 pub struct Chooser {
@@ -40,14 +41,21 @@ impl Chooser {
         }
     }
 
-    /// Whether the next token is simply the one with the highest logit, with nothing to report.
-    pub fn takes_the_best(&self) -> bool {
-        self.settings.temperature == 0.0
-            && self.settings.top_logprobs.is_none()
+    pub fn has_grammar(&self) -> bool {
+        self.settings.grammar.is_some()
+    }
+
+    /// What the next token needs of its logits. The best few do, unless some are adjusted or reported.
+    pub fn want(&self) -> Want {
+        let is_plain = self.settings.top_logprobs.is_none()
             && self.settings.logit_bias.is_empty()
-            && self.settings.grammar.is_none()
+            && !self.has_grammar()
             && self.counts.is_none()
-            && self.generated >= self.settings.min_tokens
+            && self.generated >= self.settings.min_tokens;
+        match if self.settings.temperature == 0.0 { 1 } else { self.settings.top_k as usize } {
+            count @ 1..=Want::MAX_BEST if is_plain => Want::Best(count),
+            _ => Want::All,
+        }
     }
 
     /// Applies the bias, the penalties, the grammar and `min_tokens`. It waits for the grammar's mask.

@@ -66,13 +66,23 @@ impl Sampler {
 
     /// An error is the failure of this sequence's grammar, and of nothing else.
     pub fn sample(&mut self, chooser: &mut Chooser, position: usize) -> Result<Token, String> {
-        self.adjusted.copy_from_slice(&self.logits);
+        self.adjusted.clone_from(&self.logits);
         let left = self.masks_due.map_or(MASK_PATIENCE, |due| due.saturating_duration_since(Instant::now()));
         chooser.adjust(&mut self.adjusted, left.clamp(MASK_PATIENCE / 100, MASK_PATIENCE))?;
         let (best, peak) = self.isa.argmax(&self.adjusted);
         let drawn =
             (chooser.settings.temperature > 0.0).then(|| self.draw(&chooser.settings, peak, position));
         Ok(self.score(chooser, drawn.flatten().unwrap_or(best as u32)))
+    }
+
+    /// Draws what [`Self::sample`] would, from the `best` logits that [`Chooser::want`] asked for.
+    pub fn sample_among(&mut self, best: &[(u32, f32)], chooser: &Chooser, position: usize) -> Token {
+        let mut by_id = best.to_vec();
+        by_id.sort_unstable_by_key(|&(id, _)| id);
+        self.adjusted.clear();
+        self.adjusted.extend(by_id.iter().map(|&(_, logit)| logit));
+        let drawn = self.draw(&chooser.settings, best[0].1, position);
+        Token { id: drawn.map_or(best[0].0, |index| by_id[index as usize].0), ..Token::default() }
     }
 
     /// Token `id`, with the log-probabilities that the sequence asked for.
@@ -93,15 +103,16 @@ impl Sampler {
     /// `None` if every token is ruled out.
     fn draw(&mut self, settings: &Sampling, peak: f32, position: usize) -> Option<u32> {
         // The best token has weight 1, so min-p is a plain floor.
-        self.isa.softmax_weights(&self.adjusted, peak, settings.temperature, &mut self.weights);
+        let weights = &mut self.weights[..self.adjusted.len()];
+        self.isa.softmax_weights(&self.adjusted, peak, settings.temperature, weights);
         let candidates = &mut self.candidates;
         if settings.top_k > 0 {
             top_k(&self.adjusted, settings.top_k as usize, candidates);
             candidates.sort_unstable_by_key(|candidate| candidate.id);
-            candidates.iter_mut().for_each(|candidate| candidate.value = self.weights[candidate.id as usize]);
+            candidates.iter_mut().for_each(|candidate| candidate.value = weights[candidate.id as usize]);
         } else {
             candidates.clear();
-            candidates.extend((0..).zip(&self.weights).map(|(id, &value)| Candidate { id, value }));
+            candidates.extend((0..).zip(&*weights).map(|(id, &value)| Candidate { id, value }));
         }
         candidates.retain(|candidate| candidate.value > 0.0 && candidate.value >= settings.min_p);
         if settings.top_p < 1.0 {
@@ -172,6 +183,20 @@ mod tests {
         assert_draws(Sampling { top_p: 0.75, ..plain() }, [0.0, 0.4, 0.2, 0.3]);
         assert_draws(Sampling { min_p: 0.6, ..plain() }, [0.0, 0.4, 0.0, 0.3]);
         assert_draws(Sampling { top_k: 2, top_p: 0.55, ..plain() }, [0.0, 1.0, 0.0, 0.0]);
+    }
+
+    #[test]
+    fn the_best_few_give_the_same_draws_as_the_whole_row() {
+        let logits: Vec<_> = (0..100).map(|id| (id * 37 % 100) as f32 / 20.0).collect();
+        let mut best: Vec<_> = (0..).zip(logits.iter().copied()).collect();
+        best.sort_by(|a, b| b.1.total_cmp(&a.1));
+        let settings = Sampling { temperature: 0.7, top_k: 20, top_p: 0.9, ..Sampling::greedy() };
+        let (mut sampler, mut chooser) = (sampler(&logits), Chooser::new(settings, &[], 0));
+        assert_eq!(chooser.want(), pypto_kernels::Want::Best(20));
+        for position in 0..200 {
+            let among = sampler.sample_among(&best[..20], &chooser, position);
+            assert_eq!(among, sampler.sample(&mut chooser, position).unwrap());
+        }
     }
 
     #[test]

@@ -1,0 +1,92 @@
+//! HCCL. Collectives are queued like any other work, so a missing rank shows as a synchronise that
+//! times out. All ranks must queue the same ones in the same order.
+
+use std::ptr;
+use std::rc::Rc;
+
+use super::acl::{self, Handle, HcclDataType, HcclRootInfo};
+use super::card::Card;
+use super::stream::Stream;
+use super::tensor::{Dtype, Tensor};
+use crate::{Error, Result, Share};
+
+#[derive(Clone, Copy)]
+pub enum Reduce {
+    Sum,
+    Min,
+}
+
+pub struct Communicator {
+    card: Rc<Card>,
+    handle: Handle,
+    pub share: Share,
+}
+
+impl Communicator {
+    /// Makes this rank the meeting point of one new communicator, and returns its address.
+    pub fn root_info(_: &Card) -> Result<Vec<u8>> {
+        let mut root = HcclRootInfo([0; _]);
+        // SAFETY: it fills the struct.
+        unsafe { acl::HcclGetRootInfo(&raw mut root) }?;
+        Ok(root.0.into())
+    }
+
+    /// Waits for all ranks, up to `HCCL_CONNECT_TIMEOUT`.
+    pub fn join(card: &Rc<Card>, share: Share, root_info: &[u8]) -> Result<Self> {
+        let root =
+            root_info.try_into().map_err(|_| Error::Unsupported("HCCL's root info is cut short".into()));
+        let (root, mut handle) = (HcclRootInfo(root?), ptr::null_mut());
+        // SAFETY: it reads the struct, and writes one handle.
+        unsafe {
+            acl::HcclCommInitRootInfo(share.ranks as u32, &raw const root, share.rank as u32, &raw mut handle)
+        }?;
+        Ok(Self { card: Rc::clone(card), handle, share })
+    }
+
+    /// In place, on a dense tensor.
+    pub fn all_reduce(&self, stream: &Stream, tensor: &Tensor, reduce: Reduce) -> Result<()> {
+        let op = match reduce {
+            Reduce::Sum => acl::HCCL_REDUCE_SUM,
+            Reduce::Min => acl::HCCL_REDUCE_MIN,
+        };
+        let (data, count) = (tensor.address(), tensor.elements() as u64);
+        // SAFETY: the tensor has that many elements, and outlives queued work.
+        unsafe { acl::HcclAllReduce(data, data, count, data_type(tensor), op, self.handle, stream.queue()) }
+    }
+
+    /// Gives every rank the first rank's values of a dense tensor.
+    pub fn broadcast(&self, stream: &Stream, tensor: &Tensor) -> Result<()> {
+        let (data, count) = (tensor.address(), tensor.elements() as u64);
+        // SAFETY: the tensor has that many elements, and outlives queued work.
+        unsafe { acl::HcclBroadcast(data, count, data_type(tensor), 0, self.handle, stream.queue()) }
+    }
+
+    /// Puts each rank's `part` into `whole`, in rank order. Both are dense.
+    pub fn all_gather(&self, stream: &Stream, part: &Tensor, whole: &Tensor) -> Result<()> {
+        assert_eq!(part.bytes() * self.share.ranks, whole.bytes());
+        let (from, to, count) = (part.address(), whole.address(), part.elements() as u64);
+        // SAFETY: the sizes were checked, and both outlive queued work.
+        unsafe { acl::HcclAllGather(from, to, count, data_type(part), self.handle, stream.queue()) }
+    }
+}
+
+fn data_type(tensor: &Tensor) -> HcclDataType {
+    match tensor.dtype() {
+        Dtype::F32 => acl::HCCL_DATA_TYPE_FP32,
+        Dtype::F16 => acl::HCCL_DATA_TYPE_FP16,
+        Dtype::Bf16 => acl::HCCL_DATA_TYPE_BFP16,
+        Dtype::I8 | Dtype::Bool => acl::HCCL_DATA_TYPE_INT8,
+        Dtype::I32 => acl::HCCL_DATA_TYPE_INT32,
+        Dtype::I64 => acl::HCCL_DATA_TYPE_INT64,
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        self.card.give_back(|| {
+            self.card.wait_for_all()?;
+            // SAFETY: no collective is queued, and the handle is not used again.
+            unsafe { acl::HcclCommDestroy(self.handle) }
+        });
+    }
+}

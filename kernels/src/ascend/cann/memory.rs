@@ -1,0 +1,121 @@
+//! Device memory and pinned host memory. CANN frees memory without waiting for the work that uses
+//! it, so what is dropped here is only retired, until [`Card::reclaim`] knows that it is idle.
+
+use std::ffi::c_void;
+use std::ptr;
+use std::rc::{Rc, Weak};
+
+use super::acl;
+use super::card::Card;
+use crate::{Error, Result};
+
+/// The room that `bytes` take in a larger buffer. Kernels may touch 32 bytes past a 32-byte boundary,
+/// and the next piece must start on 64.
+pub fn padded(bytes: usize) -> usize {
+    (bytes.next_multiple_of(32) + 32).next_multiple_of(64)
+}
+
+pub enum Allocation {
+    Device(*mut c_void),
+    Host(*mut c_void),
+}
+
+impl Allocation {
+    /// # Safety
+    /// No queued work and no graph may refer to it.
+    pub unsafe fn free(self) -> Result<()> {
+        // SAFETY: the address came from the matching allocator, and is consumed here.
+        unsafe {
+            match self {
+                Self::Device(address) => acl::aclrtFree(address),
+                Self::Host(address) => acl::aclrtFreeHost(address),
+            }
+        }
+    }
+}
+
+/// Device memory, which starts with any contents. The host cannot read through its address.
+pub struct Buffer {
+    card: Rc<Card>,
+    pub address: *mut c_void,
+    bytes: usize,
+}
+
+impl Buffer {
+    pub fn new(card: &Rc<Card>, bytes: usize) -> Result<Rc<Self>> {
+        let (mut address, bytes) = (ptr::null_mut(), padded(bytes));
+        // SAFETY: it writes one pointer.
+        let mut allocate =
+            || unsafe { acl::aclrtMalloc(&raw mut address, bytes, acl::ACL_MEM_MALLOC_HUGE_FIRST) };
+        match allocate() {
+            Err(Error::Ascend(failure))
+                if failure.is_out_of_memory() && !card.retired.borrow().is_empty() =>
+            {
+                card.reclaim().and_then(|()| allocate())?;
+            }
+            outcome => outcome?,
+        }
+        Ok(Rc::new(Self { card: Rc::clone(card), address, bytes }))
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        self.card.retired.borrow_mut().push(Allocation::Device(self.address));
+    }
+}
+
+/// A stack of short-lived pieces of device memory. A stream runs its work in order, so a piece can be
+/// given out again as soon as the host has dropped it. The stack grows to the most that a step needs.
+#[derive(Default)]
+pub struct Stack {
+    buffer: Option<Rc<Buffer>>,
+    /// Where each piece ends, and whether it is still held.
+    pieces: Vec<(usize, Weak<()>)>,
+}
+
+impl Stack {
+    /// Returns a buffer, an offset in it, and the lease that keeps the piece.
+    pub fn push(&mut self, card: &Rc<Card>, bytes: usize) -> Result<(Rc<Buffer>, usize, Rc<()>)> {
+        while self.pieces.pop_if(|(_, lease)| lease.strong_count() == 0).is_some() {}
+        let start = self.pieces.last().map_or(0, |(end, _)| *end);
+        let end = start + padded(bytes);
+        let buffer = match &self.buffer {
+            Some(buffer) if buffer.bytes >= end => Rc::clone(buffer),
+            _ if card.is_capturing.get() => return Err(Error::Unsupported("scratch memory ran out".into())),
+            _ => {
+                // Pieces that are held keep the old buffer alive.
+                let least = self.buffer.take().map_or(0, |old| old.bytes + old.bytes / 8);
+                Rc::clone(self.buffer.insert(Buffer::new(card, end.max(least))?))
+            }
+        };
+        let lease = Rc::new(());
+        self.pieces.push((end, Rc::downgrade(&lease)));
+        Ok((buffer, start, lease))
+    }
+}
+
+/// Host memory that a stream can copy to and from without blocking.
+pub struct Pinned {
+    card: Rc<Card>,
+    pub(super) address: *mut c_void,
+    pub(super) bytes: usize,
+}
+
+impl Pinned {
+    pub fn new(card: &Rc<Card>, bytes: usize) -> Result<Self> {
+        let (mut address, bytes) = (ptr::null_mut(), padded(bytes));
+        // SAFETY: it writes one pointer, to that many bytes.
+        unsafe {
+            acl::aclrtMallocHost(&raw mut address, bytes)?;
+            address.cast::<u8>().write_bytes(0, bytes);
+        }
+        Ok(Self { card: Rc::clone(card), address, bytes })
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        self.card.retired.borrow_mut().push(Allocation::Host(self.address));
+    }
+}

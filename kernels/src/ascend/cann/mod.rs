@@ -1,0 +1,40 @@
+//! CANN and HCCL as safe Rust: a card, its memory and streams, tensors, operators and collectives.
+//! Nothing here knows about models.
+//!
+//! CANN binds a card to the thread that opened it, so none of these types can leave their thread.
+
+#![allow(unsafe_code, reason = "foreign calls")]
+
+mod acl;
+mod capture;
+mod card;
+mod communicator;
+mod foreign;
+mod launch;
+mod library;
+mod memory;
+pub mod operators;
+mod status;
+mod stream;
+mod tensor;
+
+pub use self::capture::{Graph, TaskGroup};
+pub use self::card::{Card, CardMemory, Installation};
+pub use self::communicator::{Communicator, Reduce};
+pub use self::foreign::{Constant, Function};
+pub use self::launch::Scalar;
+pub use self::library::Library;
+pub use self::memory::{Pinned, padded};
+pub use self::status::Failure;
+pub use self::stream::{Event, Stream};
+pub use self::tensor::{Dtype, Tensor};
+
+/// Every foreign function that this program can call. A new table is added here.
+pub fn functions() -> impl Iterator<Item = &'static Function> {
+    [acl::FUNCTIONS, operators::FUNCTIONS].into_iter().flatten().copied()
+}
+
+/// Every number that this program takes from the vendor's headers.
+pub fn constants() -> impl Iterator<Item = &'static Constant> {
+    acl::CONSTANTS.iter().chain(acl::SIZES)
+}

@@ -1,0 +1,177 @@
+//! A queue of device work. Operators are its methods too: see [`super::operators`].
+
+use std::cell::{Cell, RefCell};
+use std::ffi::c_void;
+use std::ptr;
+use std::rc::Rc;
+
+use bytemuck::Pod;
+
+use super::acl::{self, Handle, aclrtMemcpyKind};
+use super::card::Card;
+use super::memory::{Pinned, Stack};
+use super::tensor::{Dtype, Tensor};
+use crate::Result;
+
+pub struct Stream {
+    pub(super) card: Rc<Card>,
+    handle: Handle,
+    temporaries: RefCell<Stack>,
+    /// Something has been queued since the last synchronise.
+    is_busy: Cell<bool>,
+}
+
+impl Stream {
+    pub fn new(card: &Rc<Card>) -> Result<Self> {
+        let mut handle = ptr::null_mut();
+        // SAFETY: it writes one handle.
+        unsafe { acl::aclrtCreateStream(&raw mut handle) }?;
+        card.streams.borrow_mut().push(handle);
+        let stream = Self {
+            card: Rc::clone(card),
+            handle,
+            temporaries: RefCell::default(),
+            is_busy: Cell::new(false),
+        };
+        // By default a stream goes on after a fault, and later kernels would index with garbage.
+        // SAFETY: the stream is live.
+        unsafe { acl::aclrtSetStreamFailureMode(handle, acl::ACL_STOP_ON_FAILURE) }?;
+        Ok(stream)
+    }
+
+    /// Its handle, for a call that queues something.
+    pub(super) fn queue(&self) -> Handle {
+        self.is_busy.set(true);
+        self.handle
+    }
+
+    /// Memory for work on this stream, with undefined contents. It is free again once all its views
+    /// and all later temporaries are dropped. Another stream may use it only while it is held.
+    pub fn temp(&self, dtype: Dtype, shape: &[usize]) -> Result<Tensor> {
+        let bytes = shape.iter().product::<usize>() * dtype.bytes();
+        let (buffer, start, lease) = self.temporaries.borrow_mut().push(&self.card, bytes)?;
+        Ok(Tensor::dense(buffer, start, Some(lease), dtype, shape))
+    }
+
+    pub fn temp_like(&self, other: &Tensor) -> Result<Tensor> {
+        self.temp(other.dtype(), other.shape())
+    }
+
+    /// A dense temporary with the values of any view, in any type.
+    pub fn converted(&self, from: &Tensor, dtype: Dtype) -> Result<Tensor> {
+        let to = self.temp(dtype, from.shape())?;
+        if dtype == from.dtype() { self.inplace_copy(&to, from) } else { self.cast(from, dtype, &to) }
+            .map(|()| to)
+    }
+
+    /// Waits for what is queued, until the card's deadline. With nothing queued it makes no call.
+    pub fn synchronize(&self) -> Result<()> {
+        if self.is_busy.replace(false) { self.card.wait_for(self.handle) } else { Ok(()) }
+    }
+
+    pub fn zero(&self, tensor: &Tensor) -> Result<()> {
+        // SAFETY: the tensor has that many bytes, which are not freed before the stream is idle.
+        unsafe { acl::aclrtMemsetAsync(tensor.address(), tensor.bytes(), 0, tensor.bytes(), self.queue()) }
+    }
+
+    /// Copies between dense tensors of one size, with no kernel.
+    pub fn copy(&self, from: &Tensor, to: &Tensor) -> Result<()> {
+        assert_eq!(from.bytes(), to.bytes(), "{from:?} to {to:?}");
+        // SAFETY: both have that many bytes.
+        unsafe { self.transfer(from.address(), to.address(), to.bytes(), acl::ACL_MEMCPY_DEVICE_TO_DEVICE) }
+    }
+
+    /// Queues a copy of `values` to a dense tensor. It first waits for whatever may be reading `via`,
+    /// which must serve this stream alone.
+    pub fn send<T: Pod>(&self, values: &[T], via: &mut Pinned, to: &Tensor) -> Result<()> {
+        let bytes = to.bytes();
+        assert!(size_of_val(values) == bytes && bytes <= via.bytes);
+        self.synchronize()?;
+        // SAFETY: all three have that many bytes, and no copy is using the pinned ones.
+        unsafe {
+            via.address.cast::<u8>().copy_from_nonoverlapping(values.as_ptr().cast(), bytes);
+            self.transfer(via.address, to.address(), bytes, acl::ACL_MEMCPY_HOST_TO_DEVICE)
+        }
+    }
+
+    /// Waits for the stream, and returns the bytes of a dense tensor. `via` grows if it must.
+    pub fn receive<'a>(&self, from: &Tensor, via: &'a mut Pinned) -> Result<&'a [u8]> {
+        let bytes = from.bytes();
+        if via.bytes < bytes {
+            *via = Pinned::new(&self.card, bytes.next_power_of_two())?;
+        }
+        // SAFETY: both have that many bytes, and the copy has ended before the host reads them.
+        unsafe {
+            self.transfer(from.address(), via.address, bytes, acl::ACL_MEMCPY_DEVICE_TO_HOST)?;
+            self.synchronize()?;
+            Ok(std::slice::from_raw_parts(via.address.cast(), bytes))
+        }
+    }
+
+    /// [`Self::receive`] for start-up and tests, where allocating does not matter.
+    pub fn read<T: Pod>(&self, from: &Tensor) -> Result<Vec<T>> {
+        Ok(bytemuck::cast_slice(self.receive(from, &mut Pinned::new(&self.card, from.bytes())?)?).to_vec())
+    }
+
+    /// # Safety
+    /// Both sides must have `bytes`, in memory of this module, which outlives queued work.
+    unsafe fn transfer(
+        &self,
+        from: *mut c_void,
+        to: *mut c_void,
+        bytes: usize,
+        kind: aclrtMemcpyKind,
+    ) -> Result<()> {
+        if bytes == 0 {
+            return Ok(());
+        }
+        // SAFETY: as the caller promises.
+        unsafe { acl::aclrtMemcpyAsync(to, bytes, from, bytes, kind, self.queue()) }
+    }
+
+    pub fn record(&self, event: &Event) -> Result<()> {
+        // SAFETY: both handles are live.
+        unsafe { acl::aclrtRecordEvent(event.handle, self.queue()) }
+    }
+
+    /// Holds back later work on this stream until `event` is recorded. The host does not wait.
+    pub fn wait(&self, event: &Event) -> Result<()> {
+        // SAFETY: both handles are live.
+        unsafe { acl::aclrtStreamWaitEvent(self.queue(), event.handle) }
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        self.card.streams.borrow_mut().retain(|&stream| stream != self.handle);
+        // SAFETY: the stream is idle, and its handle is not used again.
+        self.card
+            .give_back(|| self.synchronize().and_then(|()| unsafe { acl::aclrtDestroyStream(self.handle) }));
+    }
+}
+
+/// A point in one stream's work that another can wait for.
+pub struct Event {
+    card: Rc<Card>,
+    pub(super) handle: Handle,
+}
+
+impl Event {
+    pub fn new(card: &Rc<Card>) -> Result<Self> {
+        Self::with_flag(card, acl::ACL_EVENT_SYNC)
+    }
+
+    pub(super) fn with_flag(card: &Rc<Card>, flag: u32) -> Result<Self> {
+        let mut handle = ptr::null_mut();
+        // SAFETY: it writes one handle.
+        unsafe { acl::aclrtCreateEventExWithFlag(&raw mut handle, flag) }?;
+        Ok(Self { card: Rc::clone(card), handle })
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: the handle is not used again.
+        self.card.give_back(|| unsafe { acl::aclrtDestroyEvent(self.handle) });
+    }
+}

@@ -1,0 +1,167 @@
+//! Linear layers in BF16 and W8A8, and the embedding.
+
+use std::ops::Range;
+
+use half::bf16;
+
+use super::cann::{Dtype, Scalar, Stream, Tensor};
+use super::weights::{Weights, bf16_vector, fill, weight_type};
+use super::{Ascend, Batch, Fusion, Input};
+use crate::{Error, Matrix, Precision, Result};
+
+/// The most inputs or outputs of one int8 product, in whole FRACTAL_NZ blocks.
+const MAX_INT8_WIDTH: usize = 65535 / 32 * 32;
+
+/// Some outputs of a layer, from one product.
+struct Piece {
+    outputs: Range<usize>,
+    weight: Tensor,
+    /// Of an int8 weight's outputs.
+    scales: Option<Tensor>,
+}
+
+pub struct Linear {
+    pieces: Vec<Piece>,
+    bias: Option<Tensor>,
+    /// The first half of the outputs gates the second.
+    is_gated: bool,
+}
+
+impl Linear {
+    pub(super) fn load(device: &Ascend, parts: &[Matrix], precision: Precision) -> Result<Self> {
+        let (dtype, inputs) = (weight_type(precision)?, parts[0].columns);
+        let widest = if dtype == Dtype::I8 { MAX_INT8_WIDTH } else { usize::MAX };
+        if inputs > widest {
+            return Err(Error::Unsupported(format!(
+                "an int8 layer may have {widest} inputs on the NPU, not {inputs}"
+            )));
+        }
+        let outputs = parts.iter().map(|part| part.rows).sum();
+        let piece = |start: usize| {
+            let outputs = start..start.saturating_add(widest).min(outputs);
+            let Weights { tensor, scales } = Weights::load(device, &[parts], outputs.clone(), dtype)?;
+            let scales = (dtype == Dtype::I8)
+                .then(|| Tensor::from_host(&device.card, Dtype::F32, &[scales.len()], &scales));
+            Ok(Piece { outputs, weight: tensor, scales: scales.transpose()? })
+        };
+        let pieces = (0..outputs).step_by(widest).map(piece).collect::<Result<_>>()?;
+        Ok(Self { pieces, bias: load_bias(device, parts)?, is_gated: false })
+    }
+
+    pub(super) fn gated(self) -> Self {
+        Self { is_gated: true, ..self }
+    }
+
+    /// Both are dense BF16 matrices with a row for each token, and at least one.
+    pub fn apply(&self, device: &Ascend, x: &Tensor, out: &Tensor) -> Result<()> {
+        let (stream, rows, width) = (&device.stream, out.shape()[0], out.shape()[1]);
+        if !self.is_gated {
+            return self.multiply(stream, x, out);
+        }
+        let both = stream.temp(Dtype::Bf16, &[rows, 2 * width])?;
+        self.multiply(stream, x, &both)?;
+        if device.options.fuses(Fusion::Swiglu) {
+            return stream.swiglu(&both, -1, out);
+        }
+        let (gate, up) = (both.narrow(1, 0..width), both.narrow(1, width..2 * width));
+        stream.sigmoid(&gate, out)?;
+        stream.mul(out, &gate, out)?;
+        stream.mul(out, &up, out)
+    }
+
+    fn multiply(&self, stream: &Stream, x: &Tensor, out: &Tensor) -> Result<()> {
+        if let [whole] = &self.pieces[..] {
+            whole.multiply(stream, x, out)?;
+        } else {
+            for piece in &self.pieces {
+                let columns = out.narrow(1, piece.outputs.clone());
+                let dense = stream.temp_like(&columns)?;
+                piece.multiply(stream, x, &dense)?;
+                stream.inplace_copy(&columns, &dense)?;
+            }
+        }
+        self.bias.as_ref().map_or(Ok(()), |bias| stream.add(out, bias, Scalar(1.0), out))
+    }
+}
+
+impl Piece {
+    fn multiply(&self, stream: &Stream, x: &Tensor, out: &Tensor) -> Result<()> {
+        let weight = &self.weight;
+        let Some(scales) = &self.scales else {
+            return if weight.is_fractal() {
+                stream.matmul_nz(x, weight, out, 0)
+            } else {
+                stream.matmul(x, weight, out, 0)
+            };
+        };
+        let (quantized, x_scales) =
+            (stream.temp(Dtype::I8, x.shape())?, stream.temp(Dtype::F32, &x.shape()[..1])?);
+        stream.dynamic_quant(x, None, &quantized, &x_scales)?;
+        let product = if weight.is_fractal() { Stream::quant_matmul_nz } else { Stream::quant_matmul };
+        product(
+            stream,
+            &quantized,
+            weight,
+            Some(&x_scales),
+            scales,
+            None,
+            None,
+            None,
+            None,
+            None,
+            false,
+            false,
+            0,
+            out,
+        )
+    }
+}
+
+fn load_bias(device: &Ascend, parts: &[Matrix]) -> Result<Option<Tensor>> {
+    let values = || parts.iter().flat_map(|part| part.bias.clone().unwrap_or_else(|| vec![0.0; part.rows]));
+    let has_bias = parts.iter().any(|part| part.bias.is_some());
+    has_bias.then(|| bf16_vector(&device.card, &values().collect::<Vec<_>>())).transpose()
+}
+
+pub struct Embedding {
+    /// BF16, with one more row of zeros for the tokens of other ranks.
+    table: Tensor,
+    /// The row of each of a step's tokens.
+    rows: Input,
+    /// What an int8 head is made from, since it cannot share the table.
+    to_quantize: Option<Matrix>,
+}
+
+impl Embedding {
+    pub(super) fn load(
+        device: &mut Ascend,
+        matrix: &Matrix,
+        first: usize,
+        precision: Precision,
+    ) -> Result<Self> {
+        let (own, to_quantize) =
+            (matrix.rows, (weight_type(precision)? == Dtype::I8).then(|| matrix.clone()));
+        let table = Tensor::new(&device.card, Dtype::Bf16, &[own + 1, matrix.columns])?;
+        fill(&table.narrow(0, 0..own), std::slice::from_ref(matrix), 0, false)?;
+        table.select(0, own).write(&vec![bf16::ZERO; matrix.columns])?;
+        let rows = device.add_input(move |step, rows| {
+            let tokens = step.spans.iter().flat_map(|span| span.tokens);
+            rows.extend(tokens.map(|&token| (token as usize).wrapping_sub(first).min(own) as i32));
+        });
+        Ok(Self { table, rows, to_quantize })
+    }
+
+    pub(super) fn head(&self, device: &Ascend) -> Result<Linear> {
+        if let Some(matrix) = &self.to_quantize {
+            return Linear::load(device, std::slice::from_ref(matrix), Precision::Int8);
+        }
+        let outputs = 0..self.table.shape()[0] - 1;
+        let piece =
+            Piece { weight: self.table.narrow(0, outputs.clone()).transpose(), outputs, scales: None };
+        Ok(Linear { pieces: vec![piece], bias: None, is_gated: false })
+    }
+
+    pub(super) fn look_up(&self, stream: &Stream, batch: &Batch, out: &Tensor) -> Result<()> {
+        stream.embedding(&self.table, &batch.input(self.rows), out)
+    }
+}

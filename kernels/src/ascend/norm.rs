@@ -1,0 +1,55 @@
+//! RMS norms.
+
+use std::rc::Rc;
+
+use super::cann::{Card, Dtype, Scalar, Stream, Tensor};
+use super::weights::bf16_vector;
+use super::{Ascend, Fusion};
+use crate::Result;
+
+pub struct Norm {
+    weights: Tensor,
+    epsilon: f64,
+}
+
+impl Norm {
+    pub fn load(card: &Rc<Card>, weights: &[f32], epsilon: f32) -> Result<Self> {
+        Ok(Self { weights: bf16_vector(card, weights)?, epsilon: epsilon.into() })
+    }
+
+    /// Over the last axis of any view.
+    pub fn apply(&self, stream: &Stream, x: &Tensor, out: &Tensor) -> Result<()> {
+        stream.rms_norm(x, &self.weights, self.epsilon, out, &inverse_rms(stream, x)?)
+    }
+
+    /// `residual += delta`, then `out = norm(residual)`.
+    pub fn add_and_apply(
+        &self,
+        device: &Ascend,
+        delta: &Tensor,
+        residual: &Tensor,
+        out: &Tensor,
+    ) -> Result<()> {
+        let stream = &device.stream;
+        if device.options.fuses(Fusion::AddNorm) {
+            // The sum replaces the second operand, as in the vendor's in-place form of this kernel.
+            let inverse_rms = inverse_rms(stream, residual)?;
+            return stream.add_rms_norm(
+                delta,
+                residual,
+                &self.weights,
+                self.epsilon,
+                out,
+                &inverse_rms,
+                residual,
+            );
+        }
+        stream.add(residual, delta, Scalar(1.0), residual)?;
+        self.apply(stream, residual, out)
+    }
+}
+
+/// An output that nobody reads, but that the operators insist on.
+fn inverse_rms(stream: &Stream, x: &Tensor) -> Result<Tensor> {
+    stream.temp(Dtype::F32, x.narrow(x.shape().len() - 1, 0..1).shape())
+}

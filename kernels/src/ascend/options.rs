@@ -1,0 +1,118 @@
+//! Which paths the device takes. Each fast one can be switched off, to find or avoid a fault in it.
+
+use std::fmt;
+
+use super::cann::operators::{
+    AddRmsNorm, ApplyRotaryPosEmb, ArgMax, FusedInferAttentionScoreV3, FusedInferAttentionScoreV4,
+    MatmulWeightNz, QuantMatmulWeightNz, ScatterPaKvCache, SwiGlu, Topk,
+};
+
+/// A fused operator that has a plain composition.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fusion {
+    AddNorm,
+    Rotary,
+    CacheWrite,
+    Attention,
+    Swiglu,
+    /// Greedy picks and top-k candidates on the device.
+    Picks,
+}
+
+impl Fusion {
+    pub const ALL: [Self; 6] =
+        [Self::AddNorm, Self::Rotary, Self::CacheWrite, Self::Attention, Self::Swiglu, Self::Picks];
+
+    /// As the command line spells it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::AddNorm => "add-norm",
+            Self::Rotary => "rotary",
+            Self::CacheWrite => "cache-write",
+            Self::Attention => "attention",
+            Self::Swiglu => "swiglu",
+            Self::Picks => "picks",
+        }
+    }
+
+    fn is_installed(self) -> bool {
+        match self {
+            Self::AddNorm => AddRmsNorm.is_present(),
+            Self::Rotary => ApplyRotaryPosEmb.is_present(),
+            Self::CacheWrite => ScatterPaKvCache.is_present(),
+            Self::Attention => {
+                FusedInferAttentionScoreV4.is_present() || FusedInferAttentionScoreV3.is_present()
+            }
+            Self::Swiglu => SwiGlu.is_present(),
+            Self::Picks => ArgMax.is_present() && Topk.is_present(),
+        }
+    }
+}
+
+/// Which weights are stored as FRACTAL_NZ, the matrix unit's own layout. The rest are row-major, or ND.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WeightFormat {
+    /// Int8 ones.
+    Auto,
+    Nz,
+    Nd,
+}
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub unfused: Vec<Fusion>,
+    pub weight_format: WeightFormat,
+    /// Capture decode steps as graphs.
+    pub graphs: bool,
+    /// How full the card may be, counting what other programs hold.
+    pub memory_utilization: f64,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            unfused: Vec::new(),
+            weight_format: WeightFormat::Auto,
+            graphs: false,
+            memory_utilization: 0.9,
+        }
+    }
+}
+
+impl Options {
+    pub(super) fn fuses(&self, fusion: Fusion) -> bool {
+        !self.unfused.contains(&fusion)
+    }
+
+    /// Without what the installed CANN lacks.
+    pub(super) fn installed(mut self) -> Self {
+        for fusion in Fusion::ALL {
+            if self.fuses(fusion) && !fusion.is_installed() {
+                tracing::warn!(
+                    "This CANN has no fused operator for {}, so plain ones are used",
+                    fusion.name()
+                );
+                self.unfused.push(fusion);
+            }
+        }
+        if self.weight_format != WeightFormat::Nd
+            && !(MatmulWeightNz.is_present() && QuantMatmulWeightNz.is_present())
+        {
+            tracing::warn!("This CANN cannot multiply FRACTAL_NZ weights, so they stay ND");
+            self.weight_format = WeightFormat::Nd;
+        }
+        self
+    }
+}
+
+impl fmt::Display for Options {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(match self.weight_format {
+            WeightFormat::Auto => "NZ for int8 weights",
+            WeightFormat::Nz => "NZ weights",
+            WeightFormat::Nd => "ND weights",
+        })?;
+        formatter.write_str(if self.graphs { ", captured decode" } else { ", eager" })?;
+        self.unfused.iter().try_for_each(|fusion| write!(formatter, ", unfused {}", fusion.name()))
+    }
+}
