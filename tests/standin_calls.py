@@ -1,0 +1,111 @@
+"""Calls the stand-in for CANN directly. test_standin.py runs each case here in a process of its own."""
+
+import ctypes
+import math
+import struct
+import sys
+import threading
+from ctypes import byref, c_int64, c_size_t, c_void_p
+
+acl, base, ops = (ctypes.CDLL(f"lib{name}.so") for name in ("ascendcl", "nnopbase", "opapi"))
+base.aclCreateTensor.restype = c_void_p
+FLOAT, INT32, BF16, TO_DEVICE, TO_HOST = 0, 3, 27, 1, 2
+stream = c_void_p()
+
+
+def allocate(data=None, size=8):
+    address, size = c_void_p(), c_size_t(len(data) if data else size)
+    assert acl.aclrtMalloc(byref(address), size, 0) == 0
+    assert not data or acl.aclrtMemcpy(address, size, data, size, TO_DEVICE) == 0
+    return address
+
+
+def floats(address):
+    out = ctypes.create_string_buffer(8)
+    assert acl.aclrtMemcpy(out, c_size_t(8), address, c_size_t(8), TO_HOST) == 0
+    return struct.unpack("2f", out.raw)
+
+
+def pair(address, dtype=FLOAT):
+    shape, one = (c_int64 * 1)(2), c_size_t(1)
+    return c_void_p(base.aclCreateTensor(shape, one, dtype, None, c_int64(0), 2, shape, one, address))
+
+
+def plan(name, *arguments):
+    """Returns the first phase's status, and the second phase."""
+    size, executor = c_size_t(), c_void_p()
+    status = getattr(ops, f"aclnn{name}GetWorkspaceSize")(*arguments, byref(size), byref(executor))
+    return status, lambda: getattr(ops, f"aclnn{name}")(None, size, executor, stream)
+
+
+def synchronize():
+    return acl.aclrtSynchronizeStreamWithTimeout(stream, 60_000)
+
+
+def relu():
+    out = allocate()
+    status, launch = plan("Relu", pair(allocate(struct.pack("2f", -1, 2))), pair(out))
+    assert status == 0
+    return out, launch
+
+
+def work_waits_for_a_synchronise_and_fresh_memory_is_poison():
+    out, launch = relu()
+    assert launch() == 0
+    assert all(map(math.isnan, floats(out)))
+    assert synchronize() == 0
+    assert floats(out) == (0, 2)
+
+
+def an_executor_runs_once():
+    _, launch = relu()
+    assert (launch(), launch()) == (0, 161002)
+
+
+def memory_that_is_freed_too_early_is_a_fault():
+    out, launch = relu()
+    assert (launch(), acl.aclrtFree(out)) == (0, 0)
+    assert synchronize() != 0
+
+
+def wrong_arguments_have_the_vendors_codes():
+    assert plan("Relu", None, pair(allocate()))[0] == 161001
+    assert plan("Relu", pair(allocate()), pair(allocate(), BF16))[0] == 161002
+    assert plan("Relu", pair(c_void_p(allocate(size=64).value + 16)), pair(allocate()))[0] == 161002
+
+
+def a_bad_index_shows_at_the_next_synchronise():
+    indices = pair(allocate(struct.pack("2i", 0, 2)), INT32)
+    status, launch = plan("IndexSelect", pair(allocate()), c_int64(0), indices, pair(allocate()))
+    assert (status, launch(), synchronize()) == (0, 0, 507035)
+
+
+def another_thread_has_no_context():
+    statuses = []
+    thread = threading.Thread(target=lambda: statuses.append(acl.aclrtMalloc(byref(c_void_p()), c_size_t(8), 0)))
+    thread.start()
+    thread.join()
+    assert statuses == [107002]
+
+
+def a_capture_forbids_waiting():
+    assert acl.aclmdlRICaptureBegin(stream, 0) == 0
+    assert (synchronize(), acl.aclmdlRICaptureEnd(stream, byref(c_void_p()))) == (107027, 507903)
+
+
+def read_device_memory():
+    ctypes.string_at(allocate(), 8)
+
+
+def describe_cards():
+    count, free, total = ctypes.c_uint32(), c_size_t(), c_size_t()
+    assert (acl.aclrtGetDeviceCount(byref(count)), acl.aclrtGetMemInfo(1, byref(free), byref(total))) == (0, 0)
+    print(count.value, total.value >> 30)
+
+
+def run_a_kernel():
+    print(relu()[1](), synchronize())
+
+
+assert (acl.aclInit(None), acl.aclrtSetDevice(0), acl.aclrtCreateStream(byref(stream))) == (0, 0, 0)
+globals()[sys.argv[1]]()
