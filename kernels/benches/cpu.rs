@@ -36,8 +36,15 @@ fn mlp<const INT8: bool>(bencher: Bencher, rows: usize) {
     let (hidden, inner) = (1024, 3072);
     let precision = if INT8 { Precision::Int8 } else { Precision::Bfloat16 };
     let storage = Arc::new(bytemuck::cast_slice::<f32, u8>(&noise(hidden * inner)).to_vec());
-    let up =
-        Matrix { rows: inner, columns: hidden, element: Element::F32, storage, scales: None, bias: None };
+    let up = Matrix {
+        rows: inner,
+        columns: hidden,
+        element: Element::F32,
+        storage,
+        scales: None,
+        bias: None,
+        calibration: None,
+    };
     let down = [Matrix { rows: hidden, columns: inner, ..up.clone() }];
     let mut cpu = device();
     let layers: Vec<_> = (0..LAYERS)

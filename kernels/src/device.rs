@@ -201,6 +201,8 @@ pub trait Device {
     /// The output head that shares the weights of `table`.
     fn tied_head(&mut self, table: &Self::Embedding) -> Result<Self::Linear>;
     fn load_norm(&mut self, weights: &[f32], epsilon: f32) -> Result<Self::Norm>;
+    /// Has a norm add `bias` to its result. Smoothed checkpoints need that.
+    fn shift_norm(&mut self, norm: &mut Self::Norm, bias: &[f32]) -> Result<()>;
     /// No span will go past `positions`.
     fn load_rotary(&mut self, rotary: &Rotary, positions: usize) -> Result<Self::Rotary>;
 

@@ -10,4 +10,4 @@ pub use device::{
     Attention, CacheShape, Decoding, Device, Error, Heads, Logits, Precision, Result, Rotary, Share, Span,
     Want,
 };
-pub use matrix::{Element, Matrix, Storage};
+pub use matrix::{Calibration, Element, Matrix, Storage};

@@ -61,6 +61,13 @@ impl Element {
     }
 }
 
+/// How a static W8A8 layer was calibrated to take its input: as `round(x / scale + offset)`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Calibration {
+    pub scale: f32,
+    pub offset: f32,
+}
+
 /// `[rows, columns]`: a row for each output channel.
 #[derive(Clone)]
 pub struct Matrix {
@@ -71,6 +78,8 @@ pub struct Matrix {
     /// What each row is multiplied by. Quantized matrices have them.
     pub scales: Option<Vec<f32>>,
     pub bias: Option<Vec<f32>>,
+    /// A device may ignore it, and scale each token's input as it comes.
+    pub calibration: Option<Calibration>,
 }
 
 impl Matrix {

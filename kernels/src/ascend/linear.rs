@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use half::bf16;
 
+use super::calibrated::Calibrated;
 use super::cann::{Dtype, Scalar, Stream, Tensor};
 use super::weights::{Weights, bf16_vector, fill, weight_type};
 use super::{Ascend, Batch, Fusion, Input};
@@ -18,6 +19,8 @@ struct Piece {
     weight: Tensor,
     /// Of an int8 weight's outputs.
     scales: Option<Tensor>,
+    /// Of a static W8A8 layer, in place of those.
+    calibrated: Option<Calibrated>,
 }
 
 pub struct Linear {
@@ -36,16 +39,20 @@ impl Linear {
                 "an int8 layer may have {widest} inputs on the NPU, not {inputs}"
             )));
         }
-        let outputs = parts.iter().map(|part| part.rows).sum();
+        let outputs: usize = parts.iter().map(|part| part.rows).sum();
+        let calibration = Calibrated::shared_by(parts).filter(|_| dtype == Dtype::I8 && outputs <= widest);
         let piece = |start: usize| {
             let outputs = start..start.saturating_add(widest).min(outputs);
             let Weights { tensor, scales } = Weights::load(device, &[parts], outputs.clone(), dtype)?;
-            let scales = (dtype == Dtype::I8)
+            let calibrated =
+                calibration.map(|it| Calibrated::load(&device.card, parts, &scales, it)).transpose()?;
+            let scales = (dtype == Dtype::I8 && calibrated.is_none())
                 .then(|| Tensor::from_host(&device.card, Dtype::F32, &[scales.len()], &scales));
-            Ok(Piece { outputs, weight: tensor, scales: scales.transpose()? })
+            Ok(Piece { outputs, weight: tensor, scales: scales.transpose()?, calibrated })
         };
         let pieces = (0..outputs).step_by(widest).map(piece).collect::<Result<_>>()?;
-        Ok(Self { pieces, bias: load_bias(device, parts)?, is_gated: false })
+        let bias = if calibration.is_some() { None } else { load_bias(device, parts)? };
+        Ok(Self { pieces, bias, is_gated: false })
     }
 
     pub(super) fn gated(self) -> Self {
@@ -87,6 +94,9 @@ impl Linear {
 impl Piece {
     fn multiply(&self, stream: &Stream, x: &Tensor, out: &Tensor) -> Result<()> {
         let weight = &self.weight;
+        if let Some(calibrated) = &self.calibrated {
+            return calibrated.multiply(stream, x, weight, out);
+        }
         let Some(scales) = &self.scales else {
             return if weight.is_fractal() {
                 stream.matmul_nz(x, weight, out, 0)
@@ -156,8 +166,12 @@ impl Embedding {
             return Linear::load(device, std::slice::from_ref(matrix), Precision::Int8);
         }
         let outputs = 0..self.table.shape()[0] - 1;
-        let piece =
-            Piece { weight: self.table.narrow(0, outputs.clone()).transpose(), outputs, scales: None };
+        let piece = Piece {
+            weight: self.table.narrow(0, outputs.clone()).transpose(),
+            outputs,
+            scales: None,
+            calibrated: None,
+        };
         Ok(Linear { pieces: vec![piece], bias: None, is_gated: false })
     }
 

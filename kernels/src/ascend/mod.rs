@@ -5,6 +5,7 @@
 
 mod attention;
 mod batch;
+mod calibrated;
 pub mod cann;
 mod graphs;
 mod linear;
@@ -151,6 +152,10 @@ impl Device for Ascend {
 
     fn load_norm(&mut self, weights: &[f32], epsilon: f32) -> Result<Norm> {
         Norm::load(&self.card, weights, epsilon)
+    }
+
+    fn shift_norm(&mut self, norm: &mut Norm, bias: &[f32]) -> Result<()> {
+        norm.shift(&self.card, bias)
     }
 
     fn load_rotary(&mut self, rotary: &Rotary, positions: usize) -> Result<Tensor> {

@@ -9,17 +9,28 @@ use crate::Result;
 
 pub struct Norm {
     weights: Tensor,
+    bias: Option<Tensor>,
     epsilon: f64,
 }
 
 impl Norm {
     pub fn load(card: &Rc<Card>, weights: &[f32], epsilon: f32) -> Result<Self> {
-        Ok(Self { weights: bf16_vector(card, weights)?, epsilon: epsilon.into() })
+        Ok(Self { weights: bf16_vector(card, weights)?, bias: None, epsilon: epsilon.into() })
+    }
+
+    pub fn shift(&mut self, card: &Rc<Card>, bias: &[f32]) -> Result<()> {
+        self.bias = Some(bf16_vector(card, bias)?);
+        Ok(())
+    }
+
+    fn add_bias(&self, stream: &Stream, out: &Tensor) -> Result<()> {
+        self.bias.as_ref().map_or(Ok(()), |bias| stream.add(out, bias, Scalar(1.0), out))
     }
 
     /// Over the last axis of any view.
     pub fn apply(&self, stream: &Stream, x: &Tensor, out: &Tensor) -> Result<()> {
-        stream.rms_norm(x, &self.weights, self.epsilon, out, &inverse_rms(stream, x)?)
+        stream.rms_norm(x, &self.weights, self.epsilon, out, &inverse_rms(stream, x)?)?;
+        self.add_bias(stream, out)
     }
 
     /// `residual += delta`, then `out = norm(residual)`.
@@ -34,15 +45,8 @@ impl Norm {
         if device.options.fuses(Fusion::AddNorm) {
             // The sum replaces the second operand, as in the vendor's in-place form of this kernel.
             let inverse_rms = inverse_rms(stream, residual)?;
-            return stream.add_rms_norm(
-                delta,
-                residual,
-                &self.weights,
-                self.epsilon,
-                out,
-                &inverse_rms,
-                residual,
-            );
+            stream.add_rms_norm(delta, residual, &self.weights, self.epsilon, out, &inverse_rms, residual)?;
+            return self.add_bias(stream, out);
         }
         stream.add(residual, delta, Scalar(1.0), residual)?;
         self.apply(stream, residual, out)

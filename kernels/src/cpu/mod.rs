@@ -167,6 +167,11 @@ impl Device for Cpu {
         Ok(Arc::clone(&embedding.table))
     }
 
+    fn shift_norm(&mut self, norm: &mut Norm, bias: &[f32]) -> Result<()> {
+        norm.shift(bias);
+        Ok(())
+    }
+
     fn load_norm(&mut self, weights: &[f32], epsilon: f32) -> Result<Norm> {
         Ok(Norm::new(weights, epsilon))
     }

@@ -11,15 +11,25 @@ const TASK_ROWS: usize = 8;
 
 pub struct Norm {
     weights: Vec<Lanes>,
+    /// Usually empty.
+    bias: Vec<Lanes>,
     width: usize,
     epsilon: f32,
 }
 
+fn padded(values: &[f32]) -> Vec<Lanes> {
+    let mut padded = vec![[0.0; LANES]; values.len().div_ceil(LANES)];
+    padded.as_flattened_mut()[..values.len()].copy_from_slice(values);
+    padded
+}
+
 impl Norm {
     pub(super) fn new(weights: &[f32], epsilon: f32) -> Self {
-        let mut padded = vec![[0.0; LANES]; weights.len().div_ceil(LANES)];
-        padded.as_flattened_mut()[..weights.len()].copy_from_slice(weights);
-        Self { weights: padded, width: weights.len(), epsilon }
+        Self { weights: padded(weights), bias: Vec::new(), width: weights.len(), epsilon }
+    }
+
+    pub(super) fn shift(&mut self, bias: &[f32]) {
+        self.bias = padded(bias);
     }
 
     #[inline(always)]
@@ -32,6 +42,9 @@ impl Norm {
         let scale = simd.splat((simd.sum_lanes(squares) / self.width as f32 + self.epsilon).sqrt().recip());
         for (lanes, weights) in row.iter_mut().zip(&self.weights) {
             *lanes = simd.lanes(simd.mul(simd.mul(simd.load(lanes), scale), simd.load(weights)));
+        }
+        for (lanes, bias) in row.iter_mut().zip(&self.bias) {
+            *lanes = simd.lanes(simd.add(simd.load(lanes), simd.load(bias)));
         }
     }
 }

@@ -11,7 +11,15 @@ const PRECISIONS: [Precision; 3] = [Precision::Float32, Precision::Bfloat16, Pre
 
 fn stored<T: bytemuck::Pod>(element: Element, values: &[T], columns: usize) -> Matrix {
     let storage = Arc::new(bytemuck::cast_slice(values).to_vec());
-    Matrix { rows: values.len() / columns, columns, element, storage, scales: None, bias: None }
+    Matrix {
+        rows: values.len() / columns,
+        columns,
+        element,
+        storage,
+        scales: None,
+        bias: None,
+        calibration: None,
+    }
 }
 
 fn random_matrix(seed: usize, rows: usize, columns: usize) -> Matrix {

@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use pypto_common::files::check_not_lfs_pointer;
-use pypto_kernels::Storage;
+use pypto_kernels::{Element, Storage};
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
@@ -35,6 +35,34 @@ pub struct Stored {
 impl Stored {
     pub fn path(&self) -> &Path {
         &self.shard.path
+    }
+
+    /// Its type, if devices can read that as it is.
+    pub fn element(&self) -> Option<Element> {
+        match self.dtype {
+            Dtype::F32 => Some(Element::F32),
+            Dtype::F16 => Some(Element::F16),
+            Dtype::BF16 => Some(Element::Bf16),
+            Dtype::I8 => Some(Element::I8),
+            _ => None,
+        }
+    }
+
+    /// The start of a complaint about its type.
+    pub fn describe_type(&self, name: &str) -> String {
+        format!("tensor {name} in {} has the type {}", self.path().display(), self.dtype)
+    }
+
+    /// The first of `shapes` is the usual one.
+    pub fn check_shape(&self, name: &str, shapes: &[&[usize]]) -> Result<()> {
+        ensure!(
+            shapes.contains(&&self.shape[..]),
+            "tensor {name} in {} has the shape {:?}, but config.json implies {:?}",
+            self.path().display(),
+            self.shape,
+            shapes[0]
+        );
+        Ok(())
     }
 }
 

@@ -9,6 +9,7 @@ use pypto_kernels::{Matrix, Storage};
 
 use super::Tensor;
 use super::file::Stored;
+use super::msmodelslim::Calibrated;
 
 pub struct LinearTensors {
     /// The part that is kept.
@@ -18,6 +19,8 @@ pub struct LinearTensors {
     /// One for each row, or one for all.
     pub(super) scales: Option<Tensor>,
     pub(super) bias: Option<Tensor>,
+    /// In place of those two.
+    pub(super) calibrated: Option<Calibrated>,
 }
 
 impl LinearTensors {
@@ -32,7 +35,7 @@ impl LinearTensors {
     }
 
     pub fn is_quantized(&self) -> bool {
-        self.scales.is_some()
+        self.scales.is_some() || self.calibrated.is_some()
     }
 
     pub fn elements(&self) -> u64 {
@@ -47,7 +50,7 @@ impl LinearTensors {
         let (element, stored) = (self.weight.element, self.weight.stored.clone());
         let stride = stored.shape[1] * element.bytes();
         let start = self.rows.start * stride + self.columns.start * element.bytes();
-        Ok(Matrix {
+        let mut matrix = Matrix {
             rows: self.rows.len(),
             columns: self.columns.len(),
             element,
@@ -59,7 +62,17 @@ impl LinearTensors {
             }),
             scales: self.scales.as_ref().map(per_row).transpose()?,
             bias: self.bias.as_ref().map(per_row).transpose()?,
-        })
+            calibration: None,
+        };
+        if let Some(calibrated) = &self.calibrated {
+            matrix.scales = Some(calibrated.scales(self.rows.clone()));
+            matrix.calibration = calibrated.calibration();
+            if self.columns.start == 0 {
+                let bias = calibrated.bias(&self.weight.stored, self.rows.clone())?;
+                matrix.bias = bias.iter().any(|&value| value != 0.0).then_some(bias);
+            }
+        }
+        Ok(matrix)
     }
 }
 

@@ -3,6 +3,7 @@
 
 mod file;
 mod linear;
+mod msmodelslim;
 mod quantization;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,17 +14,20 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use pypto_common::files::{is_present, read_json};
 use pypto_kernels::{Element, Storage};
-use safetensors::Dtype;
 use serde::Deserialize;
 
 use self::file::Stored;
 pub use self::linear::LinearTensors;
+use self::msmodelslim::Description;
+pub use self::msmodelslim::{NormTensors, is_msmodelslim};
 pub use self::quantization::check_quantization;
 
 pub struct Checkpoint {
     dir: PathBuf,
     /// What has not been taken yet.
     tensors: BTreeMap<String, Stored>,
+    /// Of an msModelSlim checkpoint.
+    description: Option<Description>,
 }
 
 impl Checkpoint {
@@ -38,7 +42,7 @@ impl Checkpoint {
                 }
             }
         }
-        Ok(Self { dir: dir.to_owned(), tensors })
+        Ok(Self { dir: dir.to_owned(), description: Description::read(dir, &tensors)?, tensors })
     }
 
     /// Tells checkpoints apart by the first bytes of every tensor. Call it before taking any.
@@ -65,7 +69,10 @@ impl Checkpoint {
         biased: bool,
     ) -> Result<LinearTensors> {
         let weight = self.take(&format!("{module}.weight"), &[&[rows, columns]], true)?;
-        let scales = (weight.element == Element::I8)
+        let is_int8 = weight.element == Element::I8;
+        let calibrated = if is_int8 { self.take_calibrated(module, rows)? } else { None };
+        let biased = (biased || self.has_smoothing_bias(module)) && calibrated.is_none();
+        let scales = (is_int8 && calibrated.is_none())
             .then(|| {
                 self.take(
                     &format!("{module}.weight_scale"),
@@ -75,7 +82,7 @@ impl Checkpoint {
             })
             .transpose()?;
         let bias = biased.then(|| self.vector(&format!("{module}.bias"), rows)).transpose()?;
-        Ok(LinearTensors { rows: 0..rows, columns: 0..columns, weight, scales, bias })
+        Ok(LinearTensors { rows: 0..rows, columns: 0..columns, weight, scales, bias, calibrated })
     }
 
     /// The names of the tensors that nothing has taken.
@@ -83,41 +90,46 @@ impl Checkpoint {
         self.tensors.keys().map(String::as_str)
     }
 
-    fn take(&mut self, name: &str, shapes: &[&[usize]], may_be_int8: bool) -> Result<Tensor> {
-        let stored = self.tensors.remove(name).with_context(|| {
+    fn has(&self, name: &str) -> bool {
+        self.tensors.contains_key(name)
+    }
+
+    fn take_stored(&mut self, name: &str) -> Result<Stored> {
+        self.tensors.remove(name).with_context(|| {
             format!("tensor {name} is missing from {}, though config.json calls for it", self.dir.display())
-        })?;
-        let place = || format!("tensor {name} in {}", stored.path().display());
-        let element = match stored.dtype {
-            Dtype::F32 => Element::F32,
-            Dtype::F16 => Element::F16,
-            Dtype::BF16 => Element::Bf16,
-            Dtype::I8 if may_be_int8 => Element::I8,
-            other => {
-                bail!("{} has the type {other}; expected BF16, F16 or F32, or I8 for a W8A8 weight", place())
-            }
+        })
+    }
+
+    fn take(&mut self, name: &str, shapes: &[&[usize]], may_be_int8: bool) -> Result<Tensor> {
+        let stored = self.take_stored(name)?;
+        let Some(element) = stored.element().filter(|&element| may_be_int8 || element != Element::I8) else {
+            bail!("{}; expected BF16, F16 or F32, or I8 for a W8A8 weight", stored.describe_type(name))
         };
-        let (actual, expected) = (&stored.shape[..], shapes[0]);
-        ensure!(
-            shapes.contains(&actual),
-            "{} has the shape {actual:?}, but config.json implies {expected:?}",
-            place()
-        );
+        stored.check_shape(name, shapes)?;
         Ok(Tensor { element, stored })
     }
 }
 
-fn shard_paths(dir: &Path) -> Result<BTreeSet<PathBuf>> {
+fn indexed_shards(dir: &Path, index: &Path) -> Result<BTreeSet<PathBuf>> {
     #[derive(Deserialize)]
     struct Index {
         weight_map: BTreeMap<String, PathBuf>,
+    }
+    Ok(read_json::<Index>(index)?.weight_map.values().map(|shard| dir.join(shard)).collect())
+}
+
+fn shard_paths(dir: &Path) -> Result<BTreeSet<PathBuf>> {
+    // The index of the model that was quantized is often still there.
+    let quantized = msmodelslim::shard_paths(dir)?;
+    if !quantized.is_empty() {
+        return Ok(quantized);
     }
     let (single, index) = (dir.join("model.safetensors"), dir.join("model.safetensors.index.json"));
     if is_present(&single) {
         return Ok([single].into());
     }
     if is_present(&index) {
-        return Ok(read_json::<Index>(&index)?.weight_map.values().map(|shard| dir.join(shard)).collect());
+        return indexed_shards(dir, &index);
     }
     let entries = fs::read_dir(dir).with_context(|| format!("cannot list {}", dir.display()))?;
     let paths: BTreeSet<_> = entries

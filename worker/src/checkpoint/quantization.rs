@@ -1,4 +1,4 @@
-//! Which quantized checkpoints are understood: compressed-tensors W8A8 with symmetric weights.
+//! Which `quantization_config` is understood: compressed-tensors W8A8 with symmetric weights.
 //!
 //! The type of each stored weight says whether it is quantized, so `targets` and `ignore` need no
 //! matching. Inputs are always scaled per token at run time, which is at least as exact as the fixed

@@ -4,13 +4,13 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use pypto_common::files::{from_value, is_present, read_json};
+use pypto_common::files::{from_value, read_json};
 use pypto_kernels::{Heads, Rotary};
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::rope::Rope;
-use crate::checkpoint::check_quantization;
+use crate::checkpoint::{check_quantization, is_msmodelslim};
 
 /// Far above any real model, and low enough that products of sizes cannot overflow.
 const MAX_SIZE: usize = 1 << 24;
@@ -71,19 +71,15 @@ struct Keys {
 
 impl Config {
     pub fn read(dir: &Path) -> Result<Self> {
-        let msmodelslim = dir.join("quant_model_description.json");
-        ensure!(
-            !is_present(&msmodelslim),
-            "unsupported quantization: {} marks an msModelSlim checkpoint, but only compressed-tensors W8A8 is read",
-            msmodelslim.display()
-        );
         let path = dir.join("config.json");
-        Self::parse(&read_json(&path)?).with_context(|| path.display().to_string())
+        Self::parse(&read_json(&path)?, is_msmodelslim(dir)).with_context(|| path.display().to_string())
     }
 
-    fn parse(json: &Value) -> Result<Self> {
+    fn parse(json: &Value, is_msmodelslim: bool) -> Result<Self> {
         let family = from_value::<Identity>(json)?.family()?;
-        check_quantization(json.get("quantization_config").unwrap_or(&json["compression_config"]))?;
+        if !is_msmodelslim {
+            check_quantization(json.get("quantization_config").unwrap_or(&json["compression_config"]))?;
+        }
         let keys: Keys = from_value(json)?;
         keys.check_supported()?;
 

@@ -5,7 +5,7 @@ use pypto_kernels::{Matrix, Precision};
 
 use super::config::{Config, Family};
 use super::shard::Shard;
-use crate::checkpoint::{Checkpoint, LinearTensors, Tensor};
+use crate::checkpoint::{Checkpoint, LinearTensors, NormTensors};
 
 /// The linear layers that a device runs as one.
 pub struct Fused {
@@ -31,11 +31,11 @@ impl Fused {
 }
 
 pub struct LayerTensors {
-    pub attention_norm: Tensor,
+    pub attention_norm: NormTensors,
     pub qkv: Fused,
-    pub head_norms: Option<(Tensor, Tensor)>,
+    pub head_norms: Option<(NormTensors, NormTensors)>,
     pub output: Fused,
-    pub mlp_norm: Tensor,
+    pub mlp_norm: NormTensors,
     pub gate_up: Fused,
     pub down: Fused,
 }
@@ -43,7 +43,7 @@ pub struct LayerTensors {
 pub struct Tensors {
     pub embedding: Fused,
     pub layers: Vec<LayerTensors>,
-    pub norm: Tensor,
+    pub norm: NormTensors,
     /// Absent when the head is tied to the embedding.
     pub head: Option<Fused>,
 }
@@ -68,7 +68,7 @@ impl Tensors {
                     LayerTensors::take(checkpoint, config, shard, &format!("model.layers.{index}"), wanted)
                 })
                 .collect::<Result<_>>()?,
-            norm: checkpoint.vector("model.norm.weight", config.hidden)?,
+            norm: checkpoint.norm("model.norm", config.hidden)?,
             head: match config.tied {
                 true => None,
                 false => Some(Fused::new(
@@ -117,7 +117,7 @@ impl LayerTensors {
             mlp("up_proj", [inner, hidden])?.outputs(&shard.inner),
         ];
         let down = [mlp("down_proj", [hidden, inner])?.inputs(&shard.inner)];
-        let mut norm = |name, len| checkpoint.vector(&format!("{layer}.{name}.weight"), len);
+        let mut norm = |name, len| checkpoint.norm(&format!("{layer}.{name}"), len);
 
         Ok(Self {
             attention_norm: norm("input_layernorm", hidden)?,

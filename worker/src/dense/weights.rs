@@ -5,7 +5,7 @@ use pypto_kernels::Device;
 
 use super::config::Config;
 use super::tensors::{Fused, LayerTensors, Tensors};
-use crate::checkpoint::Tensor;
+use crate::checkpoint::NormTensors;
 
 pub struct Layer<D: Device> {
     pub attention_norm: D::Norm,
@@ -78,8 +78,12 @@ impl<D: Device> Loader<'_, D> {
         })
     }
 
-    fn norm(&mut self, weights: &Tensor) -> Result<D::Norm> {
-        Ok(self.device.load_norm(&weights.read()?, self.epsilon)?)
+    fn norm(&mut self, NormTensors { weights, bias }: &NormTensors) -> Result<D::Norm> {
+        let mut norm = self.device.load_norm(&weights.read()?, self.epsilon)?;
+        if let Some(bias) = bias {
+            self.device.shift_norm(&mut norm, &bias.read()?)?;
+        }
+        Ok(norm)
     }
 
     fn linear(&mut self, fused: &Fused) -> Result<D::Linear> {
