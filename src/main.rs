@@ -1,5 +1,6 @@
 //! The command line. Each subcommand turns flags into settings, and calls the router or the worker.
 
+mod chat;
 mod flags;
 mod generate;
 mod probe;
@@ -32,6 +33,8 @@ enum Command {
     Serve(serve::Serve),
     /// Generate from prompts or a JSON Lines file, with no server
     Generate(generate::Generate),
+    /// Talk to a running server, or to a model, in the terminal
+    Chat(chat::Chat),
     /// Ask a running server's gRPC health service; the exit status is 0 if it is serving
     Probe(probe::Probe),
     #[command(hide = true)]
@@ -43,6 +46,7 @@ fn main() -> ExitCode {
     let outcome = match cli.command.unwrap_or(Command::Serve(cli.serve)) {
         Command::Serve(serve) => serve.run(),
         Command::Generate(generate) => generate.run(),
+        Command::Chat(chat) => chat.run(),
         Command::Probe(probe) => probe.run(),
         Command::Worker(worker) => worker.run(),
     };

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use pypto_router::ServerSettings;
+use pypto_router::{ApiSettings, ServerSettings};
 
-use crate::flags::{EngineFlags, Seconds, warn_unused};
+use crate::flags::{EngineFlags, Origins, Seconds, api_key, warn_unused};
 
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(30);
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
 /// `task-submit` sends SIGKILL three seconds after SIGTERM.
 const TASK_DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
@@ -29,6 +30,15 @@ pub struct Serve {
     /// The model's name in the API [default: the last component of --model]
     #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new(), help_heading = "Server")]
     served_model_name: Option<String>,
+    /// A key that every route but health and metrics then needs [env: PYPTO_API_KEY]
+    #[arg(long, value_name = "KEY", help_heading = "Server")]
+    api_key: Option<String>,
+    /// The web pages that may call the server, separated by commas; * for all [default: none]
+    #[arg(long, value_name = "ORIGINS", help_heading = "Server")]
+    allowed_origins: Option<Origins>,
+    /// How long a connection may be idle, or pause while it sends a request [default: 30]
+    #[arg(long, value_name = "SECONDS", help_heading = "Server")]
+    client_timeout: Option<Seconds>,
     /// End every stream with its usage, asked for or not
     #[arg(long, help_heading = "Server")]
     enable_force_include_usage: bool,
@@ -49,6 +59,9 @@ impl Serve {
                 ("--port", self.port.is_some()),
                 ("--grpc-port", self.grpc_port.is_some()),
                 ("--served-model-name", self.served_model_name.is_some()),
+                ("--api-key", self.api_key.is_some()),
+                ("--allowed-origins", self.allowed_origins.is_some()),
+                ("--client-timeout", self.client_timeout.is_some()),
                 ("--enable-force-include-usage", self.enable_force_include_usage),
                 ("--metrics-prefix", self.metrics_prefix.is_some()),
                 ("--drain-timeout", self.drain_timeout.is_some()),
@@ -67,9 +80,15 @@ impl Serve {
             host: self.host.unwrap_or("127.0.0.1".into()),
             port: self.port.unwrap_or(8000),
             grpc_port: self.grpc_port,
-            model_name: self.served_model_name.unwrap_or_else(|| settings.source.name()),
+            api: ApiSettings {
+                model_name: self.served_model_name.unwrap_or_else(|| settings.source.name()),
+                always_include_usage: self.enable_force_include_usage,
+                key: api_key(self.api_key)?,
+                allowed_origins: self.allowed_origins.map_or(Vec::new(), |Origins(origins)| origins),
+                client_timeout: self.client_timeout.map_or(CLIENT_TIMEOUT, |Seconds(limit)| limit),
+                log_requests: true,
+            },
             metrics_prefix: self.metrics_prefix.unwrap_or("pypto".into()),
-            always_include_usage: self.enable_force_include_usage,
             drain_timeout: Seconds::resolve(
                 self.drain_timeout,
                 "PYPTO_GRACEFUL_SHUTDOWN_TIMEOUT",

@@ -1,6 +1,9 @@
+import anthropic
+import openai
 import pytest
 from tokenizers import Tokenizer
 
+import scripted
 from harness import SMOLLM2, TINY, Server
 
 
@@ -21,3 +24,25 @@ def smollm2():
 @pytest.fixture(scope="session")
 def tokenizer():
     return Tokenizer.from_file(str(TINY / "tokenizer.json"))
+
+
+@pytest.fixture(scope="session", params=scripted.DIALECTS)
+def actor(request, tmp_path_factory):
+    """A model that says the texts of scripted.py, in each dialect."""
+    model = scripted.build(tmp_path_factory.mktemp("actor"), request.param)
+    with Server("--served-model-name", "actor", model=model) as running:
+        yield running
+
+
+@pytest.fixture
+def openai_client(actor, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with openai.OpenAI(base_url=f"{actor.url}/v1", api_key="none", max_retries=0) as client:
+        yield client
+
+
+@pytest.fixture
+def anthropic_client(actor, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with anthropic.Anthropic(base_url=actor.url, api_key="none", max_retries=0) as client:
+        yield client

@@ -30,10 +30,10 @@ def wait_for(condition, what):
     return value
 
 
-def run(*args, env=None, cwd=None):
+def run(*args, env=None, **options):
     """Runs the binary to its end."""
     command = [BINARY, *map(str, args)]
-    return subprocess.run(command, capture_output=True, env=os.environ | (env or {}), cwd=cwd, encoding="utf-8")
+    return subprocess.run(command, capture_output=True, env=os.environ | (env or {}), encoding="utf-8", **options)
 
 
 def refusal(*args, **options):
@@ -119,15 +119,15 @@ class Server(Process):
             self.__exit__()
             raise
 
-    def send(self, path, body=None, method=None):
+    def send(self, path, body=None, method=None, headers=None):
         """Sends a request and returns its connection, without waiting for the answer."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
-        connection.request(method or ("GET" if body is None else "POST"), path, data)
+        connection.request(method or ("GET" if body is None else "POST"), path, data, headers or {})
         return connection
 
-    def call(self, path, body=None, method=None):
-        with contextlib.closing(self.send(path, body, method)) as connection:
+    def call(self, path, body=None, method=None, headers=None):
+        with contextlib.closing(self.send(path, body, method, headers)) as connection:
             response = connection.getresponse()
             return response.status, json.load(response)
 

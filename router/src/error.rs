@@ -18,6 +18,9 @@ pub enum RequestError {
         "this request keeps crashing or hanging the model's workers, so it was stopped; do not retry it unchanged"
     )]
     KillsWorkers,
+    /// Its grammar compiled, but went over a limit or into a dead end later.
+    #[error("{0}")]
+    Grammar(String),
     /// The server is starting, stopping or has given up on its workers.
     #[error("{0}")]
     Unavailable(String),
@@ -25,6 +28,32 @@ pub enum RequestError {
     Failed(String),
 }
 
+impl RequestError {
+    /// For an API that has another name for a field.
+    pub fn renaming(self, ours: &str, theirs: &'static str) -> Self {
+        match self {
+            Self::Invalid { field, problem } if field == ours => invalid(theirs, problem),
+            Self::TooLong { field, tokens, limit } if field == ours => {
+                Self::TooLong { field: theirs, tokens, limit }
+            }
+            other => other,
+        }
+    }
+}
+
 pub fn invalid(field: impl Into<String>, problem: impl Into<String>) -> RequestError {
     RequestError::Invalid { field: field.into(), problem: problem.into() }
+}
+
+/// Cuts the middle out of a message that quotes a client's value, which may be megabytes long.
+pub fn brief(text: &str) -> String {
+    const KEPT: usize = 120;
+    if text.len() <= 2 * KEPT {
+        return text.into();
+    }
+    format!(
+        "{}…{}",
+        &text[..text.floor_char_boundary(KEPT)],
+        &text[text.ceil_char_boundary(text.len() - KEPT)..]
+    )
 }

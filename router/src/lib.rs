@@ -3,7 +3,7 @@
 //! A request goes one way, and its tokens come back the same way:
 //!
 //! ```text
-//! http or offline → request (chat, text) → engine → scheduler → supervisor → the ranks
+//! http or offline → request (chat, structure, text) → engine → scheduler → supervisor → the ranks
 //! ```
 
 mod chat;
@@ -19,11 +19,17 @@ mod progress;
 mod request;
 mod scheduler;
 mod server;
+mod structure;
 mod supervisor;
 mod systemd;
+mod terminal;
+#[cfg(test)]
+mod testing;
 mod text;
 
+pub use chat::{CallSyntax, ChatSettings};
 pub use engine::EngineSettings;
+pub use http::ApiSettings;
 pub use launch::{Settings, Source};
 pub use offline::{generate_batch, generate_prompts};
 pub use probes::probe;
@@ -31,3 +37,4 @@ pub use request::GenerateConfig;
 pub use scheduler::{Chunking, Policy};
 pub use server::{ServerSettings, serve};
 pub use supervisor::RankSettings;
+pub use terminal::{Session, chat_with_model, chat_with_server};

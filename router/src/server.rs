@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use axum::serve::ListenerExt;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use pypto_common::{OrRefuse, refuse};
 use tokio::net::TcpListener;
@@ -13,7 +12,7 @@ use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep_until};
 
 use crate::health::{Board, Health, Phase};
-use crate::http::Api;
+use crate::http::{self, Api, ApiSettings};
 use crate::launch::{Fallback, Launch, Settings, Signals, block_on};
 use crate::metrics::Metrics;
 use crate::{probes, systemd};
@@ -27,9 +26,8 @@ pub struct ServerSettings {
     pub host: String,
     pub port: u16,
     pub grpc_port: Option<u16>,
-    pub model_name: String,
+    pub api: ApiSettings,
     pub metrics_prefix: String,
-    pub always_include_usage: bool,
     pub drain_timeout: Duration,
 }
 
@@ -41,9 +39,9 @@ pub fn serve(settings: Settings, server: ServerSettings) -> Result<()> {
     block_on(async {
         let (mut signals, board) = (Signals::listen()?, Health::board(settings.ranks.ranks()));
         let metrics =
-            Arc::new(Metrics::new(&server.metrics_prefix, &server.model_name, settings.ranks.replicas));
-        let api =
-            Api::new(server.model_name, server.always_include_usage, board.clone(), Arc::clone(&metrics));
+            Arc::new(Metrics::new(&server.metrics_prefix, &server.api.model_name, settings.ranks.replicas));
+        let (has_key, client_timeout) = (server.api.key.is_some(), server.api.client_timeout);
+        let api = Api::new(server.api, board.clone(), Arc::clone(&metrics));
 
         let listener = listen(&server.host, "--port", server.port).await?;
         let address = listener.local_addr()?;
@@ -63,15 +61,13 @@ pub fn serve(settings: Settings, server: ServerSettings) -> Result<()> {
         };
         in_background("Cannot notify systemd", systemd::notify(board.clone(), alive));
         tracing::info!("Listening on http://{address}");
-        if !address.ip().is_loopback() {
-            tracing::warn!("There is no API key, so anyone who can reach {address} can use the model");
+        if !address.ip().is_loopback() && !has_key {
+            tracing::warn!(
+                "There is no API key, so anyone who can reach {address} can use the model; --api-key sets one"
+            );
         }
         let (close, closing) = oneshot::channel::<()>();
-        // Tokens are small writes, and none should wait for the next.
-        let listener = listener.tap_io(|connection| _ = connection.set_nodelay(true));
-        let http = axum::serve(listener, Arc::clone(&api).routes())
-            .with_graceful_shutdown(async { _ = closing.await });
-        let http = tokio::spawn(http.into_future());
+        let http = tokio::spawn(http::serve(listener, Arc::clone(&api).routes(), client_timeout, closing));
 
         let launch = Launch::begin(settings, Fallback::Checkpoint, board.clone(), metrics);
         let (outcome, deadline) = run(launch, &api, &board, &mut signals, server.drain_timeout).await;

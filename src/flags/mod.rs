@@ -1,6 +1,8 @@
 //! The flags that serving and offline generation share.
 
+mod access;
 mod backend;
+mod dialect;
 mod logs;
 mod seconds;
 
@@ -13,7 +15,9 @@ use pypto_common::{OrRefuse, refuse};
 use pypto_proto::LoadRequest;
 use pypto_router::{Chunking, EngineSettings, GenerateConfig, Policy, RankSettings, Settings, Source};
 
+pub use self::access::{Origins, api_key};
 use self::backend::BackendFlags;
+use self::dialect::DialectFlags;
 use self::logs::LogFlags;
 pub use self::seconds::Seconds;
 
@@ -145,6 +149,8 @@ pub struct EngineFlags {
     #[command(flatten)]
     generation: GenerationFlags,
     #[command(flatten)]
+    dialect: DialectFlags,
+    #[command(flatten)]
     logs: LogFlags,
 }
 
@@ -198,8 +204,17 @@ impl EngineFlags {
                 max_restarts: scheduling.max_restarts,
             },
             defaults: self.generation.merged().options().or_refuse()?,
+            chat: self.dialect.settings().or_refuse()?,
             source: Source::find(model.model.as_ref().expect("clap requires it"))?,
         })
+    }
+
+    pub fn has_model(&self) -> bool {
+        self.model.model.is_some()
+    }
+
+    pub fn generation(&self) -> GenerateConfig {
+        self.generation.merged()
     }
 
     pub fn streams(&self) -> bool {

@@ -7,8 +7,12 @@ use minijinja::value::Serde;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind};
 use serde_json::{Map, Value};
 
-use super::conversation::Conversation;
-use super::python_json::tojson;
+use super::conversation::{Conversation, Ending};
+use super::python;
+use crate::error::{RequestError, brief, invalid};
+
+/// Marks where a continued message ends. Its last space shows whether the template trims.
+const CUT: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
 
 pub struct ChatTemplate {
     environment: Environment<'static>,
@@ -23,7 +27,9 @@ impl ChatTemplate {
     ) -> Result<Self, String> {
         if !sources.contains_key("default") {
             return Err(
-                "the checkpoint has no chat template, in chat_template.jinja or tokenizer_config.json".into(),
+                "the checkpoint has no chat template, in chat_template.jinja or tokenizer_config.json; \
+                 --chat-template gives one"
+                    .into(),
             );
         }
         let mut environment = Environment::new();
@@ -31,7 +37,9 @@ impl ChatTemplate {
         environment.set_syntax(syntax.expect("the delimiters are the usual ones"));
         environment.set_auto_escape_callback(|_| AutoEscape::None);
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        environment.add_filter("tojson", tojson);
+        environment.add_filter("tojson", python::tojson);
+        environment.add_filter("string", python::string);
+        environment.set_formatter(|out, _, value| Ok(out.write_str(&python::string(value))?));
         environment.add_function("raise_exception", |message: String| -> Result<(), Error> {
             Err(Error::new(ErrorKind::InvalidOperation, message))
         });
@@ -42,22 +50,58 @@ impl ChatTemplate {
         for (name, source) in sources.into_iter().filter(|(name, _)| name == "default" || name == "tool_use")
         {
             let added = environment.add_template_owned(name, without_generation_tags(&source));
-            added.map_err(|error| format!("the checkpoint's chat template does not compile: {error}"))?;
+            added.map_err(|error| format!("the chat template does not compile: {error}"))?;
         }
         Ok(Self { environment, special_tokens })
     }
 
-    pub fn render(&self, conversation: Conversation) -> Result<String, Error> {
-        let for_tools =
-            conversation.tools.as_ref().and_then(|_| self.environment.get_template("tool_use").ok());
+    fn mentions(&self, text: &str) -> bool {
+        self.environment.templates().any(|(_, template)| template.source().contains(text))
+    }
+
+    pub fn render(&self, conversation: &Conversation) -> Result<String, RequestError> {
+        let mut messages = conversation.messages.clone();
+        for (index, message) in messages.iter_mut().enumerate() {
+            // Templates drop a role that they do not know.
+            if message["role"] == "developer" {
+                message["role"] = "system".into();
+            } else if message["role"] == "latest_reminder" && !self.mentions("latest_reminder") {
+                return Err(invalid(format!("messages[{index}].role"), "this model has no such role"));
+            }
+        }
+        let mut said = None;
+        if conversation.ending == Ending::Continue
+            && let Some(Value::String(content)) = messages.last_mut().map(|last| &mut last["content"])
+        {
+            said = Some(content.trim().to_owned());
+            *content += CUT;
+        }
+        let rejected =
+            |why: &str| invalid("messages", format!("the chat template rejects them: {}", brief(why)));
+        let mut prompt = self.fill(conversation, messages).map_err(|error| rejected(&error.to_string()))?;
+        if let Some(said) = said {
+            // Templates may lay out the thinking in their own way.
+            let answer = said.rsplit("<think>").next().and_then(|rest| rest.rsplit("</think>").next());
+            let cut =
+                prompt.rfind(CUT.trim_end()).filter(|_| prompt.contains(answer.unwrap_or_default().trim()));
+            let cut = cut.ok_or_else(|| rejected("it leaves out the one to continue"))?;
+            let is_trimmed = !prompt[cut..].starts_with(CUT);
+            prompt.truncate(if is_trimmed { prompt[..cut].trim_end().len() } else { cut });
+        }
+        Ok(prompt)
+    }
+
+    fn fill(&self, conversation: &Conversation, messages: Vec<Value>) -> Result<String, Error> {
+        let tools = Some(&conversation.tools.shown).filter(|tools| !tools.is_empty());
+        let for_tools = tools.and_then(|_| self.environment.get_template("tool_use").ok());
         let template = for_tools.map_or_else(|| self.environment.get_template("default"), Ok)?;
         let mut context = self.special_tokens.clone();
         context.insert("tools".into(), Value::Null);
         context.insert("documents".into(), Value::Null);
-        context.insert("add_generation_prompt".into(), conversation.add_generation_prompt.into());
-        context.extend(conversation.variables);
-        context.extend(conversation.tools.map(|tools| ("tools".into(), tools.into())));
-        context.insert("messages".into(), conversation.messages.into());
+        context.insert("add_generation_prompt".into(), (conversation.ending == Ending::NewTurn).into());
+        context.extend(conversation.variables.clone());
+        context.extend(tools.map(|tools| ("tools".into(), tools.clone().into())));
+        context.insert("messages".into(), messages.into());
         template.render(Serde(&context))
     }
 }

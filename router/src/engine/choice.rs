@@ -1,17 +1,23 @@
-//! Turns one prompt's updates into text: echo, detokenizing and stop strings.
+//! Turns one prompt's updates into text: echo, detokenizing, parsing and stop strings.
+
+use std::mem::replace;
 
 use pypto_proto::Token;
 use serde::Serialize;
+use utoipa::ToSchema;
 
+use crate::chat::{Parser, Piece, push_piece};
 use crate::request::{Echo, TextOptions};
 use crate::scheduler::{End, Request, RequestId, Update};
 use crate::text::{StopFilter, Tokenizer, Utf8Stream};
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
 pub enum Finish {
     Stop,
     Length,
+    /// The model stopped by itself, and every call that it began is whole.
+    ToolCalls,
 }
 
 impl Finish {
@@ -19,6 +25,7 @@ impl Finish {
         match self {
             Self::Stop => "stop",
             Self::Length => "length",
+            Self::ToolCalls => "tool_calls",
         }
     }
 }
@@ -33,23 +40,41 @@ pub struct Placed {
 /// A stretch of one answer. The whole answer is its deltas appended, so the two cannot differ.
 #[derive(Debug, Default)]
 pub struct Delta {
-    /// Which of the request's prompts it answers.
+    /// Which of the request's choices it belongs to.
     pub index: usize,
     /// In the first delta only.
     pub prompt: Option<Vec<u32>>,
-    pub text: String,
+    pub cached_tokens: usize,
+    pub pieces: Vec<Piece>,
     pub echoed: Vec<Placed>,
     pub generated: Vec<Placed>,
+    /// How many more tokens, from the start of the answer on, have turned out to be thinking.
+    pub reasoning_tokens: usize,
     pub finish: Option<Finish>,
+    /// The stop string that ended it, if one did.
+    pub stop: Option<String>,
 }
 
 impl Delta {
     pub fn append(&mut self, later: Self) {
         self.prompt = self.prompt.take().or(later.prompt);
-        self.text += &later.text;
+        self.cached_tokens += later.cached_tokens;
+        later.pieces.into_iter().for_each(|piece| push_piece(&mut self.pieces, piece));
         self.echoed.extend(later.echoed);
         self.generated.extend(later.generated);
-        self.finish = later.finish;
+        self.reasoning_tokens += later.reasoning_tokens;
+        (self.finish, self.stop) = (later.finish, later.stop);
+    }
+
+    /// Without the thinking and the calls.
+    pub fn text(&self) -> String {
+        let texts =
+            self.pieces.iter().map(|piece| if let Piece::Text(text) = piece { text.as_str() } else { "" });
+        texts.collect()
+    }
+
+    fn say(&mut self, text: String) {
+        push_piece(&mut self.pieces, Piece::Text(text));
     }
 
     pub fn token_ids(&self) -> Vec<u32> {
@@ -60,13 +85,18 @@ impl Delta {
 pub struct Choice {
     pub id: RequestId,
     pub name: String,
+    /// Of its prompt's choices.
+    pub is_first: bool,
     generated: usize,
+    reasoning_tokens: usize,
     index: usize,
     /// Until the first delta takes it.
     prompt: Option<Vec<u32>>,
     min_tokens: usize,
     options: TextOptions,
     utf8: Utf8Stream,
+    parser: Parser,
+    /// It sees the text of the answer only.
     stops: StopFilter,
     /// Characters decoded so far, including those held back.
     offset: usize,
@@ -77,7 +107,10 @@ impl Choice {
         Self {
             id,
             name: request.name.clone(),
+            is_first: request.choice == 0,
             generated: 0,
+            reasoning_tokens: 0,
+            parser: Parser::new(options.layout.unwrap_or_default()),
             index,
             prompt: Some(request.prompt.clone()),
             min_tokens: request.sampling.min_tokens as usize,
@@ -91,26 +124,66 @@ impl Choice {
     pub fn advance(&mut self, tokenizer: &Tokenizer, update: Update) -> Delta {
         let mut delta = Delta { index: self.index, prompt: self.prompt.take(), ..Delta::default() };
         if let Some(prefill) = update.prefill {
+            delta.cached_tokens = prefill.cached_tokens;
             self.echo(tokenizer, prefill.scores, &mut delta);
         }
         let count = update.tokens.len();
         for (index, token) in update.tokens.into_iter().enumerate() {
             let is_stop_token = update.end == Some(End::Stop) && index + 1 == count;
+            let is_markup = self.options.layout.is_some() && tokenizer.is_marker(token.id);
             let hidden = is_stop_token && !self.options.include_stop
-                || self.options.skip_special && tokenizer.is_special(token.id);
+                || self.options.skip_special && tokenizer.is_special(token.id) && !is_markup;
             let text = if hidden { String::new() } else { self.utf8.push(&tokenizer.bytes(token.id)) };
             delta.generated.push(self.place(token, &text));
             self.generated += 1;
-            if self.stops.push(&text, self.generated > self.min_tokens, &mut delta.text) {
-                return Delta { finish: Some(Finish::Stop), ..delta };
+            if self.parser.push(&text) {
+                delta.reasoning_tokens +=
+                    self.generated - replace(&mut self.reasoning_tokens, self.generated);
+            }
+            self.pass_on(&mut delta);
+            if delta.stop.is_some() || self.parser.has_enough() {
+                return self.finish(delta, End::Stop);
             }
         }
-        if let Some(end) = update.end {
-            self.stops.flush(&mut delta.text);
-            delta.text += self.utf8.finish();
-            delta.finish = Some(if end == End::Stop { Finish::Stop } else { Finish::Length });
+        let Some(end) = update.end else { return delta };
+        // In a chat, half a character may be half of some markup, which must not turn into text.
+        if self.options.layout.is_none() {
+            self.parser.push(self.utf8.finish());
         }
-        delta
+        self.parser.finish(end != End::Stop);
+        self.pass_on(&mut delta);
+        self.finish(delta, end)
+    }
+
+    /// Moves what the parser has into `delta`, up to a stop string.
+    fn pass_on(&mut self, delta: &mut Delta) {
+        for piece in self.parser.take() {
+            let mut safe = String::new();
+            if let Piece::Text(text) = &piece {
+                delta.stop = self.stops.push(text, self.generated > self.min_tokens, &mut safe);
+                delta.say(safe);
+                if delta.stop.is_some() {
+                    return;
+                }
+            } else {
+                self.stops.flush(&mut safe);
+                delta.say(safe);
+                push_piece(&mut delta.pieces, piece);
+            }
+        }
+    }
+
+    fn finish(&mut self, mut delta: Delta, end: End) -> Delta {
+        let mut held = String::new();
+        self.stops.flush(&mut held);
+        let finish = match end {
+            _ if delta.stop.is_some() => return Delta { finish: Some(Finish::Stop), ..delta },
+            End::Stop if self.parser.has_calls() => Finish::ToolCalls,
+            End::Stop => Finish::Stop,
+            _ => Finish::Length,
+        };
+        delta.say(held);
+        Delta { finish: Some(finish), ..delta }
     }
 
     fn echo(&mut self, tokenizer: &Tokenizer, scores: Vec<Token>, delta: &mut Delta) {
@@ -124,14 +197,16 @@ impl Choice {
             Echo::Text { text, offsets } => {
                 delta.echoed = tokens.zip(offsets).map(|(token, offset)| Placed { token, offset }).collect();
                 self.offset = text.chars().count();
-                delta.text = text;
+                delta.say(text);
             }
             Echo::Tokens => {
+                let mut whole = String::new();
                 for token in tokens {
                     let text = self.utf8.push(&tokenizer.bytes(token.id));
                     delta.echoed.push(self.place(token, &text));
-                    delta.text += &text;
+                    whole += &text;
                 }
+                delta.say(whole);
             }
         }
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
-use super::choice::{Choice, Delta};
+use super::choice::{Choice, Delta, Finish};
 use super::driver::{Command, Event};
 use super::stopping;
 use crate::error::RequestError;
@@ -18,6 +18,8 @@ pub struct Usage {
     pub prompt_tokens: usize,
     pub cached_tokens: usize,
     pub completion_tokens: usize,
+    /// Of the completion tokens.
+    pub reasoning_tokens: usize,
 }
 
 /// A choice that has not ended.
@@ -114,12 +116,19 @@ impl Generation {
         let index = (update.request.0 - self.first_id) as usize;
         let Some(open) = &mut self.choices[index] else { return Ok(None) };
         if let Some(End::Failed(reason)) = update.end {
-            return Err(RequestError::Failed(reason));
+            let is_its_own_fault = reason.starts_with(pypto_grammar::FAILED);
+            return Err(if is_its_own_fault {
+                RequestError::Grammar(reason)
+            } else {
+                RequestError::Failed(reason)
+            });
         }
-        open.usage.cached_tokens += update.prefill.as_ref().map_or(0, |prefill| prefill.cached_tokens);
         let delta = open.choice.advance(&self.tokenizer, update);
-        let prompt_tokens = delta.prompt.as_ref().map_or(0, Vec::len);
+        // A prompt counts once, however many choices it has.
+        let prompt_tokens = delta.prompt.as_ref().filter(|_| open.choice.is_first).map_or(0, Vec::len);
         open.usage.prompt_tokens += prompt_tokens;
+        open.usage.cached_tokens += delta.cached_tokens.min(prompt_tokens);
+        open.usage.reasoning_tokens += delta.reasoning_tokens;
         open.usage.completion_tokens += delta.generated.len();
 
         let metrics = &self.metrics.replicas[open.replica];
@@ -136,7 +145,7 @@ impl Generation {
             if let gaps @ 1.. = open.usage.completion_tokens.saturating_sub(1) {
                 metrics.time_per_output_token.observe((at - first).as_secs_f64() / gaps as f64);
             }
-            self.close(index, finish.name());
+            self.close(index, if finish == Finish::Length { "length" } else { "stop" });
         }
         Ok(Some(delta))
     }
@@ -149,9 +158,10 @@ impl Generation {
         self.usage.prompt_tokens += usage.prompt_tokens;
         self.usage.cached_tokens += usage.cached_tokens;
         self.usage.completion_tokens += usage.completion_tokens;
+        self.usage.reasoning_tokens += usage.reasoning_tokens;
         self.metrics.replicas[replica].finished(reason).inc();
         if !choice.name.is_empty() {
-            let Usage { prompt_tokens, cached_tokens, completion_tokens } = usage;
+            let Usage { prompt_tokens, cached_tokens, completion_tokens, .. } = usage;
             tracing::info!(
                 request_id = choice.name,
                 "Ended on replica {replica}: finish_reason={reason} prompt_tokens={prompt_tokens} \

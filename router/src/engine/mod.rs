@@ -83,8 +83,8 @@ impl Engine {
         let count = prompts.len();
         if count > self.capacity {
             return Err(invalid(
-                "prompt",
-                format!("{count} prompts are more than the {} that the queue holds", self.capacity),
+                if prompts.iter().any(|prompt| prompt.request.choice > 0) { "n" } else { "prompt" },
+                format!("{count} answers are more than the {} that the queue holds", self.capacity),
             ));
         }
         let places = Arc::clone(&self.places).try_acquire_many_owned(count as u32);

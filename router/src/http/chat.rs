@@ -1,62 +1,195 @@
-//! `POST /v1/chat/completions`.
+//! The answer of `/v1/chat/completions`.
 
-use serde::Serialize;
+use axum::response::sse::Event;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use utoipa::ToSchema;
 
-use super::generate::{Route, Style};
+use super::envelope::{Envelope, Head, ReplyFields, Usage};
+use super::error::ApiError;
+use super::fresh_id;
+use super::generate::{Call, Route, event};
 use super::logprobs::ChatLogprobs;
-use crate::engine::{Delta, Finish};
+use super::openapi::{Fields, of};
+use crate::chat::Piece;
+use crate::engine::{self, Delta, Finish};
 use crate::error::RequestError;
-use crate::request::Ask;
+use crate::request::chat::{ChatFields, ConversationFields, TemplateFields};
+use crate::request::{Ask, Prompt, fields};
 
-pub struct Chat;
+pub struct Chat {
+    envelope: Envelope,
+    include_reasoning: bool,
+    has_tools: bool,
+    choices: usize,
+    has_begun: bool,
+}
 
-#[derive(Serialize)]
-pub struct Choice {
-    index: usize,
+#[derive(Deserialize, ToSchema)]
+pub struct ReasoningField {
+    include_reasoning: Option<bool>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct ChatCompletion {
     #[serde(flatten)]
-    said: Said,
+    head: Head,
+    choices: Vec<ChatChoice>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    usage: Option<Usage>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_token_ids: Option<Vec<u32>>,
+}
+
+#[derive(Default, Serialize, ToSchema)]
+struct ChatChoice {
+    index: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    message: Option<Said>,
+    /// In a stream, in place of `message`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    delta: Option<Said>,
     logprobs: Option<ChatLogprobs>,
     finish_reason: Option<Finish>,
     #[serde(skip_serializing_if = "Option::is_none")]
     token_ids: Option<Vec<u32>>,
 }
 
-#[derive(Serialize)]
-#[serde(rename_all = "lowercase")]
-enum Said {
-    Message(Message),
-    Delta(Message),
-}
-
-#[derive(Serialize)]
-struct Message {
-    /// In a stream, only the first chunk has it.
+#[derive(Default, Serialize, ToSchema)]
+struct Said {
+    /// In a stream, only a choice's first chunk has it.
     #[serde(skip_serializing_if = "Option::is_none")]
     role: Option<&'static str>,
-    content: String,
+    content: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reasoning: Option<String>,
+    /// The same as `reasoning`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reasoning_content: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schema(required = false)]
+    tool_calls: Vec<ToolCall>,
+}
+
+/// In a stream, only a call's first chunk has its id, type and name.
+#[derive(Default, Serialize, ToSchema)]
+struct ToolCall {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    index: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    r#type: Option<&'static str>,
+    function: FunctionCall,
+}
+
+#[derive(Default, Serialize, ToSchema)]
+struct FunctionCall {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    name: Option<String>,
+    arguments: String,
+}
+
+impl Chat {
+    fn choice(&self, delta: Delta, streamed: bool) -> ChatChoice {
+        let hidden =
+            if self.include_reasoning { 0 } else { delta.reasoning_tokens.min(delta.generated.len()) };
+        let shown = &delta.generated[hidden..];
+        let mut said = Said::default();
+        for piece in delta.pieces {
+            match piece {
+                Piece::Reasoning(text) => said.reasoning = Some(text).filter(|_| self.include_reasoning),
+                Piece::Text(text) => *said.content.get_or_insert_default() += &text,
+                Piece::Call { index, name } => said.tool_calls.push(ToolCall {
+                    index: streamed.then_some(index),
+                    id: Some(fresh_id("call")),
+                    r#type: Some("function"),
+                    function: FunctionCall { name: Some(name), arguments: String::new() },
+                }),
+                Piece::Arguments { index, text } => {
+                    if said.tool_calls.is_empty() {
+                        said.tool_calls.push(ToolCall { index: Some(index), ..ToolCall::default() });
+                    }
+                    said.tool_calls.last_mut().expect("there is one").function.arguments += &text;
+                }
+            }
+        }
+        // Content is null only beside thinking or calls. A chunk cannot know yet whether calls will come.
+        if delta.reasoning_tokens == 0 && said.tool_calls.is_empty() && !(streamed && self.has_tools) {
+            said.content.get_or_insert_default();
+        }
+        said.reasoning_content = said.reasoning.clone();
+        said.role = (!streamed || self.choices == 1 && delta.prompt.is_some()).then_some("assistant");
+        let (message, chunk) = if streamed { (None, Some(said)) } else { (Some(said), None) };
+        ChatChoice {
+            index: delta.index,
+            message,
+            delta: chunk,
+            logprobs: self.envelope.labels.as_ref().map(|labels| labels.chat(shown)),
+            finish_reason: delta.finish,
+            token_ids: self.envelope.token_ids.then(|| shown.iter().map(|placed| placed.token.id).collect()),
+        }
+    }
+
+    fn chunk(&self, choices: Vec<ChatChoice>) -> ChatCompletion {
+        ChatCompletion {
+            head: self.envelope.head("chat.completion.chunk"),
+            choices,
+            usage: None,
+            prompt_token_ids: None,
+        }
+    }
 }
 
 impl Route for Chat {
-    const ID_PREFIX: &str = "chatcmpl";
-    const OBJECT: &str = "chat.completion";
-    const CHUNK_OBJECT: &str = "chat.completion.chunk";
-    const SHARED_PROMPT: bool = true;
-    type Choice = Choice;
+    const ID_PREFIX: &str = "chatcmpl-";
+    const FIELDS: &[Fields] = &[
+        of::<ConversationFields>,
+        of::<TemplateFields>,
+        of::<ChatFields>,
+        of::<ReasoningField>,
+        of::<ReplyFields>,
+    ];
+    type Whole = ChatCompletion;
 
-    fn ask(body: &Value) -> Result<Ask, RequestError> {
-        Ask::chat(body)
+    fn read(body: &Value, call: Call) -> Result<(Ask, Self), RequestError> {
+        let ask = Ask::chat(body)?;
+        let route = Self {
+            envelope: Envelope::read(body, &ask, call)?,
+            include_reasoning: fields::<ReasoningField>(body)?.include_reasoning != Some(false),
+            has_tools: matches!(&ask.prompts[0], Prompt::Chat(chat) if !chat.tools.callable.is_empty()),
+            choices: ask.options.choices(),
+            has_begun: false,
+        };
+        Ok((ask, route))
     }
 
-    fn choice(delta: Delta, style: &Style) -> Choice {
-        let token_ids = style.token_ids.then(|| delta.token_ids());
-        let message = Message { role: delta.prompt.map(|_| "assistant"), content: delta.text };
-        Choice {
-            index: delta.index,
-            said: if style.streamed { Said::Delta(message) } else { Said::Message(message) },
-            logprobs: style.labels.as_ref().map(|labels| labels.chat(&delta.generated)),
-            finish_reason: delta.finish,
-            token_ids,
+    fn whole(self, mut answers: Vec<Delta>, usage: engine::Usage) -> ChatCompletion {
+        ChatCompletion {
+            head: self.envelope.head("chat.completion"),
+            prompt_token_ids: answers[0].prompt.take().filter(|_| self.envelope.token_ids),
+            choices: answers.into_iter().map(|answer| self.choice(answer, false)).collect(),
+            usage: Some(Usage::of_chat(usage)),
         }
+    }
+
+    fn events(&mut self, delta: Delta) -> Vec<Event> {
+        let is_first = !std::mem::replace(&mut self.has_begun, true);
+        // OpenAI's SDK needs the choices to appear in order, whichever has a token first.
+        let openings = (0..self.choices).filter(|_| is_first && self.choices > 1).map(|index| {
+            let delta = Some(Said { role: Some("assistant"), ..Said::default() });
+            self.chunk(vec![ChatChoice { index, delta, ..ChatChoice::default() }])
+        });
+        let mut chunks: Vec<_> = openings.collect();
+        let prompt_token_ids = delta.prompt.clone().filter(|_| is_first && self.envelope.token_ids);
+        chunks.push(self.chunk(vec![self.choice(delta, true)]));
+        chunks[0].prompt_token_ids = prompt_token_ids;
+        chunks.into_iter().map(event).collect()
+    }
+
+    fn last_events(&mut self, outcome: Result<engine::Usage, ApiError>) -> Vec<Event> {
+        let with_usage =
+            |usage| ChatCompletion { usage: Some(Usage::of_chat(usage)), ..self.chunk(Vec::new()) };
+        self.envelope.last_events(outcome.map(with_usage))
     }
 }

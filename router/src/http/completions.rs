@@ -1,18 +1,33 @@
-//! `POST /v1/completions`.
+//! The answer of `/v1/completions`.
 
+use axum::response::sse::Event;
 use serde::Serialize;
 use serde_json::Value;
+use utoipa::ToSchema;
 
-use super::generate::{Route, Style};
+use super::envelope::{Envelope, Head, ReplyFields, Usage};
+use super::error::ApiError;
+use super::generate::{Call, Route, event};
 use super::logprobs::CompletionLogprobs;
-use crate::engine::{Delta, Finish};
+use super::openapi::{Fields, of};
+use crate::engine::{self, Delta, Finish};
 use crate::error::RequestError;
 use crate::request::Ask;
+use crate::request::completion::CompletionFields;
 
-pub struct Completions;
+pub struct Completions(Envelope);
 
-#[derive(Serialize)]
-pub struct Choice {
+#[derive(Serialize, ToSchema)]
+pub struct Completion {
+    #[serde(flatten)]
+    head: Head,
+    choices: Vec<CompletionChoice>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    usage: Option<Usage>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct CompletionChoice {
     index: usize,
     text: String,
     logprobs: Option<CompletionLogprobs>,
@@ -23,28 +38,44 @@ pub struct Choice {
     token_ids: Option<Vec<u32>>,
 }
 
-impl Route for Completions {
-    const ID_PREFIX: &str = "cmpl";
-    const OBJECT: &str = "text_completion";
-    const CHUNK_OBJECT: &str = "text_completion";
-    const SHARED_PROMPT: bool = false;
-    type Choice = Choice;
-
-    fn ask(body: &Value) -> Result<Ask, RequestError> {
-        Ask::completion(body)
-    }
-
-    fn choice(delta: Delta, style: &Style) -> Choice {
-        Choice {
+impl Completions {
+    fn body(&self, deltas: Vec<Delta>, usage: Option<engine::Usage>) -> Completion {
+        let Envelope { labels, token_ids, .. } = &self.0;
+        let choice = |delta: Delta| CompletionChoice {
             index: delta.index,
-            logprobs: style
-                .labels
+            text: delta.text(),
+            logprobs: labels
                 .as_ref()
                 .map(|labels| labels.completion(delta.echoed.iter().chain(&delta.generated))),
             finish_reason: delta.finish,
-            token_ids: style.token_ids.then(|| delta.token_ids()),
-            prompt_token_ids: delta.prompt.filter(|_| style.token_ids),
-            text: delta.text,
-        }
+            token_ids: token_ids.then(|| delta.token_ids()),
+            prompt_token_ids: delta.prompt.filter(|_| *token_ids),
+        };
+        let choices = deltas.into_iter().map(choice).collect();
+        Completion { head: self.0.head("text_completion"), choices, usage: usage.map(Usage::of_completion) }
+    }
+}
+
+impl Route for Completions {
+    const ID_PREFIX: &str = "cmpl-";
+    const FIELDS: &[Fields] = &[of::<CompletionFields>, of::<ReplyFields>];
+    type Whole = Completion;
+
+    fn read(body: &Value, call: Call) -> Result<(Ask, Self), RequestError> {
+        let ask = Ask::completion(body)?;
+        let envelope = Envelope::read(body, &ask, call)?;
+        Ok((ask, Self(envelope)))
+    }
+
+    fn whole(self, answers: Vec<Delta>, usage: engine::Usage) -> Completion {
+        self.body(answers, Some(usage))
+    }
+
+    fn events(&mut self, delta: Delta) -> Vec<Event> {
+        vec![event(self.body(vec![delta], None))]
+    }
+
+    fn last_events(&mut self, outcome: Result<engine::Usage, ApiError>) -> Vec<Event> {
+        self.0.last_events(outcome.map(|usage| self.body(Vec::new(), Some(usage))))
     }
 }

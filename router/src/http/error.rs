@@ -1,33 +1,65 @@
-//! The one place where errors become HTTP statuses, in OpenAI's shape.
+//! The one place where errors become HTTP statuses, in OpenAI's shape or in Anthropic's.
 
 use axum::Json;
-use axum::extract::rejection::BytesRejection;
 use axum::http::{Method, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
+use serde::Serialize;
 use serde_json::{Value, json};
+use utoipa::ToSchema;
 
-use super::MAX_BODY_BYTES;
-use crate::error::RequestError;
+use crate::error::{RequestError, brief};
 
+const TOO_LONG: &str = "context_length_exceeded";
+
+#[derive(Clone, Serialize, ToSchema)]
 pub struct ApiError {
-    status: StatusCode,
-    message: String,
-    param: Option<String>,
-    code: Option<&'static str>,
+    #[serde(skip)]
+    pub status: StatusCode,
+    pub error: ErrorDetails,
+}
+
+#[derive(Clone, Serialize, ToSchema)]
+pub struct ErrorDetails {
+    pub message: String,
+    r#type: &'static str,
+    /// The field at fault.
+    pub param: Option<String>,
+    pub code: Option<&'static str>,
 }
 
 impl ApiError {
-    fn new(status: StatusCode, message: String) -> Self {
-        Self { status, message, param: None, code: None }
-    }
-
-    pub fn body(&self) -> Value {
-        let kind = match self.status {
+    pub fn new(status: StatusCode, message: String) -> Self {
+        let kind = match status {
             StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
             status if status.is_client_error() => "invalid_request_error",
             _ => "server_error",
         };
-        json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}})
+        let code = (status == StatusCode::UNAUTHORIZED).then_some("invalid_api_key");
+        Self { status, error: ErrorDetails { message, r#type: kind, param: None, code } }
+    }
+
+    pub fn anthropic_body(&self) -> Value {
+        let kind = match self.status {
+            StatusCode::UNAUTHORIZED => "authentication_error",
+            StatusCode::FORBIDDEN => "permission_error",
+            StatusCode::NOT_FOUND => "not_found_error",
+            StatusCode::PAYLOAD_TOO_LARGE => "request_too_large",
+            StatusCode::SERVICE_UNAVAILABLE => "overloaded_error",
+            status if status.is_server_error() => "api_error",
+            _ => self.error.r#type,
+        };
+        // Agents look for these words, and then shorten their history.
+        let lead = if self.error.code == Some(TOO_LONG) { "prompt is too long: " } else { "" };
+        json!({"type": "error", "error": {"type": kind, "message": format!("{lead}{}", self.error.message)}})
+    }
+
+    /// Rewrites the body of a response that is one of these errors.
+    pub fn in_anthropic_shape(mut response: Response) -> Response {
+        if let Some(error) = response.extensions_mut().remove::<Self>() {
+            response.headers_mut().remove(header::CONTENT_LENGTH);
+            *response.body_mut() = error.anthropic_body().to_string().into();
+        }
+        response
     }
 }
 
@@ -37,9 +69,10 @@ impl From<RequestError> for ApiError {
         let (status, param, code) = match error {
             RequestError::Invalid { field, .. } => (StatusCode::BAD_REQUEST, Some(field), None),
             RequestError::TooLong { field, .. } => {
-                (StatusCode::BAD_REQUEST, Some(field.into()), Some("context_length_exceeded"))
+                (StatusCode::BAD_REQUEST, Some(field.into()), Some(TOO_LONG))
             }
             RequestError::Malformed(_) => (StatusCode::BAD_REQUEST, None, None),
+            RequestError::Grammar(_) => (StatusCode::BAD_REQUEST, None, Some("grammar_failed")),
             RequestError::UnknownModel { .. } => {
                 (StatusCode::NOT_FOUND, Some("model".into()), Some("model_not_found"))
             }
@@ -51,26 +84,20 @@ impl From<RequestError> for ApiError {
             RequestError::Unavailable(_) => (StatusCode::SERVICE_UNAVAILABLE, None, None),
             RequestError::Failed(_) => (StatusCode::INTERNAL_SERVER_ERROR, None, None),
         };
-        Self { status, message, param, code }
-    }
-}
-
-impl From<BytesRejection> for ApiError {
-    fn from(rejection: BytesRejection) -> Self {
-        let message = match rejection.status() {
-            StatusCode::PAYLOAD_TOO_LARGE => {
-                format!("the body is over the limit of {} MiB", MAX_BODY_BYTES >> 20)
-            }
-            _ => rejection.body_text(),
-        };
-        Self::new(rejection.status(), message)
+        Self { status, error: ErrorDetails { param, code, ..Self::new(status, message).error } }
     }
 }
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        let passing = [StatusCode::TOO_MANY_REQUESTS, StatusCode::SERVICE_UNAVAILABLE].contains(&self.status);
-        (self.status, passing.then_some([(header::RETRY_AFTER, "1")]), Json(self.body())).into_response()
+        let advice = match self.status {
+            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
+                Some([(header::RETRY_AFTER, "1")])
+            }
+            StatusCode::UNAUTHORIZED => Some([(header::WWW_AUTHENTICATE, "Bearer")]),
+            _ => None,
+        };
+        (self.status, advice, axum::Extension(self.clone()), Json(self)).into_response()
     }
 }
 
@@ -81,7 +108,7 @@ impl IntoResponse for RequestError {
 }
 
 pub async fn no_route(uri: Uri) -> ApiError {
-    ApiError::new(StatusCode::NOT_FOUND, format!("there is no route {}", uri.path()))
+    ApiError::new(StatusCode::NOT_FOUND, format!("there is no route {}", brief(uri.path())))
 }
 
 pub async fn wrong_method(method: Method, uri: Uri) -> ApiError {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use serde::{Serialize, Serializer};
+use utoipa::ToSchema;
 
 use crate::engine::Placed;
 use crate::text::Tokenizer;
@@ -13,10 +14,11 @@ pub struct Labels {
     pub as_ids: bool,
 }
 
-#[derive(Default, Serialize)]
+#[derive(Default, Serialize, ToSchema)]
 pub struct CompletionLogprobs {
     tokens: Vec<String>,
     token_logprobs: Vec<Option<f32>>,
+    #[schema(value_type = Vec<Option<BTreeMap<String, f32>>>)]
     top_logprobs: Vec<Option<Ranking>>,
     text_offset: Vec<usize>,
 }
@@ -30,22 +32,23 @@ impl Serialize for Ranking {
     }
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 pub struct ChatLogprobs {
     content: Vec<ChatEntry>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 struct ChatEntry {
     #[serde(flatten)]
     chosen: ChatToken,
     top_logprobs: Vec<ChatToken>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 struct ChatToken {
     token: String,
     logprob: f32,
+    #[schema(value_type = Vec<u32>)]
     bytes: Vec<u8>,
 }
 

@@ -1,56 +1,66 @@
-//! The OpenAI API. Each route is a thin translation to an `Ask` and from a stream of `Delta`.
+//! The HTTP APIs. Each is a thin translation to an `Ask` and from a stream of `Delta`.
 
+mod body;
 mod chat;
 mod completions;
+mod connection;
+mod envelope;
 mod error;
 mod generate;
+mod guard;
 mod logprobs;
+mod messages;
+mod openapi;
+mod responses;
+mod status;
+mod tokens;
 
 use std::sync::{Arc, OnceLock};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
-use axum::extract::{DefaultBodyLimit, Path, State};
-use axum::http::{StatusCode, header};
-use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
-use axum::{Json, Router};
-use serde_json::{Value, json};
+use axum::Router;
+use axum::middleware::from_fn_with_state;
+use tokio::sync::Semaphore;
 
 use self::chat::Chat;
 use self::completions::Completions;
-use self::generate::generate;
-use crate::error::RequestError;
+pub use self::connection::serve;
+use self::messages::Messages;
+use self::openapi::Routes;
+use self::responses::Responses;
+use crate::error::{RequestError, brief};
 use crate::health::Board;
 use crate::launch::Service;
 use crate::metrics::Metrics;
 
-const MAX_BODY_BYTES: usize = 16 << 20;
+/// Large bodies are worked on this many at a time, so that blocking threads are left for the small ones.
+const LARGE_BODIES: usize = 2;
+
+pub struct ApiSettings {
+    pub model_name: String,
+    pub always_include_usage: bool,
+    pub key: Option<String>,
+    /// The web pages that may call the API. `*` is all of them.
+    pub allowed_origins: Vec<String>,
+    /// How long a client may keep the server waiting for its next bytes.
+    pub client_timeout: Duration,
+    pub log_requests: bool,
+}
 
 pub struct Api {
-    model_name: String,
-    always_include_usage: bool,
+    settings: ApiSettings,
     started: u64,
     metrics: Arc<Metrics>,
     board: Board,
+    large_bodies: Arc<Semaphore>,
     /// Set before the board says that requests are accepted.
     service: OnceLock<Arc<Service>>,
 }
 
 impl Api {
-    pub fn new(
-        model_name: String,
-        always_include_usage: bool,
-        board: Board,
-        metrics: Arc<Metrics>,
-    ) -> Arc<Self> {
-        Arc::new(Self {
-            model_name,
-            always_include_usage,
-            started: unix_time(),
-            metrics,
-            board,
-            service: OnceLock::new(),
-        })
+    pub fn new(settings: ApiSettings, board: Board, metrics: Arc<Metrics>) -> Arc<Self> {
+        let (large_bodies, service) = (Arc::new(Semaphore::new(LARGE_BODIES)), OnceLock::new());
+        Arc::new(Self { settings, started: unix_time(), metrics, board, large_bodies, service })
     }
 
     pub fn set_service(&self, service: Arc<Service>) {
@@ -62,20 +72,18 @@ impl Api {
     }
 
     pub fn routes(self: Arc<Self>) -> Router {
-        Router::new()
-            .route("/v1/completions", post(generate::<Completions>))
-            .route("/v1/chat/completions", post(generate::<Chat>))
-            .route("/v1/models", get(models))
-            .route("/v1/models/{*name}", get(model))
-            .route("/reset_prefix_cache", post(reset_prefix_cache))
-            .route("/health", get(health))
-            .route("/health/live", get(live))
-            .route("/health/ranks", get(ranks))
-            .route("/metrics", get(metrics))
-            .fallback(error::no_route)
-            .method_not_allowed_fallback(error::wrong_method)
-            .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
-            .with_state(self)
+        let mut routes = Routes::default();
+        routes.generate::<Completions>("/v1/completions", "Continue a text");
+        routes.generate::<Chat>("/v1/chat/completions", "Answer a conversation");
+        routes.generate::<Responses>("/v1/responses", "Answer a conversation, storing nothing");
+        routes.generate::<Messages>("/v1/messages", "Answer a conversation, in Anthropic's shapes");
+        tokens::add_routes(&mut routes);
+        status::add_routes(&mut routes);
+        let router =
+            routes.finish().fallback(error::no_route).method_not_allowed_fallback(error::wrong_method);
+        // Around the whole router, so that the guards come before any routing.
+        let guarded = Router::new().fallback_service(router.with_state(Arc::clone(&self)));
+        guarded.layer(from_fn_with_state(self, guard::guard))
     }
 
     fn service(&self) -> Result<Arc<Service>, RequestError> {
@@ -84,23 +92,10 @@ impl Api {
     }
 
     fn check_model(&self, asked: &str) -> Result<(), RequestError> {
-        if asked == self.model_name {
+        if asked.is_empty() || asked == self.settings.model_name {
             return Ok(());
         }
-        Err(RequestError::UnknownModel {
-            asked: asked.chars().take(200).collect(),
-            served: self.model_name.clone(),
-        })
-    }
-
-    fn model_card(&self) -> Result<Value, RequestError> {
-        Ok(json!({
-            "id": self.model_name,
-            "object": "model",
-            "owned_by": "pypto",
-            "created": self.started,
-            "max_model_len": self.service()?.intake.worker.max_sequence_tokens,
-        }))
+        Err(RequestError::UnknownModel { asked: brief(asked), served: self.settings.model_name.clone() })
     }
 }
 
@@ -108,41 +103,7 @@ fn unix_time() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_secs())
 }
 
-async fn models(State(api): State<Arc<Api>>) -> Result<Json<Value>, RequestError> {
-    Ok(Json(json!({"object": "list", "data": [api.model_card()?]})))
-}
-
-async fn model(State(api): State<Arc<Api>>, Path(name): Path<String>) -> Result<Json<Value>, RequestError> {
-    api.check_model(&name)?;
-    api.model_card().map(Json)
-}
-
-async fn reset_prefix_cache(State(api): State<Arc<Api>>) -> Result<Json<Value>, RequestError> {
-    api.service()?.engine.reset_prefix_cache().await;
-    Ok(Json(json!({"success": true})))
-}
-
-async fn health(State(api): State<Arc<Api>>) -> Response {
-    match api.board.borrow().ready() {
-        Ok(()) => Json(json!({"status": "ok"})).into_response(),
-        Err(reason) => {
-            let body = json!({"status": "unavailable", "reason": reason});
-            (StatusCode::SERVICE_UNAVAILABLE, Json(body)).into_response()
-        }
-    }
-}
-
-async fn live() -> Json<Value> {
-    Json(json!({"status": "ok"}))
-}
-
-async fn ranks(State(api): State<Arc<Api>>) -> Json<Value> {
-    Json(json!({"ranks": api.board.borrow().ranks}))
-}
-
-async fn metrics(State(api): State<Arc<Api>>) -> impl IntoResponse {
-    (
-        [(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")],
-        api.metrics.encode(),
-    )
+/// For a tool call or an item. Clients match on these across a whole conversation.
+fn fresh_id(prefix: &str) -> String {
+    format!("{prefix}_{:024x}", rand::random::<u128>() >> 32)
 }

@@ -14,6 +14,7 @@ use std::time::Instant;
 use anyhow::{Result, anyhow};
 use futures_util::future::{join_all, try_join_all};
 use pypto_common::OrRefuse;
+use pypto_grammar::Vocabulary;
 use pypto_proto::{Description, LoadRequest};
 use tokio::sync::{Barrier, oneshot};
 use tokio::task::JoinHandle;
@@ -21,6 +22,7 @@ use tokio::task::JoinHandle;
 pub use self::signals::Signals;
 pub use self::source::Source;
 use self::text_files::TextFiles;
+use crate::chat::{ChatSettings, Prompter};
 use crate::engine::{Engine, EngineSettings};
 use crate::error::RequestError;
 use crate::health::{Board, Phase, RankState};
@@ -42,6 +44,7 @@ pub struct Settings {
     pub ranks: RankSettings,
     pub engine: EngineSettings,
     pub defaults: Options,
+    pub chat: ChatSettings,
 }
 
 /// What decides the sampling settings that neither a request nor a flag gives.
@@ -127,11 +130,12 @@ async fn run(
     let request = LoadRequest { model_dir: model_dir.into(), ..settings.worker };
     let all_started = Barrier::new(replicas.len());
     let starts = try_join_all(replicas.iter_mut().map(|replica| replica.start(&request, &all_started)));
-    let (groups, files, ()) = tokio::try_join!(starts, read_text_files(dir), show_progress(board))?;
+    let (groups, files, ()) =
+        tokio::try_join!(starts, read_text_files(dir.clone(), settings.chat), show_progress(board))?;
 
     let descriptions: Vec<_> = groups.iter().map(|group| &group.description).collect();
     let shortest = descriptions.iter().min_by_key(|description| description.max_sequence_tokens);
-    let intake = intake(files, settings.defaults, fallback, shortest.expect("there is a replica"));
+    let intake = intake(&dir, files, settings.defaults, fallback, shortest.expect("there is a replica"));
     let (engine, mut driver) =
         Engine::new(settings.engine, &descriptions, Arc::clone(&intake.tokenizer), metrics);
     let supervisors = replicas
@@ -151,9 +155,9 @@ async fn run(
     outcome
 }
 
-async fn read_text_files(dir: PathBuf) -> Result<TextFiles> {
+async fn read_text_files(dir: PathBuf, chat: ChatSettings) -> Result<TextFiles> {
     let read = move || {
-        let (began, files) = (Instant::now(), TextFiles::read(&dir).or_refuse()?);
+        let (began, files) = (Instant::now(), TextFiles::read(&dir, chat).or_refuse()?);
         tracing::info!("Read the tokenizer in {:.2} s", began.elapsed().as_secs_f64());
         Ok(files)
     };
@@ -171,8 +175,14 @@ async fn show_progress(board: &Board) -> Result<()> {
     Ok(())
 }
 
-fn intake(files: TextFiles, defaults: Options, fallback: Fallback, worker: &Description) -> Intake {
-    if let Err(reason) = &files.template {
+fn intake(
+    dir: &Path,
+    files: TextFiles,
+    defaults: Options,
+    fallback: Fallback,
+    worker: &Description,
+) -> Intake {
+    if let Prompter::Missing(reason) = &files.dialect.prompter {
         tracing::warn!("Chat requests will be refused: {reason}");
     }
     tracing::info!(
@@ -183,7 +193,8 @@ fn intake(files: TextFiles, defaults: Options, fallback: Fallback, worker: &Desc
     );
     Intake {
         tokenizer: Arc::new(files.tokenizer),
-        template: files.template,
+        vocabulary: Vocabulary::new(dir, worker.vocab_size),
+        dialect: files.dialect,
         defaults: if fallback == Fallback::Checkpoint { defaults.or(&files.sampling) } else { defaults },
         // The model cannot produce the others.
         eos_tokens: files.eos_tokens.into_iter().filter(|&token| token < worker.vocab_size).collect(),

@@ -1,21 +1,20 @@
-//! The router's side of a checkpoint: tokenizer, chat template, end tokens and sampling defaults.
+//! The router's side of a checkpoint: tokenizer, chat dialect, end tokens and sampling defaults.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use pypto_common::files::{is_present, read_json, read_optional_json, read_text};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::chat::ChatTemplate;
+use crate::chat::{CallSyntax, ChatSettings, ChatTemplate, Dialect, Prompter};
 use crate::request::Options;
 use crate::text::Tokenizer;
 
 pub struct TextFiles {
     pub tokenizer: Tokenizer,
-    /// Or why there is none. Completions work without one.
-    pub template: Result<ChatTemplate, String>,
+    pub dialect: Dialect,
     /// Every token that any of the files calls the end of a sequence.
     pub eos_tokens: BTreeSet<u32>,
     pub sampling: Options,
@@ -30,6 +29,7 @@ enum Ids {
 
 #[derive(Deserialize)]
 struct ModelConfig {
+    model_type: Option<String>,
     eos_token_id: Option<Ids>,
 }
 
@@ -65,7 +65,7 @@ struct NamedTemplate {
 }
 
 impl TextFiles {
-    pub fn read(dir: &Path) -> Result<Self> {
+    pub fn read(dir: &Path, chat: ChatSettings) -> Result<Self> {
         let model: ModelConfig = read_json(&dir.join("config.json"))?;
         let generation_path = dir.join("generation_config.json");
         let generation: GenerationConfig = read_optional_json(&generation_path)?;
@@ -82,13 +82,22 @@ impl TextFiles {
                 Ids::One(id) => vec![id],
                 Ids::Many(ids) => ids,
             });
+        let is_deepseek = chat.is_deepseek
+            || model.model_type.is_some_and(|family| family == "deepseek_v4")
+            || tokenizer.id("｜DSML｜").is_some();
+        let named = special_tokens.get("eos_token").and_then(Value::as_str);
         let named =
-            special_tokens.get("eos_token").and_then(Value::as_str).and_then(|token| tokenizer.id(token));
+            named.or(is_deepseek.then_some(Prompter::DEEPSEEK_END)).and_then(|token| tokenizer.id(token));
         let eos_tokens = ids.filter_map(|id| id.try_into().ok()).chain(named).collect();
 
         let file = dir.join("chat_template.jinja");
-        let templates =
-            if is_present(&file) { Some(Templates::One(read_text(&file)?)) } else { settings.chat_template };
+        let is_given = chat.template.is_some();
+        let templates = match chat.template {
+            Some(source) => Some(Templates::One(source)),
+            None if chat.is_deepseek => None,
+            None if is_present(&file) => Some(Templates::One(read_text(&file)?)),
+            None => settings.chat_template,
+        };
         let sources = match templates {
             None => BTreeMap::new(),
             Some(Templates::One(source)) => [("default".into(), source)].into(),
@@ -96,7 +105,22 @@ impl TextFiles {
                 list.into_iter().map(|entry| (entry.name, entry.template)).collect()
             }
         };
-        Ok(Self { tokenizer, template: ChatTemplate::new(sources, special_tokens), eos_tokens, sampling })
+        let mentions_thinking = sources.values().any(|source: &String| source.contains("</think>"));
+        let prompter = match (is_deepseek && sources.is_empty(), ChatTemplate::new(sources, special_tokens)) {
+            (true, _) => Prompter::DeepSeek,
+            (_, Ok(template)) => Prompter::Template(Box::new(template)),
+            (_, Err(problem)) if is_given => bail!("--chat-template: {problem}"),
+            (_, Err(problem)) => Prompter::Missing(problem),
+        };
+        let calls = chat.calls.unwrap_or(if is_deepseek { CallSyntax::Dsml } else { CallSyntax::Hermes });
+        let has_thinking = mentions_thinking || tokenizer.id("</think>").is_some();
+        let dialect = Dialect {
+            prompter,
+            calls,
+            thinks: has_thinking || is_deepseek || chat.padded_thinking.is_some(),
+            padded: chat.padded_thinking.unwrap_or(!is_deepseek),
+        };
+        Ok(Self { tokenizer, dialect, eos_tokens, sampling })
     }
 }
 

@@ -46,7 +46,7 @@ pub fn generate_batch(settings: Settings, input: &Path, output: &Path) -> Result
             let line = serde_json::to_string(&Line {
                 index,
                 id,
-                text: &answer.text,
+                text: &answer.text(),
                 token_ids,
                 finish_reason: answer.finish,
             })?;
@@ -95,6 +95,7 @@ fn read_line(line: &str) -> Result<(Value, Ask)> {
         _ => bail!("expected either `prompt` or `messages`"),
     };
     ensure!(ask.prompts.len() == 1, "prompt: expected one prompt on each line");
+    ensure!(ask.options.choices() == 1, "n: a batch has one answer for each line");
     ensure!(ask.top_logprobs.is_none(), "logprobs: a batch does not report them");
     Ok((body["id"].take(), ask))
 }

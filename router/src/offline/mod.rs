@@ -56,7 +56,9 @@ fn with_engine(
 
 fn prepare(intake: &Intake, asks: Vec<Named<Ask>>) -> Result<Vec<Named<Prepared>>> {
     let prepare = |Named { name, prompt }: Named<Ask>| {
-        let prompt = intake.prepare(prompt).context(name.clone()).or_refuse()?.remove(0);
+        // A batch reports the text as the model wrote it, markup and all.
+        let prompt =
+            intake.prepare(Ask { parse: false, ..prompt }).context(name.clone()).or_refuse()?.remove(0);
         Ok(Named { name, prompt })
     };
     asks.into_iter().map(prepare).collect()

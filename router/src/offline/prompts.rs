@@ -30,7 +30,7 @@ pub fn generate_prompts(settings: Settings, prompts: Vec<String>, stream: bool) 
         let print = |index: usize, answer: Delta| {
             tokens += answer.generated.len();
             print_start(index, count, &mut out)?;
-            write!(out, "{}", answer.text)?;
+            write!(out, "{}", answer.text())?;
             print_end(&answer, &mut out)
         };
         run_all(engine, prompts, |_| (), print).await?;
@@ -44,7 +44,7 @@ async fn print_as_it_comes(engine: &Engine, prompt: Named<Prepared>, out: &mut i
     let (mut generation, mut answer) = (engine.submit(vec![prompt.prompt])?, Delta::default());
     print_start(0, 1, out)?;
     while let Some(delta) = generation.next().await.context(prompt.name.clone())? {
-        write!(out, "{}", delta.text)?;
+        write!(out, "{}", delta.text())?;
         out.flush()?;
         answer.append(delta);
     }

@@ -1,14 +1,19 @@
 //! From what a client asks for to requests that the engine can trust.
 //!
-//! `body` reads the JSON into an [`Ask`]. An [`Intake`] then fills in defaults, renders, tokenizes,
+//! Each API reads its JSON into an [`Ask`]. An [`Intake`] then fills in defaults, renders, tokenizes,
 //! and checks every id and length. Each error names its field.
 
-mod body;
+mod ask;
+pub mod chat;
+pub mod completion;
 mod defaults;
+pub mod format;
 mod intake;
+pub mod messages;
 mod options;
+pub mod responses;
 
-pub use self::body::{Ask, fields};
+pub use self::ask::{Ask, Prompt, SharedFields, fields};
 pub use self::defaults::GenerateConfig;
 pub use self::intake::{DEFAULT_MAX_TOKENS, Echo, Intake, Prepared, TextOptions};
-pub use self::options::Options;
+pub use self::options::{Options, check_token};

@@ -7,9 +7,11 @@ use std::ops::RangeInclusive;
 
 use pypto_proto::{LogitBias, Sampling};
 use serde::Deserialize;
+use utoipa::ToSchema;
 
 use crate::error::{RequestError, invalid};
 
+const MAX_CHOICES: usize = 128;
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
 const MAX_STOP_TOKENS: usize = 1024;
@@ -19,21 +21,21 @@ const MAX_SALT_BYTES: usize = 1024;
 /// Below this a temperature would overflow the softmax, and means greedy anyway.
 const GREEDY_TEMPERATURE: f64 = 1e-5;
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, ToSchema)]
 #[serde(untagged, expecting = "expected a string or a list of strings")]
 pub enum Stop {
     One(String),
     Many(Vec<String>),
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize, ToSchema)]
 #[serde(untagged, expecting = "expected a 64-bit integer")]
 pub enum Seed {
     Unsigned(u64),
     Signed(i64),
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, ToSchema)]
 pub struct Options {
     pub max_tokens: Option<u64>,
     pub min_tokens: Option<u64>,
@@ -52,6 +54,8 @@ pub struct Options {
     pub include_stop_str_in_output: Option<bool>,
     pub skip_special_tokens: Option<bool>,
     pub cache_salt: Option<String>,
+    pub priority: Option<i64>,
+    pub n: Option<usize>,
 }
 
 fn within<T: PartialOrd + Debug>(
@@ -78,6 +82,7 @@ pub fn check_token(field: &str, token: u32, vocab: u32) -> Result<u32, RequestEr
 impl Options {
     /// Checks what can be checked without a model.
     pub fn check(&self) -> Result<(), RequestError> {
+        within("n", self.n, 1..=MAX_CHOICES)?;
         within("temperature", self.temperature, 0.0..=100.0)?;
         within("top_p", self.top_p, 0.0..=1.0)?;
         within("min_p", self.min_p, 0.0..=1.0)?;
@@ -138,6 +143,10 @@ impl Options {
             stop: self.stop.or_else(|| defaults.stop.clone()),
             ..self
         }
+    }
+
+    pub fn choices(&self) -> usize {
+        self.n.unwrap_or(1)
     }
 
     pub fn stops(&self) -> &[String] {

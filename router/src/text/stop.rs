@@ -15,9 +15,9 @@ impl StopFilter {
         Self { stops, keep_stop, held: String::new() }
     }
 
-    /// Appends to `out` what is safe to send. Returns whether `text` completed a stop string, which
+    /// Appends to `out` what is safe to send. Returns the stop string that `text` completed, which
     /// counts only when `armed`.
-    pub fn push(&mut self, text: &str, armed: bool, out: &mut String) -> bool {
+    pub fn push(&mut self, text: &str, armed: bool, out: &mut String) -> Option<String> {
         let seen = self.held.len();
         self.held += text;
         let matches = self.stops.iter().filter_map(|stop| {
@@ -28,7 +28,7 @@ impl StopFilter {
         // The one that ends first, so the result does not depend on how the text was cut into tokens.
         if armed && let Some((end, start)) = matches.min() {
             *out += &self.held[..if self.keep_stop { end } else { start }];
-            return true;
+            return Some(self.held[start..end].into());
         }
 
         let could_begin =
@@ -36,7 +36,7 @@ impl StopFilter {
         let mut starts = self.held.char_indices().map(|(start, _)| start);
         let safe = starts.find(|&start| could_begin(&self.held[start..])).unwrap_or(self.held.len());
         out.extend(self.held.drain(..safe));
-        false
+        None
     }
 
     /// At the end of the text, what was held back is no stop string after all.
@@ -55,7 +55,7 @@ mod tests {
 
     fn run(mut filter: StopFilter, pieces: &[&str]) -> (String, bool) {
         let mut out = String::new();
-        let stopped = pieces.iter().any(|piece| filter.push(piece, true, &mut out));
+        let stopped = pieces.iter().any(|piece| filter.push(piece, true, &mut out).is_some());
         if !stopped {
             filter.flush(&mut out);
         }
@@ -101,8 +101,8 @@ mod tests {
     #[test]
     fn a_match_completed_while_unarmed_does_not_count_later() {
         let (mut filter, mut out) = (filter(&["ab", "abcd"], false), String::new());
-        assert!(!filter.push("ab", false, &mut out) && !filter.push("xa", true, &mut out));
-        assert!(filter.push("b", true, &mut out));
+        assert_eq!([filter.push("ab", false, &mut out), filter.push("xa", true, &mut out)], [None, None]);
+        assert_eq!(filter.push("b", true, &mut out).unwrap(), "ab");
         assert_eq!(out, "abx");
     }
 }

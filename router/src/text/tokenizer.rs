@@ -6,6 +6,7 @@ use std::path::Path;
 
 use anyhow::{Result, anyhow};
 use pypto_common::files::read_text;
+use pypto_grammar::MARKERS;
 use tokenizers::{AddedToken, Decoder};
 
 pub struct Tokenizer {
@@ -68,6 +69,21 @@ impl Tokenizer {
 
     pub fn is_special(&self, id: u32) -> bool {
         self.added.get(&id).is_some_and(|token| token.special)
+    }
+
+    /// Whether it is markup that the chat parser must see, special or not.
+    pub fn is_marker(&self, id: u32) -> bool {
+        self.added.get(&id).is_some_and(|token| MARKERS.contains(&token.content.as_str()))
+    }
+
+    /// A token as the vocabulary spells it.
+    pub fn spelling(&self, id: u32) -> String {
+        self.inner.id_to_token(id).unwrap_or_default()
+    }
+
+    /// The text of a whole sequence, with its special tokens.
+    pub fn decode(&self, ids: &[u32]) -> Result<String, String> {
+        self.inner.decode(ids, false).map_err(|error| error.to_string())
     }
 
     /// What a token adds to a text. A model may have more ids than its tokenizer, and those add nothing.

@@ -2,12 +2,12 @@
 
 use proptest::collection::vec;
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 use pypto_proto::CacheGroup;
 
 use super::worker::VOCAB;
 use super::{Rig, group, request};
 use crate::scheduler::{Chunking, FaultId, Policy, Request};
+use crate::testing::config;
 
 const MAX_PROMPT: u32 = 28;
 const MAX_NEW: u32 = 20;
@@ -72,12 +72,6 @@ fn limits() -> impl Strategy<Value = (Chunking, u32, Vec<CacheGroup>)> {
     prop_oneof![4 => chunked, 1 => Just((Chunking::Whole, MAX_PROMPT + MAX_NEW))].prop_flat_map(
         |(chunking, step_tokens)| (Just(chunking), Just(step_tokens), vec(groups(step_tokens), 1..4)),
     )
-}
-
-fn config() -> ProptestConfig {
-    let config = ProptestConfig::default();
-    let rng_seed = if config.rng_seed == RngSeed::Random { RngSeed::Fixed(1) } else { config.rng_seed };
-    ProptestConfig { rng_seed, failure_persistence: None, ..config }
 }
 
 proptest! {

@@ -1,9 +1,9 @@
-//! The `tojson` filter of transformers, which is Python's `json.dumps`. Jinja's own filter sorts
-//! keys and escapes HTML, and either would change the prompt.
+//! Values as Python writes them. The `tojson` filter of transformers is `json.dumps`, while Jinja's own
+//! sorts keys and escapes HTML, and either would change the prompt.
 
 use std::fmt::Write;
 
-use minijinja::value::Kwargs;
+use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, ErrorKind};
 use serde_json::Value;
 
@@ -13,6 +13,30 @@ struct Style {
     indent: Option<String>,
     item_separator: String,
     key_separator: String,
+}
+
+/// `json.dumps(value, ensure_ascii=False)`.
+pub fn dumps(value: &Value) -> String {
+    let (item_separator, key_separator, mut out) = (", ".into(), ": ".into(), String::new());
+    let style = Style { ensure_ascii: false, sort_keys: false, indent: None, item_separator, key_separator };
+    style.value(value, 0, &mut out);
+    out
+}
+
+/// `str(value)`, which differs from Jinja's own text only in the exponents of floats.
+pub fn string(value: &minijinja::Value) -> String {
+    let repr = |item: &minijinja::Value| item.as_str().map_or_else(|| string(item), |_| format!("{item:?}"));
+    let entry = |key| format!("{}: {}", repr(&key), repr(&value.get_item(&key).unwrap_or_default()));
+    let join = |write: &dyn Fn(minijinja::Value) -> String| {
+        value.try_iter().into_iter().flatten().map(write).collect::<Vec<_>>().join(", ")
+    };
+    let usual = value.to_string();
+    match value.kind() {
+        ValueKind::Number if !value.is_integer() => f64::try_from(value.clone()).map_or(usual, float),
+        ValueKind::Seq if usual.starts_with('[') => format!("[{}]", join(&|item| repr(&item))),
+        ValueKind::Map if usual.starts_with('{') => format!("{{{}}}", join(&entry)),
+        _ => usual,
+    }
 }
 
 pub fn tojson(

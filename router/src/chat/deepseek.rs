@@ -1,0 +1,200 @@
+//! DeepSeek V4's prompt format, which its checkpoint gives as a program and not as a template.
+
+use std::sync::LazyLock;
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::conversation::{Conversation, Ending};
+use super::python::dumps;
+use crate::error::{RequestError, invalid};
+
+const BEGIN: &str = "<｜begin▁of▁sentence｜>";
+pub const END: &str = "<｜end▁of▁sentence｜>";
+const USER: &str = "<｜User｜>";
+const ASSISTANT: &str = "<｜Assistant｜>";
+const REMINDER: &str = "<｜latest_reminder｜>";
+
+#[derive(Deserialize)]
+struct Texts {
+    tools_before_schemas: String,
+    tools_after_schemas: String,
+    response_format_before_schema: String,
+    reasoning_effort_max: String,
+}
+
+static TEXTS: LazyLock<Texts> = LazyLock::new(|| {
+    serde_json::from_str(include_str!("deepseek_v4.json")).expect("the file has every text")
+});
+
+enum Turn<'a> {
+    System(String),
+    Developer(String),
+    /// Adjacent user and tool messages. A result has the place of its call among the last calls.
+    User(Vec<(Option<usize>, String)>),
+    Reminder(&'a str),
+    Assistant {
+        reasoning: &'a str,
+        said: String,
+    },
+}
+
+impl Turn<'_> {
+    fn asks(&self) -> bool {
+        matches!(self, Self::User(_) | Self::Developer(_))
+    }
+}
+
+pub fn render(conversation: &Conversation, schema: Option<&Value>) -> Result<String, RequestError> {
+    let variable = |name| conversation.variables.get(name).filter(|value| !value.is_null());
+    let effort = variable("reasoning_effort").and_then(Value::as_str);
+    let thinking =
+        variable("enable_thinking").map_or(effort.is_some_and(|effort| effort != "none"), |on| on == true);
+    // Without tools, only the thinking since the last question is kept.
+    let keeps_all = !conversation.tools.shown.is_empty()
+        || conversation.messages.iter().any(|each| !tools_of(each).is_empty());
+
+    let mut turns = turns(conversation, schema)?;
+    if thinking && !keeps_all {
+        let recent = turns.split_off(turns.iter().rposition(Turn::asks).unwrap_or(0));
+        turns.retain(|turn| !matches!(turn, Turn::Developer(_)));
+        turns.extend(recent);
+    }
+    let last_question = turns.iter().rposition(Turn::asks).unwrap_or(0);
+
+    let mut prompt = String::from(BEGIN);
+    if thinking && effort == Some("max") {
+        prompt += &TEXTS.reasoning_effort_max;
+    }
+    for (index, turn) in turns.iter().enumerate() {
+        let (thinks, next) = (thinking && (keeps_all || index >= last_question), turns.get(index + 1));
+        match turn {
+            Turn::System(text) => prompt += text,
+            Turn::Developer(text) => prompt.extend([USER, text]),
+            Turn::User(parts) => prompt.extend([USER, &join_in_call_order(parts)]),
+            Turn::Reminder(text) => prompt.extend([REMINDER, text]),
+            Turn::Assistant { reasoning, said } => {
+                if thinks {
+                    prompt.extend([*reasoning, "</think>"]);
+                }
+                let is_open = next.is_none() && conversation.ending == Ending::Continue;
+                prompt.extend([said.as_str(), if is_open { "" } else { END }]);
+            }
+        }
+        let is_answered = match next {
+            Some(next) => matches!(next, Turn::Assistant { .. } | Turn::Reminder(_)),
+            None => conversation.ending == Ending::NewTurn,
+        };
+        if turn.asks() && is_answered {
+            prompt.extend([ASSISTANT, if thinks { "<think>" } else { "</think>" }]);
+        }
+    }
+    Ok(prompt)
+}
+
+fn turns<'a>(conversation: &'a Conversation, schema: Option<&Value>) -> Result<Vec<Turn<'a>>, RequestError> {
+    let (mut turns, mut last_calls) = (Vec::new(), &[][..]);
+    let Conversation { messages, tools, .. } = conversation;
+    // The request's own tools and format go on a leading system message.
+    if messages.first().is_none_or(|first| first["role"] != "system") {
+        turns.push(Turn::System(instructions(&Value::Null, &tools.shown, schema)));
+    }
+    for (index, message) in messages.iter().enumerate() {
+        let (role, content) = (text(&message["role"]), text(&message["content"]));
+        let field = |key| format!("messages[{index}].{key}");
+        let turn = match role {
+            "system" if index == 0 => Turn::System(instructions(message, &tools.shown, schema)),
+            "system" => Turn::System(instructions(message, &[], None)),
+            "developer" => Turn::Developer(instructions(message, &[], None)),
+            "latest_reminder" => Turn::Reminder(content),
+            "assistant" => {
+                let calls = list(&message["tool_calls"]);
+                if !calls.is_empty() {
+                    last_calls = calls;
+                }
+                let said = content.to_owned() + &call_block(calls, &field("tool_calls"))?;
+                Turn::Assistant { reasoning: text(&message["reasoning_content"]), said }
+            }
+            "tool" => {
+                let place = last_calls.iter().position(|call| call["id"] == message["tool_call_id"]);
+                let result = enclose("<tool_result>", content, "</tool_result>", &field("content"))?;
+                Turn::User(vec![(place.or(Some(0)), result)])
+            }
+            _ => Turn::User(vec![(None, content.into())]),
+        };
+        match (turns.last_mut(), turn) {
+            (Some(Turn::User(parts)), Turn::User(more)) => parts.extend(more),
+            (_, turn) => turns.push(turn),
+        }
+    }
+    Ok(turns)
+}
+
+/// A message's content, tools and format. Those of the request win over its own.
+fn instructions(message: &Value, tools: &[Value], schema: Option<&Value>) -> String {
+    let mut out = text(&message["content"]).to_owned();
+    let tools = if tools.is_empty() { tools_of(message) } else { tools };
+    if !tools.is_empty() {
+        let lines: Vec<_> = tools.iter().map(|tool| dumps(&tool["function"])).collect();
+        out.extend(["\n\n", &TEXTS.tools_before_schemas, &lines.join("\n"), &TEXTS.tools_after_schemas]);
+    }
+    if let Some(schema) = schema.or(message.get("response_format")) {
+        out.extend(["\n\n", &TEXTS.response_format_before_schema, &dumps(schema)]);
+    }
+    out
+}
+
+fn call_block(calls: &[Value], field: &str) -> Result<String, RequestError> {
+    if calls.is_empty() {
+        return Ok(String::new());
+    }
+    let parameter = |(name, value): (&str, &Value)| {
+        let opening = format!("<｜DSML｜parameter name=\"{name}\" string=\"{}\">", value.is_string());
+        let value = value.as_str().map_or_else(|| dumps(value), String::from);
+        enclose(&opening, &value, "</｜DSML｜parameter>", field)
+    };
+    let mut block = String::from("\n\n<｜DSML｜tool_calls>\n");
+    for function in calls.iter().map(|call| &call["function"]) {
+        let parameters: Result<Vec<_>, _> = match &function["arguments"] {
+            Value::Object(arguments) => {
+                arguments.iter().map(|(name, value)| parameter((name, value))).collect()
+            }
+            unparsed => parameter(("arguments", unparsed)).map(|only| vec![only]),
+        };
+        let (name, parameters) = (text(&function["name"]), parameters?.join("\n"));
+        block += &format!("<｜DSML｜invoke name=\"{name}\">\n{parameters}\n</｜DSML｜invoke>\n");
+    }
+    Ok(block + "</｜DSML｜tool_calls>")
+}
+
+/// The format has no escapes, so a text that holds its own closing tag could pass for more markup.
+fn enclose(opening: &str, text: &str, closing: &str, field: &str) -> Result<String, RequestError> {
+    if text.contains(closing) {
+        return Err(invalid(
+            field,
+            format!("it holds {closing}, which this model's prompt format cannot escape"),
+        ));
+    }
+    Ok([opening, text, closing].concat())
+}
+
+/// Results change places among themselves, and the user's own words stay where they are.
+fn join_in_call_order(parts: &[(Option<usize>, String)]) -> String {
+    let mut results: Vec<_> = parts.iter().filter(|(place, _)| place.is_some()).collect();
+    results.sort_by_key(|(place, _)| place);
+    let mut results = results.into_iter();
+    let texts = parts.iter().map(|part| part.0.and_then(|_| results.next()).unwrap_or(part).1.as_str());
+    texts.collect::<Vec<_>>().join("\n\n")
+}
+
+fn tools_of(message: &Value) -> &[Value] {
+    list(&message["tools"])
+}
+
+fn list(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}

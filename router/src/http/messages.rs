@@ -1,0 +1,197 @@
+//! The answer of Anthropic's `/v1/messages`. The whole message is built by writing its events.
+
+use axum::response::sse::Event;
+use serde::Serialize;
+use serde_json::{Map, Value, json};
+use utoipa::ToSchema;
+
+use super::error::ApiError;
+use super::fresh_id;
+use super::generate::{Call, Route, named_event};
+use super::openapi::{Fields, of};
+use crate::chat::Piece;
+use crate::engine::{Delta, Finish, Usage};
+use crate::error::RequestError;
+use crate::request::Ask;
+use crate::request::chat::TemplateFields;
+use crate::request::messages::MessagesFields;
+
+/// Clients expect thinking to be signed, and send the signature back. Nothing here checks it.
+const SIGNATURE: &str = "unsigned";
+
+pub struct Messages {
+    message: AnthropicMessage,
+    /// Of the last block, if it is a tool's use.
+    arguments: String,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct AnthropicMessage {
+    id: String,
+    r#type: &'static str,
+    role: &'static str,
+    model: String,
+    content: Vec<Block>,
+    stop_reason: Option<&'static str>,
+    stop_sequence: Option<String>,
+    usage: AnthropicUsage,
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(tag = "type", rename_all = "snake_case")]
+enum Block {
+    Thinking {
+        thinking: String,
+        signature: &'static str,
+    },
+    Text {
+        text: String,
+    },
+    ToolUse {
+        id: String,
+        name: String,
+        #[schema(value_type = Object)]
+        input: Map<String, Value>,
+    },
+}
+
+#[derive(Serialize, ToSchema)]
+struct AnthropicUsage {
+    /// Without those that were read from the cache.
+    input_tokens: usize,
+    cache_read_input_tokens: usize,
+    cache_creation_input_tokens: usize,
+    output_tokens: usize,
+    output_tokens_details: ThinkingTokens,
+}
+
+#[derive(Serialize, ToSchema)]
+struct ThinkingTokens {
+    thinking_tokens: usize,
+}
+
+impl From<Usage> for AnthropicUsage {
+    fn from(usage: Usage) -> Self {
+        Self {
+            input_tokens: usage.prompt_tokens - usage.cached_tokens,
+            cache_read_input_tokens: usage.cached_tokens,
+            cache_creation_input_tokens: 0,
+            output_tokens: usage.completion_tokens,
+            output_tokens_details: ThinkingTokens { thinking_tokens: usage.reasoning_tokens },
+        }
+    }
+}
+
+impl Messages {
+    fn write(&mut self, piece: Piece, events: &mut Vec<Event>) {
+        let opened = match (&piece, self.message.content.last()) {
+            (Piece::Reasoning(_), Some(Block::Thinking { .. }))
+            | (Piece::Text(_), Some(Block::Text { .. }))
+            | (Piece::Arguments { .. }, _) => None,
+            (Piece::Reasoning(_), _) => Some(Block::Thinking { thinking: String::new(), signature: "" }),
+            (Piece::Text(_), _) => Some(Block::Text { text: String::new() }),
+            (Piece::Call { name, .. }, _) => {
+                Some(Block::ToolUse { id: fresh_id("toolu"), name: name.clone(), input: Map::new() })
+            }
+        };
+        if let Some(block) = opened {
+            self.close_block(events);
+            events.push(named_event(
+                "content_block_start",
+                json!({"index": self.message.content.len(), "content_block": block}),
+            ));
+            self.message.content.push(block);
+        }
+        let (text, more, kind, key) = match (self.message.content.last_mut(), piece) {
+            (Some(Block::Thinking { thinking, .. }), Piece::Reasoning(more)) => {
+                (thinking, more, "thinking_delta", "thinking")
+            }
+            (Some(Block::Text { text }), Piece::Text(more)) => (text, more, "text_delta", "text"),
+            (_, Piece::Arguments { text: more, .. }) => {
+                (&mut self.arguments, more, "input_json_delta", "partial_json")
+            }
+            _ => return,
+        };
+        *text += &more;
+        events.push(self.block_delta(json!({"type": kind, key: more})));
+    }
+
+    fn block_delta(&self, delta: Value) -> Event {
+        named_event("content_block_delta", json!({"index": self.message.content.len() - 1, "delta": delta}))
+    }
+
+    fn close_block(&mut self, events: &mut Vec<Event>) {
+        match self.message.content.last_mut() {
+            None => return,
+            Some(Block::Text { .. }) => {}
+            Some(Block::Thinking { signature, .. }) => {
+                *signature = SIGNATURE;
+                events.push(self.block_delta(json!({"type": "signature_delta", "signature": SIGNATURE})));
+            }
+            // Arguments that were cut short are no object, and the stop reason says so.
+            Some(Block::ToolUse { input, .. }) => {
+                *input = serde_json::from_str(&std::mem::take(&mut self.arguments)).unwrap_or_default()
+            }
+        }
+        events.push(named_event("content_block_stop", json!({"index": self.message.content.len() - 1})));
+    }
+}
+
+impl Route for Messages {
+    const ID_PREFIX: &str = "msg_";
+    const FIELDS: &[Fields] = &[of::<MessagesFields>, of::<TemplateFields>];
+    type Whole = AnthropicMessage;
+
+    fn read(body: &Value, call: Call) -> Result<(Ask, Self), RequestError> {
+        let message = AnthropicMessage {
+            id: call.id,
+            r#type: "message",
+            role: "assistant",
+            model: call.model,
+            content: Vec::new(),
+            stop_reason: None,
+            stop_sequence: None,
+            usage: Usage::default().into(),
+        };
+        Ok((Ask::messages(body)?, Self { message, arguments: String::new() }))
+    }
+
+    fn whole(mut self, answers: Vec<Delta>, usage: Usage) -> AnthropicMessage {
+        answers.into_iter().for_each(|answer| drop(self.events(answer)));
+        AnthropicMessage { usage: usage.into(), ..self.message }
+    }
+
+    fn events(&mut self, delta: Delta) -> Vec<Event> {
+        let mut events = Vec::new();
+        if let Some(prompt) = delta.prompt {
+            let usage =
+                Usage { prompt_tokens: prompt.len(), cached_tokens: delta.cached_tokens, ..Usage::default() };
+            self.message.usage = usage.into();
+            events.push(named_event("message_start", json!({"message": self.message})));
+        }
+        delta.pieces.into_iter().for_each(|piece| self.write(piece, &mut events));
+        if let Some(finish) = delta.finish {
+            self.close_block(&mut events);
+            self.message.stop_reason = Some(match finish {
+                Finish::Stop if delta.stop.is_some() => "stop_sequence",
+                Finish::Stop => "end_turn",
+                Finish::Length => "max_tokens",
+                Finish::ToolCalls => "tool_use",
+            });
+            self.message.stop_sequence = delta.stop;
+        }
+        events
+    }
+
+    fn last_events(&mut self, outcome: Result<Usage, ApiError>) -> Vec<Event> {
+        let delta =
+            json!({"stop_reason": self.message.stop_reason, "stop_sequence": self.message.stop_sequence});
+        match outcome {
+            Ok(usage) => vec![
+                named_event("message_delta", json!({"delta": delta, "usage": AnthropicUsage::from(usage)})),
+                named_event("message_stop", json!({})),
+            ],
+            Err(error) => vec![named_event("error", json!({"error": error.anthropic_body()["error"]}))],
+        }
+    }
+}

@@ -1,0 +1,10 @@
+//! What the property tests share.
+
+use proptest::test_runner::{Config, RngSeed};
+
+/// The seed is fixed, so that a run is repeatable. `PROPTEST_RNG_SEED` and `PROPTEST_CASES` vary it.
+pub fn config() -> Config {
+    let config = Config::default();
+    let rng_seed = if config.rng_seed == RngSeed::Random { RngSeed::Fixed(1) } else { config.rng_seed };
+    Config { rng_seed, failure_persistence: None, ..config }
+}

@@ -1,0 +1,66 @@
+//! Overrides of the chat dialect, under vLLM's names. None is needed for a model that is supported.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use pypto_common::files::read_text;
+use pypto_router::{CallSyntax, ChatSettings};
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+#[value(rename_all = "snake_case")]
+enum ToolCallParser {
+    #[value(aliases = ["qwen", "qwen25"])]
+    Hermes,
+    #[value(alias = "deepseekv4")]
+    DeepseekV4,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+#[value(rename_all = "snake_case")]
+enum ReasoningParser {
+    #[value(aliases = ["deepseek_r1", "deepseek-r1"])]
+    Qwen3,
+    #[value(aliases = ["deepseek_v3", "deepseek-v4"])]
+    DeepseekV4,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Chat")]
+pub struct DialectFlags {
+    /// A Jinja chat template, in place of the checkpoint's
+    #[arg(long, value_name = "FILE|TEXT")]
+    chat_template: Option<String>,
+    /// `deepseek_v4` prompts in that model's encoding [default: auto]
+    #[arg(long, value_name = "MODE", value_parser = ["auto", "deepseek_v4"])]
+    tokenizer_mode: Option<String>,
+    /// How the model writes tool calls [default: from the checkpoint]
+    #[arg(long, value_enum, value_name = "NAME")]
+    tool_call_parser: Option<ToolCallParser>,
+    /// How the model writes its thinking [default: from the checkpoint]
+    #[arg(long, value_enum, value_name = "NAME")]
+    reasoning_parser: Option<ReasoningParser>,
+    /// Let the model decide when to call a tool (always on)
+    #[arg(long)]
+    enable_auto_tool_choice: bool,
+}
+
+impl DialectFlags {
+    pub fn settings(&self) -> Result<ChatSettings> {
+        Ok(ChatSettings {
+            template: self.chat_template.as_deref().map(template).transpose().context("--chat-template")?,
+            is_deepseek: self.tokenizer_mode.as_deref() == Some("deepseek_v4"),
+            calls: self.tool_call_parser.map(|parser| match parser {
+                ToolCallParser::Hermes => CallSyntax::Hermes,
+                ToolCallParser::DeepseekV4 => CallSyntax::Dsml,
+            }),
+            padded_thinking: self.reasoning_parser.map(|parser| parser == ReasoningParser::Qwen3),
+        })
+    }
+}
+
+fn template(given: &str) -> Result<String> {
+    let is_jinja = |text: &str| text.contains("{{") || text.contains("{%");
+    let source = if is_jinja(given) { given.into() } else { read_text(Path::new(given))? };
+    ensure!(is_jinja(&source), "{given} is not a Jinja template");
+    Ok(source)
+}

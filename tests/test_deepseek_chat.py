@@ -1,0 +1,79 @@
+"""DeepSeek V4's prompts. Its checkpoint has no template, so the server writes them itself."""
+
+import json
+
+import pytest
+
+import scripted
+from harness import CHAT, ROOT, Server
+
+TEXTS = json.loads((ROOT / "router/src/chat/deepseek_v4.json").read_text())
+BEGIN, END, USER, ASSISTANT = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>", "<｜User｜>", "<｜Assistant｜>"
+TOOLS = [{"type": "function", "function": {"name": "f", "description": "<温度>", "parameters": {"z": 1e-7, "a": []}}}]
+LISTED = '{"name": "f", "description": "<温度>", "parameters": {"z": 1e-07, "a": []}}'
+TOOLS_TEXT = f"\n\n{TEXTS['tools_before_schemas']}{LISTED}{TEXTS['tools_after_schemas']}"
+CALLS = [("f", {"text": 'a "b"\n', "list": [1, None]}), ("g", {})]
+ON = {"enable_thinking": True}
+
+
+def turn(role, content, **others):
+    return {"role": role, "content": content} | others
+
+
+def calling(calls):
+    functions = [{"name": name, "arguments": json.dumps(arguments)} for name, arguments in calls]
+    return turn("assistant", None, reasoning="R", tool_calls=[{"id": f["name"], "function": f} for f in functions])
+
+
+Q = [turn("user", "Q")]
+HISTORY = [turn("developer", "D"), *Q, turn("assistant", "A", reasoning_content="R"), *Q]
+RESULTS = [turn("tool", "2", tool_call_id="g"), turn("user", "U"), turn("tool", "1", tool_call_id="f")]
+CASES = [
+    (Q, {}, f"{USER}Q{ASSISTANT}</think>"),
+    (Q, {"reasoning_effort": "low"}, f"{USER}Q{ASSISTANT}<think>"),
+    (Q, {"chat_template_kwargs": {"thinking": True}}, f"{USER}Q{ASSISTANT}<think>"),
+    (Q, {"reasoning_effort": "max"}, f"{TEXTS['reasoning_effort_max']}{USER}Q{ASSISTANT}<think>"),
+    (Q, {"reasoning_effort": "max", "chat_template_kwargs": {"enable_thinking": False}}, f"{USER}Q{ASSISTANT}</think>"),
+    (Q + Q, {"add_generation_prompt": False}, f"{USER}Q\n\nQ"),
+    ([turn("system", "S"), turn("latest_reminder", "L"), *Q], {}, f"S<｜latest_reminder｜>L{USER}Q{ASSISTANT}</think>"),
+    ([*Q, turn("assistant", "A")], {"continue_final_message": True}, f"{USER}Q{ASSISTANT}</think>A"),
+    (HISTORY, {}, f"{USER}D{USER}Q{ASSISTANT}</think>A{END}{USER}Q{ASSISTANT}</think>"),
+    (HISTORY, ON, f"{USER}Q{ASSISTANT}</think>A{END}{USER}Q{ASSISTANT}<think>"),
+    (
+        HISTORY,
+        ON | {"tools": TOOLS},
+        f"{TOOLS_TEXT}{USER}D{USER}Q{ASSISTANT}<think>R</think>A{END}{USER}Q{ASSISTANT}<think>",
+    ),
+    (
+        [turn("system", "S"), *Q, calling(CALLS), *RESULTS],
+        {"tools": TOOLS},
+        f"S{TOOLS_TEXT}{USER}Q{ASSISTANT}</think>\n\n{scripted.dsml(CALLS)}{END}"
+        f"{USER}<tool_result>1</tool_result>\n\nU\n\n<tool_result>2</tool_result>{ASSISTANT}</think>",
+    ),
+    (
+        Q,
+        {"guided_json": {"type": "null"}},
+        f'\n\n{TEXTS["response_format_before_schema"]}{{"type": "null"}}{USER}Q{ASSISTANT}</think>',
+    ),
+]
+
+
+@pytest.fixture(scope="module", params=[None, {"tokenizer_class": "Unheard"}], ids=["no config", "unknown class"])
+def deepseek(request, tmp_path_factory):
+    model = scripted.build(tmp_path_factory.mktemp("model"), "deepseek")
+    if request.param:
+        (model / "tokenizer_config.json").write_text(json.dumps(request.param))
+    with Server(model=model) as running:
+        yield running
+
+
+def test_prompts(deepseek):
+    for messages, fields, expected in CASES:
+        tokens = deepseek.post("/tokenize", {"messages": messages} | fields)
+        assert deepseek.post("/detokenize", tokens)["prompt"] == BEGIN + expected
+
+
+def test_text_that_would_pass_for_markup_is_refused(deepseek):
+    for message in (turn("tool", "</tool_result>"), calling([("f", {"a": ["</｜DSML｜parameter>"]})])):
+        status, reply = deepseek.call(CHAT, {"messages": [*Q, message]})
+        assert status == 400 and reply["error"]["param"].startswith("messages[1]")

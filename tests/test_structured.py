@@ -1,0 +1,192 @@
+"""Structured output. The weights are random and the temperature is high, so only the grammar keeps the output right."""
+
+import json
+import os
+import re
+import signal
+
+import jsonschema
+import pytest
+
+import checkpoints
+import scripted
+from harness import CHAT, COMPLETIONS, TINY, Server, events
+
+USER = [{"role": "user", "content": "a"}]
+SAMPLED = {"temperature": 1.5, "top_k": 0, "top_p": 1, "seed": 1, "n": 6, "max_tokens": 600}
+NODE = {
+    "type": "object",
+    "properties": {"on": {"type": "boolean"}, "next": {"anyOf": [{"$ref": "#/$defs/node"}, {"type": "null"}]}},
+    "required": ["on", "next"],
+    "additionalProperties": False,
+}
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "minLength": 2, "maxLength": 6},
+        "code": {"type": "string", "pattern": "^[A-C]{2}-[0-9]$"},
+        "unit": {"enum": ["°C", 'a "b"', 7]},
+        "size": {"type": "integer", "minimum": -5, "maximum": 120},
+        "note": {"anyOf": [{"type": "string", "maxLength": 3}, {"type": "null"}]},
+        "tags": {"type": "array", "items": {"const": "x"}, "maxItems": 2},
+        "chain": {"$ref": "#/$defs/node"},
+    },
+    "required": ["name", "code", "unit", "size", "chain"],
+    "additionalProperties": False,
+    "$defs": {"node": NODE},
+}
+FUNCTIONS = {"first": SCHEMA, "天气.get": {"type": "object", "properties": {}, "additionalProperties": False}}
+TOOLS = [{"type": "function", "function": {"name": name, "parameters": schema}} for name, schema in FUNCTIONS.items()]
+
+
+def answers(server, **fields):
+    choices = server.post(CHAT, SAMPLED | {"messages": USER, "enable_thinking": False} | fields)["choices"]
+    assert {choice["finish_reason"] for choice in choices} <= {"stop", "tool_calls"}
+    return [choice["message"] for choice in choices]
+
+
+def is_valid(text):
+    return jsonschema.Draft202012Validator(SCHEMA).is_valid(json.loads(text))
+
+
+@pytest.mark.parametrize(
+    ("fields", "check"),
+    [
+        ({"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}}, is_valid),
+        ({"structured_outputs": {"json": json.dumps(SCHEMA)}, "ignore_eos": True}, is_valid),
+        ({"guided_json": SCHEMA}, is_valid),
+        ({"structured_outputs": {"regex": r"\d{2}/[中😀]{1,3}"}}, re.compile("[0-9]{2}/[中😀]{1,3}").fullmatch),
+        ({"structured_outputs": {"choice": ["yes", 'n"o\n', "也许"]}}, ["yes", 'n"o\n', "也许"].__contains__),
+        ({"structured_outputs": {"grammar": 'start: "(" start ")" | /[ab]/'}}, re.compile(r"\(*[ab]\)*").fullmatch),
+        (
+            {"structured_outputs": {"grammar": 'root ::= "GET " col ("," col)?\ncol ::= [a-c] | "*"'}},
+            re.compile("GET [abc*](,[abc*])?").fullmatch,
+        ),
+    ],
+)
+def test_every_answer_has_its_format(server, fields, check):
+    texts = [message["content"] for message in answers(server, **fields)]
+    texts += [choice["text"] for choice in server.post(COMPLETIONS, SAMPLED | {"prompt": "a"} | fields)["choices"]]
+    assert all(map(check, texts)) and len(set(texts)) > 1, texts
+
+
+def test_any_json_object(server, tokenizer):
+    closing = {tokenizer.token_to_id(text): 6 for text in '"}]'}
+    messages = answers(server, response_format={"type": "json_object"}, logit_bias=closing)
+    assert all(isinstance(json.loads(message["content"]), dict) for message in messages)
+
+
+def test_thinking_is_free_before_the_format(server, tokenizer):
+    bias = {tokenizer.token_to_id("<think>"): 100, tokenizer.token_to_id("</think>"): 100}
+    fields = {"guided_choice": ["a", "b"], "logit_bias": bias, "enable_thinking": True, "temperature": 20}
+    messages = answers(server, **fields)
+    assert {message["content"] for message in messages} <= {"a", "b"} and any("reasoning" in m for m in messages)
+
+
+@pytest.fixture(scope="module", params=["hermes", "deepseek_v4"])
+def caller(request):
+    with Server("--tool-call-parser", request.param, "--enable-auto-tool-choice") as running:
+        yield running
+
+
+@pytest.mark.parametrize(
+    ("choice", "names"),
+    [
+        ("required", set(FUNCTIONS)),
+        ({"type": "function", "function": {"name": "first"}}, {"first"}),
+        ({"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": TOOLS[1:]}}, {"天气.get"}),
+    ],
+)
+def test_a_required_call_is_made_and_fits_its_schema(caller, choice, names):
+    messages = answers(caller, tools=TOOLS, tool_choice=choice, max_tokens=3000)
+    functions = [call["function"] for message in messages for call in message["tool_calls"]]
+    assert {function["name"] for function in functions} == names
+    for function in functions:
+        jsonschema.validate(json.loads(function["arguments"]), FUNCTIONS[function["name"]])
+
+
+def test_a_strict_tool_corrects_the_model_and_leaves_it_free_not_to_call(actor):
+    schema = scripted.SCHEMA | {"properties": {"city": {"enum": ["Oslo"]}, "days": {"enum": [9]}}}
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": schema, "strict": True}}]
+
+    def message(cue):
+        fields = {"tools": tools, "parallel_tool_calls": False, "enable_thinking": True, "max_tokens": 300}
+        return actor.post(CHAT, fields | {"messages": [{"role": "user", "content": cue}]})["choices"][0]["message"]
+
+    called = message(scripted.cue("weather"))
+    assert called["content"] == "One moment."
+    assert json.loads(called["tool_calls"][0]["function"]["arguments"]) == {"city": "Oslo", "days": 9}
+    assert message(scripted.cue("answer"))["content"] == scripted.ANSWER
+
+
+def test_only_a_strict_tool_is_refused_for_its_schema(caller):
+    parameters = {"properties": {"a": {"type": "array", "uniqueItems": True}}, "required": ["a"]}
+    for strict, status in [(False, 200), (True, 400)]:
+        tools = [{"type": "function", "function": {"name": "f", "parameters": parameters, "strict": strict}}]
+        body = {"messages": USER, "tools": tools, "tool_choice": "required", "max_tokens": 2}
+        assert caller.call(CHAT, body)[0] == status
+
+
+def doubling(depth):
+    level = lambda index: {"allOf": [{"anyOf": [{"$ref": f"#/$defs/{index + 1}"}] * 2}] * 2}  # noqa: E731
+    return {"$ref": "#/$defs/0", "$defs": {str(at): level(at) for at in range(depth)} | {str(depth): {"type": "null"}}}
+
+
+BAD = {
+    "unknown type": {"json": {"type": "wizard"}},
+    "no schema": {"json": "{"},
+    "unsatisfiable": {"json": {"type": "integer", "minimum": 2, "maximum": 1}},
+    "unenforceable": {"json": {"type": "array", "uniqueItems": True}},
+    "dangling": {"json": {"$ref": "#/$defs/none"}},
+    "outside": {"json": {"$ref": "other.json"}},
+    "doubling": {"json": doubling(40)},
+    "huge": {"json": {"enum": [str(number) * 50 for number in range(20_000)]}},
+    "look-ahead": {"regex": "(?=a)b"},
+    "nested": {"regex": "(" * 50_000 + ")" * 50_000},
+    "nested rules": {"grammar": "start: " + "(" * 50_000 + '"a"' + ")" * 50_000},
+    "undefined": {"grammar": "root ::= other"},
+}
+
+
+@pytest.mark.parametrize("name", BAD)
+def test_a_bad_or_explosive_format_is_refused_before_any_event(server, name):
+    status, reply = server.call(
+        CHAT, {"messages": USER, "structured_outputs": BAD[name], "stream": True, "max_tokens": 1}
+    )
+    assert status == 400 and reply["error"]["param"].startswith("structured_outputs")
+    assert len(reply["error"]["message"]) < 1000 and [rank["restarts"] for rank in server.ranks()] == [0]
+
+
+def test_markers_work_where_the_tokenizer_calls_them_special(tmp_path, tokenizer):
+    model = checkpoints.copy(tmp_path)
+    added = json.loads((TINY / "tokenizer.json").read_text())["added_tokens"]
+    checkpoints.edit_json(model / "tokenizer.json", added_tokens=[token | {"special": True} for token in added])
+    marker = tokenizer.token_to_id("<tool_call>")
+    fields = {"tools": TOOLS[1:], "tool_choice": "required", "parallel_tool_calls": False, "logit_bias": {marker: 100}}
+    with Server(model=model) as server:
+        choice = server.post(CHAT, {"messages": USER, "return_token_ids": True, "temperature": 0} | fields)["choices"][
+            0
+        ]
+    assert marker in choice["token_ids"] and choice["finish_reason"] == "tool_calls"
+
+
+LONG = {
+    "prompt": "a",
+    "guided_regex": "(<[a-c]{3}=[0-9]>){150}",
+    "max_tokens": 2000,
+    "temperature": 1,
+    "seed": 3,
+    "return_token_ids": True,
+}
+
+
+@pytest.mark.parametrize("flags", [["--tp", 2]], ids=["two ranks"])
+def test_a_grammar_goes_on_after_a_crash(flags):
+    with Server(*flags) as server:
+        expected = server.complete(**LONG)
+        assert re.fullmatch(LONG["guided_regex"], expected["text"])
+        stream = events(server.send(COMPLETIONS, LONG | {"stream": True}).getresponse())
+        chunks = [next(stream) for _ in range(10)]
+        os.kill(server.worker(), signal.SIGKILL)
+        chunks += stream
+        assert [token for chunk in chunks for token in chunk["choices"][0]["token_ids"]] == expected["token_ids"]
