@@ -1,6 +1,7 @@
 //! The command line. Each subcommand turns flags into settings, and calls the router or the worker.
 
 mod chat;
+mod convert;
 mod flags;
 mod generate;
 mod probe;
@@ -35,6 +36,8 @@ enum Command {
     Generate(generate::Generate),
     /// Talk to a running server, or to a model, in the terminal
     Chat(chat::Chat),
+    /// Convert DeepSeek V4's released checkpoint to W8A8
+    Convert(convert::Convert),
     /// Ask a running server's gRPC health service; the exit status is 0 if it is serving
     Probe(probe::Probe),
     #[command(hide = true)]
@@ -47,6 +50,7 @@ fn main() -> ExitCode {
         Command::Serve(serve) => serve.run(),
         Command::Generate(generate) => generate.run(),
         Command::Chat(chat) => chat.run(),
+        Command::Convert(convert) => convert.run(),
         Command::Probe(probe) => probe.run(),
         Command::Worker(worker) => worker.run(),
     };

@@ -1,8 +1,11 @@
+import shutil
+
 import anthropic
 import openai
 import pytest
 from tokenizers import Tokenizer
 
+import deepseek
 import scripted
 from harness import SMOLLM2, TINY, Server
 
@@ -46,3 +49,12 @@ def anthropic_client(actor, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with anthropic.Anthropic(base_url=actor.url, api_key="none", max_retries=0) as client:
         yield client
+
+
+@pytest.fixture(scope="session")
+def deepseek_w8a8(tmp_path_factory):
+    """deepseek-v4-tiny, converted, with the expected values of that."""
+    folder = tmp_path_factory.mktemp("converted") / "deepseek-v4-tiny-w8a8"
+    deepseek.convert(folder)
+    shutil.copy(deepseek.W8A8_EXPECTED, folder)
+    return folder

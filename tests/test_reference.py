@@ -42,7 +42,7 @@ def test_tiny_models(model, dtype, tier, kernels):
 
 def test_quantizing_at_load_is_as_close_as_a_quantized_checkpoint():
     with Server("--quantization", "w8a8") as server:
-        server.wait_log("to run in bfloat16 and int8")
+        server.wait_log("to run in int8 and bfloat16")
         assert_matches(server, W8A8 / "expected.json", "int8")
 
 

@@ -173,6 +173,7 @@ pub trait Device {
 
     /// A few words for the log.
     fn describe(&self) -> String;
+    /// Among the ranks that have the same rows. A lane is alone in that.
     fn share(&self) -> Share;
     /// Memory that this rank may take.
     fn free_bytes(&mut self) -> Result<u64>;
@@ -225,6 +226,9 @@ pub trait Device {
         Vec::new()
     }
 
+    /// Among lanes, this comes before each upload, with the most that any of them has. A lane with nothing
+    /// to do uploads no spans.
+    fn keep_pace(&mut self, _tokens: usize, _sequences: usize) {}
     /// Starts a step. Its rows are the tokens of `spans`, in order, and perhaps some padding after them.
     /// No two spans write to one page. The `wanted` rows, strictly increasing, will be needed for logits.
     fn upload(&mut self, spans: &[Span], wanted: &[usize], batch: &mut Self::Batch) -> Result<()>;

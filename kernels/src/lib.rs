@@ -3,6 +3,7 @@
 
 pub mod ascend;
 pub mod cpu;
+pub mod deepseek;
 mod device;
 mod matrix;
 

@@ -33,6 +33,7 @@ pub use http::ApiSettings;
 pub use launch::{Settings, Source};
 pub use offline::{generate_batch, generate_prompts};
 pub use probes::probe;
+pub use progress::{Progress, Unit};
 pub use request::GenerateConfig;
 pub use scheduler::{Chunking, Policy};
 pub use server::{ServerSettings, serve};

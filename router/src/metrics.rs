@@ -1,4 +1,4 @@
-//! The series behind `/metrics`. Each replica has its own, under the label `engine`.
+//! The series behind `/metrics`. Each replica or lane has its own, under the label `engine`.
 
 use std::borrow::Cow;
 use std::sync::atomic::AtomicU64;
@@ -32,11 +32,15 @@ pub struct ReplicaMetrics {
     pub prefix_queries: Counter,
     pub prefix_hits: Counter,
     pub preemptions: Counter,
+    pub drafts: Counter,
+    pub draft_tokens: Counter,
+    pub accepted_tokens: Counter,
     pub time_to_first_token: Histogram,
     pub inter_token_latency: Histogram,
     pub time_per_output_token: Histogram,
     pub request_latency: Histogram,
     finished: Series<Counter>,
+    accepted_at: Series<Counter>,
     labels: Labels,
 }
 
@@ -82,6 +86,13 @@ impl Metrics {
             names.add("prefix_cache_hits", "Prompt tokens found in the prefix cache");
         let preemptions: Series<_> =
             names.add("num_preemptions", "Times a request gave its pages to an older one");
+        let drafts: Series<_> =
+            names.add("spec_decode_num_drafts", "Runs of guessed tokens that were checked");
+        let draft_tokens: Series<_> = names.add("spec_decode_num_draft_tokens", "Tokens in those runs");
+        let accepted_tokens: Series<_> =
+            names.add("spec_decode_num_accepted_tokens", "Guesses that were right");
+        let accepted_at: Series<_> = names
+            .add("spec_decode_num_accepted_tokens_per_pos", "Guesses that were right, by place in the run");
         let finished: Series<_> = names.add("request_success", "Requests that have ended");
         let first_token = names.seconds("time_to_first_token", "From joining the queue to the first token");
         let token_gap = names.seconds("inter_token_latency", "Between the tokens of a request");
@@ -100,6 +111,10 @@ impl Metrics {
                 prefix_queries: prefix_queries.get_or_create_owned(&labels),
                 prefix_hits: prefix_hits.get_or_create_owned(&labels),
                 preemptions: preemptions.get_or_create_owned(&labels),
+                drafts: drafts.get_or_create_owned(&labels),
+                draft_tokens: draft_tokens.get_or_create_owned(&labels),
+                accepted_tokens: accepted_tokens.get_or_create_owned(&labels),
+                accepted_at: accepted_at.clone(),
                 time_to_first_token: first_token.get_or_create_owned(&labels),
                 inter_token_latency: token_gap.get_or_create_owned(&labels),
                 time_per_output_token: mean_gap.get_or_create_owned(&labels),
@@ -125,6 +140,10 @@ impl Metrics {
 }
 
 impl ReplicaMetrics {
+    pub fn accepted_at(&self, place: usize) -> Counter {
+        self.accepted_at.get_or_create_owned(&[&self.labels[..], &[("position", place.to_string())]].concat())
+    }
+
     pub fn finished(&self, reason: &str) -> Counter {
         self.finished.get_or_create_owned(&[&self.labels[..], &[("finished_reason", reason.into())]].concat())
     }

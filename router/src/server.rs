@@ -39,7 +39,7 @@ pub fn serve(settings: Settings, server: ServerSettings) -> Result<()> {
     block_on(async {
         let (mut signals, board) = (Signals::listen()?, Health::board(settings.ranks.ranks()));
         let metrics =
-            Arc::new(Metrics::new(&server.metrics_prefix, &server.api.model_name, settings.ranks.replicas));
+            Arc::new(Metrics::new(&server.metrics_prefix, &server.api.model_name, settings.ranks.engines()));
         let (has_key, client_timeout) = (server.api.key.is_some(), server.api.client_timeout);
         let api = Api::new(server.api, board.clone(), Arc::clone(&metrics));
 

@@ -1,4 +1,4 @@
-//! Where the model runs, and on how many ranks. Only the CPU back end exists. Flags that ask for the
+//! Where the model runs. Only the CPU back end exists. Flags that ask for the
 //! NPU are refused, and those that would only tune one get a warning.
 
 use std::path::Path;
@@ -8,8 +8,6 @@ use clap::value_parser;
 use pypto_common::refuse;
 
 use super::warn_unused;
-
-const MAX_RANKS: u32 = 256;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Backend {
@@ -27,12 +25,6 @@ pub struct BackendFlags {
     /// CPU compute threads in all, shared among the ranks [default: the cores that this process may use]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
     pub threads: Option<u16>,
-    /// Ranks that share each copy of the model
-    #[arg(long, alias = "tensor-parallel-size", value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..))]
-    pub tp: u16,
-    /// Copies of the model behind the one API
-    #[arg(long, alias = "data-parallel-size", value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..))]
-    pub dp: u16,
     /// The instruction set of the CPU kernels [default: the fastest that the processor has]
     #[arg(long, value_parser = ["avx512", "avx2", "portable"])]
     pub cpu_kernels: Option<String>,
@@ -41,8 +33,6 @@ pub struct BackendFlags {
     platform: Option<String>,
     #[arg(long, hide = true, aliases = ["device", "device-id"], value_delimiter = ',', action = clap::ArgAction::Set)]
     devices: Vec<u32>,
-    #[arg(long, hide = true, alias = "expert-parallel-size", default_value_t = 1)]
-    ep: u32,
     /// This is the only policy, and it is always in force.
     #[arg(long, hide = true, value_parser = ["least_pending_tokens"])]
     data_parallel_routing: Option<String>,
@@ -77,12 +67,6 @@ impl BackendFlags {
             refuse!(
                 "{cause} calls for the NPU, but this build has no Ascend back end; --backend cpu runs on the CPU"
             );
-        }
-        if self.ep != 1 {
-            refuse!("--ep {} needs a model with experts, and this build has only dense ones", self.ep);
-        }
-        if u32::from(self.tp) * u32::from(self.dp) > MAX_RANKS {
-            refuse!("--tp {} with --dp {} is more than the limit of {MAX_RANKS} ranks", self.tp, self.dp);
         }
         let is_set = |variable| (variable, std::env::var_os(variable).is_some());
         let unused = [

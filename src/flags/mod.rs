@@ -5,6 +5,8 @@ mod backend;
 mod dialect;
 mod logs;
 mod seconds;
+mod speculation;
+mod topology;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -20,6 +22,8 @@ use self::backend::BackendFlags;
 use self::dialect::DialectFlags;
 use self::logs::LogFlags;
 pub use self::seconds::Seconds;
+use self::speculation::SpeculationFlags;
+use self::topology::{Topology, TopologyFlags};
 
 const STEP_TIMEOUT: Duration = Duration::from_secs(300);
 const INIT_TIMEOUT: Duration = Duration::from_secs(600);
@@ -85,7 +89,7 @@ struct SchedulingFlags {
     /// The most of one prompt in a step, so that others can pass it; 0 for no limit
     #[arg(long, value_name = "TOKENS", default_value_t = 0)]
     long_prefill_token_threshold: usize,
-    /// Tokens in a cache page, a multiple of 16 [default: 32]
+    /// Tokens in a cache page, a multiple of 16 [default: 32, and always 128 for DeepSeek]
     #[arg(long, value_name = "TOKENS", value_parser = value_parser!(u32).range(1..=4096))]
     block_size: Option<u32>,
     /// Pages in the cache [default: sized from memory]
@@ -145,7 +149,11 @@ pub struct EngineFlags {
     #[command(flatten)]
     backend: BackendFlags,
     #[command(flatten)]
+    topology: TopologyFlags,
+    #[command(flatten)]
     scheduling: SchedulingFlags,
+    #[command(flatten)]
+    speculation: SpeculationFlags,
     #[command(flatten)]
     generation: GenerationFlags,
     #[command(flatten)]
@@ -159,6 +167,7 @@ impl EngineFlags {
     pub fn start(&self) -> Result<Settings> {
         let logs = self.logs.start()?;
         self.backend.check()?;
+        let Topology { replicas, ranks_per_replica, lanes, expert_parallel } = self.topology.resolve()?;
         let Self { model, scheduling, .. } = self;
         if model.dtype == Dtype::Float32 && model.quantization.is_some() {
             refuse!("--dtype float32 is the unquantized reference, so it cannot go with --quantization");
@@ -176,12 +185,15 @@ impl EngineFlags {
                 max_sequences: scheduling.max_num_seqs,
                 max_step_tokens: scheduling.max_num_batched_tokens,
                 whole_prompts: scheduling.no_enable_chunked_prefill,
+                speculation: self.speculation.resolve()?,
+                expert_parallel,
                 ..LoadRequest::default()
             },
             check_config: pypto_worker::check_config,
             ranks: RankSettings {
-                replicas: self.backend.dp.into(),
-                ranks_per_replica: self.backend.tp.into(),
+                replicas,
+                ranks_per_replica,
+                lanes,
                 threads: self.backend.threads.map(usize::from),
                 init_timeout: Seconds::resolve(
                     scheduling.init_timeout,

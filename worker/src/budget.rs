@@ -23,11 +23,17 @@ pub struct MemoryPlan {
     pub free: u64,
     pub weights: u64,
     pub scratch: u64,
+    /// The sliding cache groups, which have a fixed size.
+    pub windows: u64,
     pub page: u64,
 }
 
 impl Limits {
-    pub fn new(request: &LoadRequest, model_positions: u32) -> Result<Self> {
+    /// `model_page` is the model's page size, if no other will do.
+    pub fn new(request: &LoadRequest, model_positions: u32, model_page: Option<u32>) -> Result<Self> {
+        if let Some((needed, given)) = model_page.zip(request.page_tokens) {
+            ensure!(needed == given, "this model's kernels require --block-size {needed}, not {given}");
+        }
         let sequence_tokens = request.max_sequence_tokens.unwrap_or(model_positions);
         ensure!(
             sequence_tokens <= model_positions,
@@ -41,7 +47,7 @@ impl Limits {
              ({sequence_tokens})"
         );
         Ok(Self {
-            page_tokens: request.page_tokens.unwrap_or(DEFAULT_PAGE_TOKENS),
+            page_tokens: request.page_tokens.or(model_page).unwrap_or(DEFAULT_PAGE_TOKENS),
             sequences: request.max_sequences.unwrap_or(DEFAULT_SEQUENCES),
             sequence_tokens: if request.whole_prompts {
                 sequence_tokens.min(step_tokens)
@@ -54,15 +60,16 @@ impl Limits {
 
     /// Chooses the number of pages, and lowers a default sequence length to what they hold.
     pub fn size_cache(&mut self, request: &LoadRequest, memory: &MemoryPlan) -> Result<u32> {
-        let room = memory.free.saturating_sub(memory.weights).saturating_sub(memory.scratch) / memory.page;
+        let taken = memory.weights.saturating_add(memory.scratch).saturating_add(memory.windows);
+        let room = memory.free.saturating_sub(taken) / memory.page;
         ensure!(
             room > 0,
-            "the model is too large for memory: a rank's weights need {}, scratch for steps of {} tokens {} and a cache \
-             page {}, but it has {}; --quantization w8a8 or a lower --max-num-batched-tokens needs less",
+            "the model is too large for memory: a rank's weights need {}, scratch for steps of {} tokens {} and the \
+             least cache {}, but it has {}; --quantization w8a8, more ranks or a lower --max-num-batched-tokens needs less",
             Bytes(memory.weights),
             self.step_tokens,
             Bytes(memory.scratch),
-            Bytes(memory.page),
+            Bytes(memory.windows.saturating_add(memory.page)),
             Bytes(memory.free),
         );
         let pages = match request.pages {
@@ -101,8 +108,9 @@ mod tests {
 
     /// Pages and sequence length for a model of 3200 positions, which is 100 pages.
     fn plan(request: LoadRequest, room_pages: u64) -> Result<(u32, u32)> {
-        let mut limits = Limits::new(&request, 3200)?;
-        let memory = MemoryPlan { free: 1100 + 10 * room_pages, weights: 1000, scratch: 100, page: 10 };
+        let mut limits = Limits::new(&request, 3200, None)?;
+        let memory =
+            MemoryPlan { free: 1100 + 10 * room_pages, weights: 1000, scratch: 60, windows: 40, page: 10 };
         Ok((limits.size_cache(&request, &memory)?, limits.sequence_tokens))
     }
 

@@ -1,15 +1,22 @@
 //! The worker process: one rank's weights and cache, behind gRPC.
 //!
-//! `service` takes calls and hands them to the device thread. There `startup` turns a checkpoint
-//! into an `executor`, which runs a model (`dense`) on a device and picks tokens with the `sampler`.
+//! `service` takes calls and hands them to the device thread. There `startup` turns a checkpoint into an
+//! `executor`, which runs a model (`dense` or `deepseek`) on a device and picks tokens with the `sampler`.
+//! `convert` shares the checkpoint readers, and needs no worker.
 
+mod blueprint;
 mod budget;
 mod checkpoint;
+mod convert;
+mod deepseek;
 mod dense;
 mod executor;
+mod family;
+mod rope;
 mod sampler;
 mod service;
 mod startup;
 
+pub use convert::Conversion;
+pub use family::check_config;
 pub use service::run;
-pub use startup::check_config;

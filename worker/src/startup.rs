@@ -1,8 +1,6 @@
 //! From a load request to an executor. Whatever can be refused is refused before weights are read.
 
-use std::collections::BTreeSet;
 use std::fs::File;
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
 use std::time::Instant;
 
@@ -10,80 +8,49 @@ use anyhow::{Context, Result};
 use pypto_common::OrRefuse;
 use pypto_common::log::Bytes;
 use pypto_grammar::Vocabulary;
-use pypto_kernels::cpu::{Cpu, Isa, Setup, confine_to_node};
-use pypto_kernels::{CacheShape, Device, Precision, Share};
-use pypto_proto::{CacheGroup, Description, Dtype, LoadRequest, Placement, Progress};
+use pypto_kernels::cpu::{Cpu, Isa, Peers, Setup, confine_to_node};
+use pypto_kernels::{Device, Share};
+use pypto_proto::{Description, LoadRequest, Placement, Progress};
 
+use crate::blueprint::{Blueprint, Order, Outline, Pool};
 use crate::budget::{Limits, MemoryPlan};
-use crate::checkpoint::Checkpoint;
-use crate::dense::{Config, Dense, Scratch, Shard, Tensors, Weights};
+use crate::checkpoint::refuse_bad_values;
 use crate::executor::{Executor, OnDevice};
+use crate::family::Family;
 use crate::sampler::Sampler;
 
-type Report<'a> = &'a dyn Fn(Progress);
+type Started = (Box<dyn Executor>, Description);
 
-/// A checkpoint that has passed its checks, and this rank's part of it.
-struct Checked {
-    config: Config,
-    shard: Shard,
-    tensors: Tensors,
-    fingerprint: u64,
+/// What every step of a start needs.
+pub struct Start<'a> {
+    pub request: &'a LoadRequest,
+    pub report: &'a dyn Fn(Progress),
+    pub order: Order,
+    pub isa: Isa,
+    pub fingerprint: u64,
 }
 
-pub fn start(request: &LoadRequest, report: Report) -> Result<(Box<dyn Executor>, Description)> {
-    let group = request.group.as_ref();
-    let share =
-        group.map_or(Share::WHOLE, |group| Share { rank: group.rank as usize, ranks: group.ranks as usize });
-    let checked = check(request, share, report).or_refuse()?;
+pub struct Plan {
+    pub outline: Outline,
+    pub limits: Limits,
+    pub pools: Vec<Pool>,
+}
+
+pub fn start(request: &LoadRequest, report: &dyn Fn(Progress)) -> Result<Started> {
+    let order = Order::new(request);
+    let (family, fingerprint) =
+        Family::check(request, &order, &|| report(Progress::default())).or_refuse()?;
     let isa = request.cpu_kernels.as_deref().map_or(Ok(Isa::best()), Isa::named);
-    let isa = isa.context("--cpu-kernels").or_refuse()?;
-    let mut device = open_cpu(request, isa, share)?;
-    tracing::info!("Back end: {}; executor: device", device.describe());
-
-    let (model, description) = load(&mut device, request, &checked, report)?;
-
-    let vocabulary = Vocabulary::new(Path::new(&request.model_dir), description.vocab_size);
-    let sampler = Sampler::new(isa, checked.config.vocab).with_grammars(share.leads().then_some(vocabulary));
-    Ok((Box::new(OnDevice::new(device, model, sampler, description.clone())), description))
-}
-
-/// Refuses a model by its config alone.
-pub fn check_config(dir: &Path) -> Result<()> {
-    Config::read(dir).map(drop).or_refuse()
-}
-
-fn precision(dtype: Dtype) -> Precision {
-    match dtype {
-        Dtype::Bfloat16 => Precision::Bfloat16,
-        Dtype::Float32 => Precision::Float32,
+    let start = Start { request, report, order, isa: isa.context("--cpu-kernels").or_refuse()?, fingerprint };
+    let device = open_cpu(request, start.isa, start.order.experts)?;
+    match family {
+        Family::Dense(blueprint) => start.load(device, &*blueprint).map(boxed),
+        Family::Deepseek(blueprint) => start.load(device, &*blueprint).map(boxed),
     }
 }
 
-fn check(request: &LoadRequest, share: Share, report: Report) -> Result<Checked> {
-    let (began, dir) = (Instant::now(), Path::new(&request.model_dir));
-    let config = Config::read(dir)?;
-    let shard = Shard::new(&config, share)?;
-    let mut checkpoint = Checkpoint::open(dir, || report(Progress::default()))?;
-    let mut hasher = DefaultHasher::new();
-    format!("{config:?}").hash(&mut hasher);
-    checkpoint.fingerprint(&mut hasher, || report(Progress::default()))?;
-    let wanted = if request.quantize { Precision::Int8 } else { precision(request.dtype()) };
-    let tensors = Tensors::take(&mut checkpoint, &config, &shard, wanted)?;
-
-    let precisions: BTreeSet<_> =
-        tensors.linears().map(|fused| format!("{:?}", fused.precision).to_lowercase()).collect();
-    tracing::info!(
-        "Checked the checkpoint in {:.2} s: {:?}, {} layers, to run in {}",
-        began.elapsed().as_secs_f64(),
-        config.family,
-        config.layers,
-        Vec::from_iter(precisions).join(" and "),
-    );
-    let unused: Vec<_> = checkpoint.leftovers().filter(|name| !Tensors::is_redundant(name)).collect();
-    if let Some(first) = unused.first() {
-        tracing::warn!("config.json has no use for {} stored tensors, such as {first:?}", unused.len());
-    }
-    Ok(Checked { config, shard, tensors, fingerprint: hasher.finish() })
+fn boxed((executor, description): (impl Executor + 'static, Description)) -> Started {
+    (Box::new(executor), description)
 }
 
 fn open_cpu(request: &LoadRequest, isa: Isa, share: Share) -> Result<Cpu> {
@@ -95,64 +62,101 @@ fn open_cpu(request: &LoadRequest, isa: Isa, share: Share) -> Result<Cpu> {
             Err(error) => tracing::warn!("Cannot bind to NUMA node {node}: {error}"),
         }
     }
-    let memory =
-        request.group.as_ref().map(|group| File::options().read(true).write(true).open(&group.shared_memory));
-    let group =
-        memory.transpose().context("cannot open the group's shared memory")?.map(|memory| (memory, share));
+    let peers = request.group.as_ref().map(|group| {
+        let memory = File::options().read(true).write(true).open(&group.shared_memory);
+        memory.map(|memory| Peers { memory, share, lanes: group.lanes })
+    });
+    let group = peers.transpose().context("cannot open the group's shared memory")?;
     Ok(Cpu::open(Setup { isa, threads: threads as usize, crowded, memory_bytes, group })?)
 }
 
-fn load<D: Device>(
-    device: &mut D,
-    request: &LoadRequest,
-    Checked { config, shard, tensors, fingerprint }: &Checked,
-    report: Report,
-) -> Result<(Dense<D>, Description)> {
-    let mut limits = Limits::new(request, config.max_positions as u32).or_refuse()?;
-    let scratch = Scratch::new(device, config, shard, limits.step_tokens as usize).or_refuse()?;
-    let shape = CacheShape {
-        group: 0,
-        layers: config.layers,
-        heads: shard.heads,
-        page_tokens: limits.page_tokens as usize,
-        precision: precision(request.cache_dtype()),
-    };
-    let memory = MemoryPlan {
-        free: device.free_bytes()?,
-        weights: tensors.linears().map(|fused| fused.bytes()).sum(),
-        scratch: device.scratch_bytes(),
-        page: device.page_bytes(&shape).or_refuse()?,
-    };
-    let pages = limits.size_cache(request, &memory).or_refuse()?;
-    let cache = device.new_cache(&shape, pages as usize).or_refuse()?;
-    tracing::info!(
-        "Memory: weights {}, scratch up to {}, cache up to {} ({pages} pages of {} tokens)",
-        Bytes(memory.weights),
-        Bytes(memory.scratch),
-        Bytes(memory.page * u64::from(pages)),
-        limits.page_tokens,
-    );
-    if request.max_sequence_tokens.is_none() && (limits.sequence_tokens as usize) < config.max_positions {
-        let (from, to) = (config.max_positions, limits.sequence_tokens);
-        tracing::info!("Lowered --max-model-len from {from} to {to}, which is what fits");
+impl Start<'_> {
+    pub fn load<D: Device, B: Blueprint<D>>(
+        &self,
+        mut device: D,
+        blueprint: &B,
+    ) -> Result<(OnDevice<D, B::Model>, Description)> {
+        tracing::info!("Back end: {}; executor: device", device.describe());
+        let (plan, scratch) = self.plan(&mut device, blueprint)?;
+        let Plan { outline, limits, pools } = plan;
+
+        let began = Instant::now();
+        let mut progress = Progress { done_bytes: 0, total_bytes: outline.weight_bytes };
+        (self.report)(progress);
+        let mut loaded = |bytes| {
+            progress.done_bytes += bytes;
+            (self.report)(progress);
+        };
+        let mut model =
+            blueprint.load(&mut device, &limits, scratch, &mut loaded).map_err(refuse_bad_values)?;
+        tracing::info!("Loaded the weights in {:.2} s", began.elapsed().as_secs_f64());
+        blueprint.make_cache(&mut device, &mut model, &limits, &pools).or_refuse()?;
+
+        let (request, description) = (self.request, self.describe(&outline, &limits, pools));
+        let vocabulary = Vocabulary::new(Path::new(&request.model_dir), description.vocab_size);
+        let sampler =
+            Sampler::new(self.isa, outline.vocab).with_grammars(device.share().leads().then_some(vocabulary));
+        Ok((OnDevice::new(device, model, sampler, description.clone(), request.speculation), description))
     }
 
-    let began = Instant::now();
-    let mut progress = Progress { done_bytes: 0, total_bytes: memory.weights };
-    report(progress);
-    let weights = Weights::load(device, config, tensors, limits.sequence_tokens as usize, &mut |bytes| {
-        progress.done_bytes += bytes;
-        report(progress);
-    })?;
-    tracing::info!("Loaded the weights in {:.2} s", began.elapsed().as_secs_f64());
+    /// Settles the limits and shares out the memory, without reading any weights.
+    pub fn plan<D: Device, B: Blueprint<D>>(
+        &self,
+        device: &mut D,
+        blueprint: &B,
+    ) -> Result<(Plan, B::Scratch)> {
+        let outline = blueprint.outline();
+        tracing::info!("Model: {outline}");
+        let mut limits =
+            Limits::new(self.request, outline.max_positions as u32, outline.page_tokens).or_refuse()?;
+        let scratch = blueprint.scratch(device, &limits).or_refuse()?;
+        let mut pools = blueprint.pools(device, &scratch, &limits).or_refuse()?;
+        pools[0].group.pages = self.plan_memory(device, &outline, &pools, &mut limits)?;
+        Ok((Plan { outline, limits, pools }, scratch))
+    }
 
-    let description = Description {
-        fingerprint: *fingerprint,
-        vocab_size: config.vocab as u32,
-        max_sequence_tokens: limits.sequence_tokens,
-        max_sequences: limits.sequences,
-        max_step_tokens: limits.step_tokens,
-        cache_groups: vec![CacheGroup { page_tokens: limits.page_tokens, pages, ..CacheGroup::default() }],
-    };
-    Ok((Dense { weights, scratch, cache }, description))
+    /// Returns how many pages the first pool gets.
+    fn plan_memory(
+        &self,
+        device: &mut impl Device,
+        outline: &Outline,
+        pools: &[Pool],
+        limits: &mut Limits,
+    ) -> Result<u32> {
+        let memory = MemoryPlan {
+            free: device.free_bytes()?,
+            weights: outline.weight_bytes,
+            scratch: device.scratch_bytes(),
+            windows: pools[1..].iter().map(Pool::bytes).sum(),
+            page: pools[0].page_bytes.max(1),
+        };
+        let pages = limits.size_cache(self.request, &memory).or_refuse()?;
+        tracing::info!(
+            "Memory: weights {}, scratch up to {}, cache up to {} ({pages} pages of {} tokens)",
+            Bytes(memory.weights),
+            Bytes(memory.scratch),
+            Bytes(memory.windows + memory.page * u64::from(pages)),
+            limits.page_tokens,
+        );
+        let (from, to) = (outline.max_positions, limits.sequence_tokens);
+        if self.request.max_sequence_tokens.is_none() && (to as usize) < from {
+            tracing::info!("Lowered --max-model-len from {from} to {to}, which is what fits");
+        }
+        Ok(pages)
+    }
+
+    fn describe(&self, outline: &Outline, limits: &Limits, pools: Vec<Pool>) -> Description {
+        let lanes = self.request.group.as_ref().filter(|group| group.lanes);
+        Description {
+            fingerprint: self.fingerprint,
+            vocab_size: outline.vocab as u32,
+            max_sequence_tokens: limits.sequence_tokens,
+            max_sequences: limits.sequences,
+            max_step_tokens: limits.step_tokens,
+            cache_groups: pools.into_iter().map(|pool| pool.group).collect(),
+            max_drafts: self.request.speculation.map_or(0, |speculation| speculation.drafts),
+            caches_next_token: self.order.draft_passes > 0,
+            lanes: lanes.map_or(0, |group| group.ranks),
+        }
+    }
 }

@@ -61,6 +61,10 @@ impl Batch {
         &self.pages[self.tables[piece.first_table + group].clone()]
     }
 
+    pub(super) fn pages_of_row(&self, row: usize, group: usize) -> &[u32] {
+        self.pages(&self.pieces[self.pieces.partition_point(|piece| piece.first_row <= row) - 1], group)
+    }
+
     /// Whether each run of the cache is written by one piece at most.
     pub(super) fn writes_are_disjoint(&self, shape: &CacheShape) -> bool {
         let mut runs = Vec::with_capacity(self.pieces.len());

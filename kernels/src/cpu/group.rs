@@ -102,6 +102,38 @@ impl Group {
         Ok(())
     }
 
+    /// Sends `outgoing[r]` to rank `r`, and gets what that has for us in `incoming[r]`. Lengths may differ.
+    pub(super) fn all_to_all(&mut self, outgoing: &[Vec<f32>], incoming: &mut [Vec<f32>]) -> Result<()> {
+        let Share { rank, ranks } = self.share;
+        // A slot has a box for each rank: how many values are still to come, and the next of them.
+        let box_values = SLOT_VALUES / ranks;
+        let load = box_values - 1;
+        incoming.iter_mut().for_each(Vec::clear);
+        for sent in (0..).step_by(load) {
+            let slots = self.round(|slot| {
+                for (message, place) in outgoing.iter().zip(slot.chunks_exact_mut(box_values)) {
+                    let rest = message.get(sent..).unwrap_or_default();
+                    let count = rest.len().min(load);
+                    place[0] = f32::from_bits(rest.len().min(load + 1) as u32);
+                    place[1..][..count].copy_from_slice(&rest[..count]);
+                }
+            })?;
+            let to_come = |place: &[f32]| place[0].to_bits() as usize;
+            for (message, slot) in incoming.iter_mut().zip(slots) {
+                let place = &slot[rank * box_values..];
+                message.extend(&place[1..][..to_come(place).min(load)]);
+            }
+            if slots
+                .iter()
+                .flat_map(|slot| slot.chunks_exact(box_values).take(ranks))
+                .all(|place| to_come(place) <= load)
+            {
+                break;
+            }
+        }
+        Ok(())
+    }
+
     /// Lets `write` fill this rank's slot, waits for the others, and returns every rank's slot.
     fn round(&mut self, write: impl FnOnce(&mut [f32])) -> Result<&[[f32; SLOT_VALUES]]> {
         let Share { rank, ranks } = self.share;

@@ -70,3 +70,20 @@ pub fn int8_scale<S: Simd>(simd: S, values: &[f32]) -> (f32, f32) {
     let inverse = 127.0 / magnitude;
     (magnitude / 127.0, if inverse.is_finite() { inverse } else { 0.0 })
 }
+
+#[inline(always)]
+pub fn dot<S: Simd>(simd: S, a: &[Lanes], b: &[Lanes]) -> f32 {
+    let mut sum = simd.splat(0.0);
+    for (a, b) in a.iter().zip(b) {
+        sum = simd.mul_add(simd.load(a), simd.load(b), sum);
+    }
+    simd.sum_lanes(sum)
+}
+
+/// `sums += factor * terms`.
+#[inline(always)]
+pub fn add_scaled<S: Simd>(simd: S, sums: &mut [Lanes], factor: f32, terms: &[Lanes]) {
+    for (sum, term) in sums.iter_mut().zip(terms) {
+        *sum = simd.lanes(simd.mul_add(simd.splat(factor), simd.load(term), simd.load(sum)));
+    }
+}

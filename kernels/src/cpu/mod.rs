@@ -10,6 +10,7 @@
 mod attention;
 mod batch;
 mod cache;
+mod deepseek;
 mod disjoint;
 mod group;
 mod heads;
@@ -37,7 +38,7 @@ use self::cache::Layout;
 use self::group::Group;
 pub use self::isa::Isa;
 use self::isa::with_simd;
-use self::linear::Staging;
+use self::linear::{Input, Staging};
 use self::norm::Norm;
 pub use self::numa::confine_to_node;
 use self::pack::{Packed, Source};
@@ -58,15 +59,25 @@ pub struct Setup {
     /// Threads outnumber cores, so one that waits should give up its core at once.
     pub crowded: bool,
     pub memory_bytes: u64,
-    /// Memory that the ranks of a group share, and this rank's place among them.
-    pub group: Option<(File, Share)>,
+    pub group: Option<Peers>,
+}
+
+/// The ranks that share a model.
+pub struct Peers {
+    /// It starts empty, and all of them map it.
+    pub memory: File,
+    pub share: Share,
+    /// Each has rows of its own, so they meet only in expert layers.
+    pub lanes: bool,
 }
 
 pub struct Cpu {
     isa: Isa,
     pool: Pool,
     share: Share,
+    /// With the ranks that have the same rows, or with the other lanes.
     group: Option<Group>,
+    lanes: Option<Group>,
     /// Large enough for any `Rows` made so far.
     staging: Staging,
     rows_bytes: usize,
@@ -83,11 +94,15 @@ pub struct Embedding {
 impl Cpu {
     pub fn open(Setup { isa, threads, crowded, memory_bytes, group }: Setup) -> Result<Self> {
         let (spin, group_spin) = if crowded { Default::default() } else { (SPIN, GROUP_SPIN) };
+        let (lanes, group) =
+            if group.as_ref().is_some_and(|peers| peers.lanes) { (group, None) } else { (None, group) };
+        let join = |peers: Peers| Group::join(&peers.memory, peers.share, group_spin);
         Ok(Self {
             isa,
             pool: Pool::new(threads, spin)?,
-            share: group.as_ref().map_or(Share::WHOLE, |(_, share)| *share),
-            group: group.map(|(memory, share)| Group::join(&memory, share, group_spin)).transpose()?,
+            share: group.as_ref().map_or(Share::WHOLE, |peers| peers.share),
+            group: group.map(join).transpose()?,
+            lanes: lanes.map(join).transpose()?,
             staging: Staging::new(0)?,
             rows_bytes: 0,
             gathered: Rows::new(0, 0)?,
@@ -99,6 +114,13 @@ impl Cpu {
     pub fn new(isa: Isa, threads: usize) -> Result<Self> {
         let crowded = threads > std::thread::available_parallelism()?.get();
         Self::open(Setup { isa, threads, crowded, memory_bytes: u64::MAX, group: None })
+    }
+
+    /// Part `i` of `layer` takes the next `counts[i]` rows of `input`.
+    fn multiply(&mut self, layer: &Packed, counts: &[usize], input: Input, out: &mut Rows) {
+        with_simd!(self.isa, simd => with_weight!(layer.precision, W => {
+            linear::linear::<_, W>(simd, &mut self.pool, &mut self.staging, layer, counts, input, out);
+        }));
     }
 
     fn pack(&mut self, source: Source, precision: Precision) -> Result<Arc<Packed>> {
@@ -218,9 +240,7 @@ impl Device for Cpu {
     }
 
     fn linear(&mut self, layer: &Self::Linear, input: &Rows, out: &mut Rows) -> Result<()> {
-        with_simd!(self.isa, simd => with_weight!(layer.precision, W => {
-            linear::linear::<_, W>(simd, &mut self.pool, &mut self.staging, layer, input, out);
-        }));
+        self.multiply(layer, &[input.len()], &|row| input.row(row), out);
         Ok(())
     }
 
@@ -251,9 +271,7 @@ impl Device for Cpu {
     }
 
     fn set_deadline(&mut self, deadline: Instant) {
-        if let Some(group) = &mut self.group {
-            group.deadline = deadline;
-        }
+        self.group.iter_mut().chain(&mut self.lanes).for_each(|group| group.deadline = deadline);
     }
 
     fn all_reduce(&mut self, rows: &mut Rows) -> Result<()> {

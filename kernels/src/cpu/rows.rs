@@ -56,6 +56,11 @@ impl Rows {
         &self.all()[row * self.blocks()..][..self.blocks()]
     }
 
+    /// Empties it, for rows of another width. That must be whole vectors, and no more than it was made for.
+    pub(super) fn reshape(&mut self, width: usize) {
+        (self.len, self.width) = (0, width);
+    }
+
     /// Sets the row count, keeping what the rows held, and returns them all.
     pub(super) fn resize(&mut self, len: usize) -> &mut [Lanes] {
         self.len = len;

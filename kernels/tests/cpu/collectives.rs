@@ -1,13 +1,13 @@
 use std::fs::File;
 use std::time::{Duration, Instant};
 
-use pypto_kernels::cpu::{Cpu, Isa, Setup};
+use pypto_kernels::cpu::{Cpu, Isa, Peers, Setup};
 use pypto_kernels::{Device, Error, Share, Want};
 
 use crate::{bits, contents, noise, rows_of};
 
 fn member(memory: &File, share: Share, patience: Duration) -> Cpu {
-    let group = Some((memory.try_clone().unwrap(), share));
+    let group = Some(Peers { memory: memory.try_clone().unwrap(), share, lanes: false });
     let mut cpu =
         Cpu::open(Setup { isa: Isa::best(), threads: 2, crowded: share.ranks > 2, memory_bytes: 0, group })
             .unwrap();

@@ -1,4 +1,4 @@
-//! The task that owns the schedulers, one for each replica. It keeps each replica a step ahead, so the
+//! The task that owns the schedulers, one for each lane of each replica. It keeps each replica a step ahead, so the
 //! router's own work is never on the path from one step to the next. When a replica goes down, its
 //! requests are queued again with the tokens they have.
 
@@ -13,7 +13,7 @@ use tokio::time::Instant;
 use super::restarts::RestartBudget;
 use crate::error::RequestError;
 use crate::metrics::Metrics;
-use crate::scheduler::{Job, Request, RequestId, Scheduler, Update};
+use crate::scheduler::{Job, Request, RequestId, Scheduler, Update, plan};
 
 /// One running and one waiting behind it. More would only delay new requests.
 const STEPS_IN_FLIGHT: usize = 2;
@@ -29,11 +29,11 @@ pub enum Command {
     Replica(usize, Report),
 }
 
-/// What a replica's supervisor tells the engine.
+/// What a replica's supervisor tells the engine. Steps and results come one for each lane.
 pub enum Report {
     /// It is ready for steps, with an empty cache.
-    Up(mpsc::UnboundedSender<Step>),
-    Settled(StepResult),
+    Up(mpsc::UnboundedSender<Vec<Step>>),
+    Settled(Vec<StepResult>),
     /// It has failed, or failed to come back, for this reason.
     Down(String),
 }
@@ -46,7 +46,7 @@ pub struct Submission {
 }
 
 pub enum Event {
-    /// The request is now with this replica.
+    /// The request is now in this lane.
     Routed(RequestId, usize),
     /// With the time when its step ended.
     Advanced(Update, Instant),
@@ -54,19 +54,16 @@ pub enum Event {
 }
 
 struct Client {
-    replica: usize,
+    lane: usize,
     events: mpsc::UnboundedSender<Event>,
     place: OwnedSemaphorePermit,
 }
 
-struct Replica {
-    scheduler: Scheduler,
-    /// While it is up.
-    steps: Option<mpsc::UnboundedSender<Step>>,
-}
-
 pub struct Driver {
-    replicas: Vec<Replica>,
+    /// One replica's after another's.
+    lanes: Vec<Scheduler>,
+    /// Where each replica takes steps, while it is up.
+    replicas: Vec<Option<mpsc::UnboundedSender<Vec<Step>>>>,
     last_routed: usize,
     commands: mpsc::UnboundedReceiver<Command>,
     clients: HashMap<RequestId, Client>,
@@ -79,14 +76,15 @@ pub struct Driver {
 
 impl Driver {
     pub(super) fn new(
-        schedulers: impl Iterator<Item = Scheduler>,
+        lanes: Vec<Scheduler>,
+        replicas: usize,
         commands: mpsc::UnboundedReceiver<Command>,
         restarts: RestartBudget,
         metrics: Arc<Metrics>,
     ) -> Self {
-        let replicas: Vec<_> = schedulers.map(|scheduler| Replica { scheduler, steps: None }).collect();
-        let (last_routed, clients, updates) = (replicas.len() - 1, HashMap::new(), Vec::new());
-        Self { replicas, last_routed, commands, clients, updates, restarts, metrics, draining: false }
+        let (last_routed, clients, updates) = (lanes.len() - 1, HashMap::new(), Vec::new());
+        let replicas = vec![None; replicas];
+        Self { lanes, replicas, last_routed, commands, clients, updates, restarts, metrics, draining: false }
     }
 
     /// Returns when drained, or when the restart budget is spent.
@@ -97,21 +95,20 @@ impl Driver {
             && self.commands.recv_many(&mut commands, usize::MAX).await > 0
         {
             commands.drain(..).for_each(|command| self.obey(command));
-            for Replica { scheduler, steps } in &mut self.replicas {
-                while let Some(steps) = steps
-                    && scheduler.steps_in_flight() < STEPS_IN_FLIGHT
-                    && let Some(step) = scheduler.plan()
+            for replica in 0..self.replicas.len() {
+                while let Some(outbox) = self.replicas[replica].clone()
+                    && let lanes = self.lanes_of(replica)
+                    && lanes[0].steps_in_flight() < STEPS_IN_FLIGHT
+                    && let Some(steps) = plan(lanes)
                 {
                     // If the replica has just failed, its report is on the way.
-                    let _ = steps.send(step);
+                    let _ = outbox.send(steps);
                 }
             }
             // Before the updates, so that a client with its answer also sees it in the metrics.
             self.record_metrics();
             self.deliver();
-            self.restarts.check(|| {
-                self.replicas.iter().flat_map(|replica| replica.scheduler.suspected_faults()).collect()
-            })?;
+            self.restarts.check(|| self.lanes.iter().flat_map(Scheduler::suspected_faults).collect())?;
         }
         Ok(())
     }
@@ -127,13 +124,13 @@ impl Driver {
         match command {
             Command::Submit(submissions) => {
                 for Submission { id, request, events, place } in submissions {
-                    self.clients.insert(id, Client { replica: 0, events, place });
-                    self.route(self.replicas[0].scheduler.job(id, request));
+                    self.clients.insert(id, Client { lane: 0, events, place });
+                    self.route(self.lanes[0].job(id, request));
                 }
             }
             Command::Abort(id) => {
                 if let Some(client) = self.clients.remove(&id)
-                    && let Some(job) = self.replicas[client.replica].scheduler.abort(id)
+                    && let Some(job) = self.lanes[client.lane].abort(id)
                 {
                     // Otherwise a client that gives up before the verdict and retries would spend the budget.
                     self.restarts.refund(job.suspected_of());
@@ -141,29 +138,40 @@ impl Driver {
             }
             Command::Ping(answer) => drop(answer),
             Command::ResetPrefixCache(_answer) => {
-                self.replicas.iter_mut().for_each(|replica| replica.scheduler.reset_prefix_cache())
+                self.lanes.iter_mut().for_each(Scheduler::reset_prefix_cache)
             }
             Command::Drain => self.draining = true,
-            Command::Replica(index, Report::Settled(result)) => {
-                self.updates.extend(self.replicas[index].scheduler.settle(result))
+            Command::Replica(index, Report::Settled(results)) => {
+                for (lane, result) in (index * results.len()..).zip(results) {
+                    self.updates.extend(self.lanes[lane].settle(result));
+                }
             }
             Command::Replica(index, Report::Up(steps)) => {
-                self.replicas[index].steps = Some(steps);
+                self.replicas[index] = Some(steps);
                 self.reroute();
             }
             Command::Replica(index, Report::Down(cause)) => {
                 let fault = self.restarts.charge(cause, Instant::now());
-                self.replicas[index].steps = None;
-                self.replicas[index].scheduler.recover(fault);
+                self.replicas[index] = None;
+                self.lanes_of(index).iter_mut().for_each(|lane| lane.recover(fault));
                 self.reroute();
             }
         }
     }
 
+    fn lanes_of(&mut self, replica: usize) -> &mut [Scheduler] {
+        let count = self.lanes.len() / self.replicas.len();
+        &mut self.lanes[replica * count..][..count]
+    }
+
+    fn is_up(&self, lane: usize) -> bool {
+        self.replicas[lane * self.replicas.len() / self.lanes.len()].is_some()
+    }
+
     /// Finds a place for the requests of every replica that is down.
     fn reroute(&mut self) {
-        let down = self.replicas.iter_mut().filter(|replica| replica.steps.is_none());
-        for job in down.flat_map(|replica| replica.scheduler.take_waiting()).collect::<Vec<_>>() {
+        let down: Vec<_> = (0..self.lanes.len()).filter(|&lane| !self.is_up(lane)).collect();
+        for job in Vec::from_iter(down.into_iter().flat_map(|lane| self.lanes[lane].take_waiting())) {
             let Some(faults) = job.convicted_of() else {
                 self.route(job);
                 continue;
@@ -181,24 +189,22 @@ impl Driver {
     }
 
     /// Queues a request where it has the fewest tokens to wait for, counting those of its own that are
-    /// not cached there. Replicas that are up come first, and equals take turns. The choices of one
+    /// not cached there. Lanes that are up come first, and equals take turns. The choices of one
     /// prompt stay together, to share its pages.
     fn route(&mut self, mut job: Job) {
-        let count = self.replicas.len();
+        let count = self.lanes.len();
         let leader = job.leader.filter(|_| job.is_new()).and_then(|leader| self.clients.get(&leader));
-        if let Some(leader) = leader.filter(|leader| self.replicas[leader.replica].steps.is_some()) {
-            self.last_routed = leader.replica;
+        if let Some(leader) = leader.filter(|leader| self.is_up(leader.lane)) {
+            self.last_routed = leader.lane;
         } else if count > 1 {
             let in_turn = (1..=count).map(|offset| (self.last_routed + offset) % count);
-            let cost = |&index: &usize| {
-                (self.replicas[index].steps.is_none(), self.replicas[index].scheduler.cost(&mut job))
-            };
-            self.last_routed = in_turn.min_by_key(cost).expect("there is a replica");
+            let cost = |&lane: &usize| (!self.is_up(lane), self.lanes[lane].cost(&mut job));
+            self.last_routed = in_turn.min_by_key(cost).expect("there is a lane");
         }
         let client = self.clients.get_mut(&job.id).expect("a queued request has a client");
-        client.replica = self.last_routed;
-        let _ = client.events.send(Event::Routed(job.id, client.replica));
-        self.replicas[client.replica].scheduler.enqueue(job);
+        client.lane = self.last_routed;
+        let _ = client.events.send(Event::Routed(job.id, client.lane));
+        self.lanes[client.lane].enqueue(job);
     }
 
     fn deliver(&mut self) {
@@ -221,7 +227,7 @@ impl Driver {
     }
 
     fn record_metrics(&mut self) {
-        for (Replica { scheduler, .. }, metrics) in self.replicas.iter_mut().zip(&self.metrics.replicas) {
+        for (scheduler, metrics) in self.lanes.iter_mut().zip(&self.metrics.replicas) {
             let tally = scheduler.take_tally();
             metrics.running.set(scheduler.running() as i64);
             metrics.waiting.set(scheduler.waiting() as i64);
@@ -230,6 +236,12 @@ impl Driver {
             metrics.prefix_hits.inc_by(tally.prefix_hits);
             metrics.prefill_tokens.inc_by(tally.prefilled);
             metrics.preemptions.inc_by(tally.preemptions);
+            metrics.drafts.inc_by(tally.drafts);
+            metrics.draft_tokens.inc_by(tally.drafted);
+            for (place, count) in tally.accepted.into_iter().enumerate() {
+                metrics.accepted_tokens.inc_by(count);
+                metrics.accepted_at(place).inc_by(count);
+            }
         }
     }
 }

@@ -55,11 +55,12 @@ impl Engine {
         metrics: Arc<Metrics>,
     ) -> (Self, Driver) {
         let (commands, inbox) = mpsc::unbounded_channel();
-        let schedulers = replicas.iter().map(|replica| Scheduler::new(replica, settings.policy));
-        let driver =
-            Driver::new(schedulers, inbox, RestartBudget::new(settings.max_restarts), Arc::clone(&metrics));
-        let capacity = replicas.iter().map(|replica| replica.max_sequences as usize).sum::<usize>()
-            + settings.max_queued;
+        let lanes =
+            replicas.iter().flat_map(|&replica| std::iter::repeat_n(replica, replica.lanes.max(1) as usize));
+        let schedulers = lanes.clone().map(|lane| Scheduler::new(lane, settings.policy)).collect();
+        let restarts = RestartBudget::new(settings.max_restarts);
+        let driver = Driver::new(schedulers, replicas.len(), inbox, restarts, Arc::clone(&metrics));
+        let capacity = lanes.map(|lane| lane.max_sequences as usize).sum::<usize>() + settings.max_queued;
         let places = Arc::new(Semaphore::new(capacity));
         (Self { commands, places, capacity, next_request: AtomicU64::new(0), tokenizer, metrics }, driver)
     }

@@ -5,23 +5,35 @@
 //! step that uses it is running, because workers run steps in order.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
-use pypto_proto::{CacheGroup, NewPages};
+use pypto_proto::{Description, NewPages};
 
 use super::pool::{Page, Pool};
-use super::prefix::Chain;
+use super::prefix::{Boundaries, History};
 
 struct Group {
     pool: Pool,
     page_tokens: usize,
     window: Option<usize>,
+    stride: usize,
     lookahead: usize,
 }
 
 impl Group {
     /// The index of the first page that the token at `position` reads.
     fn first_needed(&self, position: usize) -> usize {
-        self.window.map_or(0, |window| position.saturating_sub(window) / self.page_tokens)
+        let anchor = position - position % self.stride;
+        self.window.map_or(0, |window| anchor.saturating_sub(window) / self.page_tokens)
+    }
+
+    /// The pages from position `from` on that a sequence needs to go on from `boundary`.
+    fn needed(&self, from: usize, boundary: usize) -> Range<usize> {
+        self.first_needed(boundary).max(from / self.page_tokens)..boundary / self.page_tokens
+    }
+
+    fn has(&self, history: &mut History, from: usize, boundary: usize) -> bool {
+        self.needed(from, boundary).all(|index| self.pool.has(&history.key(self.page_tokens, index)))
     }
 }
 
@@ -30,7 +42,6 @@ struct Table {
     /// The index of `pages[0]`. Earlier pages have left the window.
     first: usize,
     pages: VecDeque<Page>,
-    published: usize,
     /// How far the worker knows this table.
     sent: usize,
 }
@@ -41,14 +52,17 @@ impl Table {
     }
 }
 
-/// A table for each group.
 #[must_use = "pages that are dropped are never freed"]
-pub struct Tables(Vec<Table>);
+pub struct Tables {
+    groups: Vec<Table>,
+    /// The last boundary that is on offer.
+    published: usize,
+}
 
 impl Tables {
     /// The entries that the worker has not been told of yet.
     pub fn take_news(&mut self) -> Vec<NewPages> {
-        let changed = (0..).zip(&mut self.0).filter(|(_, table)| table.sent < table.end());
+        let changed = (0..).zip(&mut self.groups).filter(|(_, table)| table.sent < table.end());
         let news = changed.map(|(group, table)| {
             let first_index = std::mem::replace(&mut table.sent, table.first + table.pages.len());
             let pages = table.pages.range(first_index - table.first..).map(Page::id).collect();
@@ -58,34 +72,30 @@ impl Tables {
     }
 }
 
-/// A request's tokens so far, with their prefix keys.
-pub struct History {
-    pub tokens: Vec<u32>,
-    /// One for each group.
-    chains: Vec<Chain>,
-}
-
 pub struct Cache {
     groups: Vec<Group>,
+    boundaries: Boundaries,
     prefix_caching: bool,
 }
 
 impl Cache {
-    pub fn new(groups: &[CacheGroup], prefix_caching: bool) -> Self {
-        let groups = groups.iter().map(|group| Group {
+    pub fn new(worker: &Description, prefix_caching: bool) -> Self {
+        let groups = worker.cache_groups.iter().map(|group| Group {
             pool: Pool::new(group.pages as usize),
             page_tokens: group.page_tokens as usize,
             window: group.window_tokens.map(|window| window as usize),
+            stride: group.stride_tokens.max(1) as usize,
             lookahead: group.lookahead_tokens as usize,
         });
-        Self { groups: groups.collect(), prefix_caching }
+        let groups: Vec<_> = groups.collect();
+        let ends_pages = |tokens: &usize| groups.iter().all(|group| tokens.is_multiple_of(group.page_tokens));
+        let spacing = (1..).find(ends_pages).expect("page sizes have a common multiple");
+        let boundaries = Boundaries { spacing, overhang: worker.caches_next_token.into() };
+        Self { groups, boundaries, prefix_caching }
     }
 
     pub fn history(&self, tokens: Vec<u32>, salt: Option<&str>) -> History {
-        History {
-            tokens,
-            chains: self.groups.iter().map(|group| Chain::new(group.page_tokens, salt)).collect(),
-        }
+        History::new(tokens, self.boundaries, salt)
     }
 
     /// The share of the fullest pool that sequences hold.
@@ -97,35 +107,31 @@ impl Cache {
     /// Starts a sequence from the longest cached prefix of at most `limit` tokens. Returns its length.
     pub fn attach(&mut self, history: &mut History, limit: usize) -> (Tables, usize) {
         let cached = self.longest_hit(history, limit);
-        let tables = self.groups.iter_mut().zip(&mut history.chains).map(|(group, chain)| {
-            let (first, end) = (group.first_needed(cached), cached / group.page_tokens);
-            let share = |index| group.pool.share(&chain.key(&history.tokens, index)).expect("it was a hit");
-            Table { first, pages: (first..end).map(share).collect(), published: end, sent: first }
+        let tables = self.groups.iter_mut().map(|group| {
+            let (needed, first) = (group.needed(0, cached), group.first_needed(cached));
+            let share =
+                |index| group.pool.share(&history.key(group.page_tokens, index)).expect("it was a hit");
+            Table { first, pages: needed.map(share).collect(), sent: first }
         });
-        (Tables(tables.collect()), cached)
+        (Tables { groups: tables.collect(), published: cached }, cached)
     }
 
-    /// The longest boundary from which every group can go on.
+    /// The longest boundary from which every group can go on. `limit` is less than the history's length.
     pub fn longest_hit(&self, history: &mut History, limit: usize) -> usize {
-        let mut hit = if self.prefix_caching { limit } else { 0 };
-        loop {
-            let before = hit;
-            for (group, chain) in self.groups.iter().zip(&mut history.chains) {
-                let needed = group.first_needed(hit)..hit / group.page_tokens;
-                let missing =
-                    needed.clone().find(|&index| !group.pool.has(&chain.key(&history.tokens, index)));
-                hit = missing.unwrap_or(needed.end) * group.page_tokens;
-            }
-            if hit == before {
-                return hit;
-            }
+        let (spacing, limit, mut hit) = (self.boundaries.spacing, self.shareable(limit), 0);
+        let groups = |windowed| self.groups.iter().filter(move |group| group.window.is_some() == windowed);
+        while hit < limit && groups(false).all(|group| group.has(history, hit, hit + spacing)) {
+            hit += spacing;
         }
+        while !groups(true).all(|group| group.has(history, 0, hit)) {
+            hit -= spacing;
+        }
+        hit
     }
 
     /// The most of `tokens` that a hit could cover.
     pub fn shareable(&self, tokens: usize) -> usize {
-        let page = self.groups.iter().map(|group| group.page_tokens).max().unwrap_or(1);
-        if self.prefix_caching { tokens - tokens % page } else { 0 }
+        if self.prefix_caching { tokens - tokens % self.boundaries.spacing } else { 0 }
     }
 
     /// Gets the pages for a step that ends at position `end`, or nothing if a pool is short.
@@ -138,12 +144,12 @@ impl Cache {
         if self
             .groups
             .iter()
-            .zip(&tables.0)
+            .zip(&tables.groups)
             .any(|(group, table)| lacking(group, table) > group.pool.available())
         {
             return false;
         }
-        for (group, table) in self.groups.iter_mut().zip(&mut tables.0) {
+        for (group, table) in self.groups.iter_mut().zip(&mut tables.groups) {
             for _ in 0..lacking(group, table) {
                 table.pages.push_back(group.pool.allocate().expect("enough are available"));
             }
@@ -151,14 +157,21 @@ impl Cache {
         true
     }
 
-    /// Publishes the pages that `computed` tokens fill, and frees those that have left their window.
+    /// Publishes each boundary that `computed` tokens reach, and frees the pages that have left their window.
     pub fn commit(&mut self, tables: &mut Tables, history: &mut History, computed: usize) {
-        for ((group, table), chain) in self.groups.iter_mut().zip(&mut tables.0).zip(&mut history.chains) {
-            while self.prefix_caching && table.published < computed / group.page_tokens {
-                let key = chain.key(&history.tokens, table.published);
-                group.pool.publish(&table.pages[table.published - table.first], key);
-                table.published += 1;
+        let Boundaries { spacing, overhang } = self.boundaries;
+        let last = self.shareable(computed.min(history.tokens.len() - overhang));
+        for from in (tables.published..last).step_by(spacing) {
+            for (group, table) in self.groups.iter_mut().zip(&tables.groups) {
+                for index in group.needed(from, from + spacing) {
+                    group
+                        .pool
+                        .publish(&table.pages[index - table.first], history.key(group.page_tokens, index));
+                }
             }
+            tables.published = from + spacing;
+        }
+        for (group, table) in self.groups.iter_mut().zip(&mut tables.groups) {
             let first = group.first_needed(computed);
             table.pages.drain(..first - table.first).for_each(|page| group.pool.release(page));
             table.first = first;
@@ -172,7 +185,7 @@ impl Cache {
 
     /// Last pages first, so that they are evicted before the prefix that they depend on.
     pub fn release(&mut self, tables: Tables) {
-        for (group, table) in self.groups.iter_mut().zip(tables.0) {
+        for (group, table) in self.groups.iter_mut().zip(tables.groups) {
             table.pages.into_iter().rev().for_each(|page| group.pool.release(page));
         }
     }
@@ -181,7 +194,8 @@ impl Cache {
     #[cfg(test)]
     pub fn audit(&self, live: &[&Tables]) {
         for (index, group) in self.groups.iter().enumerate() {
-            let holds: Vec<_> = live.iter().flat_map(|tables| &tables.0[index].pages).map(Page::id).collect();
+            let holds: Vec<_> =
+                live.iter().flat_map(|tables| &tables.groups[index].pages).map(Page::id).collect();
             group.pool.audit(&holds);
         }
     }

@@ -4,7 +4,8 @@ use std::mem::take;
 
 use pypto_proto::{Admission, Sampling, Token, WorkResult};
 
-use super::cache::{Cache, History};
+use super::cache::Cache;
+use super::prefix::History;
 use super::recovery::Record;
 
 /// `max_tokens` is often a mere ceiling, so routing expects no more than this of it.
@@ -118,12 +119,19 @@ impl Job {
         !self.admitted_before
     }
 
+    /// How many tokens can ever be run after the first `planned`. The last is sampled, but never run.
+    pub fn room(&self, planned: usize) -> usize {
+        self.prompt_len + self.max_tokens.saturating_sub(1) - planned
+    }
+
     /// How many tokens could be planned after the first `planned`.
     pub fn pending(&self, planned: usize) -> usize {
-        // The last token is sampled, but never run.
-        let most = self.prompt_len + self.max_tokens.saturating_sub(1);
         // Past the known tokens there is always one more, which the worker is about to sample.
-        (self.len().max(planned + 1).min(most) - planned).min(self.record.chunk_limit(planned))
+        self.len()
+            .saturating_sub(planned)
+            .max(1)
+            .min(self.room(planned))
+            .min(self.record.chunk_limit(planned))
     }
 
     /// The first prompt position that still lacks a score.

@@ -5,9 +5,13 @@
 //! and a step shares a token budget among sequences, by priority and then oldest first. Planning runs
 //! ahead of results. When pages run out the last in that order goes back to the queue, so the first
 //! always advances.
+//!
+//! A decoding sequence may be allowed *drafts*. They count as planned until the result says how many were
+//! right, so planning need not wait for that either.
 
 mod cache;
 mod job;
+mod lanes;
 mod pool;
 mod prefix;
 mod recovery;
@@ -22,6 +26,7 @@ use pypto_proto::{Description, Step, StepResult, Work};
 use self::cache::{Cache, Tables};
 use self::job::SequenceId;
 pub use self::job::{End, Job, Request, RequestId, Update};
+pub use self::lanes::plan;
 pub use self::recovery::FaultId;
 
 #[derive(Clone, Copy, Debug)]
@@ -48,13 +53,27 @@ impl Chunking {
     }
 }
 
-/// What has happened since it was last taken. The counts are in tokens, except for preemptions.
+/// What has happened since it was last taken. The counts are in tokens, except for preemptions and drafts.
 #[derive(Debug, Default)]
 pub struct Tally {
     pub prefix_queries: u64,
     pub prefix_hits: u64,
     pub prefilled: u64,
     pub preemptions: u64,
+    /// Runs of guesses.
+    pub drafts: u64,
+    pub drafted: u64,
+    /// By place in the run.
+    pub accepted: Vec<u64>,
+}
+
+impl Tally {
+    fn count_drafts(&mut self, drafted: usize, accepted: usize) {
+        self.drafts += u64::from(drafted > 0);
+        self.drafted += drafted as u64;
+        self.accepted.resize(self.accepted.len().max(accepted), 0);
+        self.accepted[..accepted].iter_mut().for_each(|count| *count += 1);
+    }
 }
 
 struct Sequence {
@@ -62,6 +81,8 @@ struct Sequence {
     tables: Tables,
     /// Tokens in the steps planned so far, including those that are still running.
     planned: usize,
+    /// The drafts that each running step allows, oldest first.
+    drafts: VecDeque<usize>,
     computed: usize,
     /// How long it was when admitted. Up to there, computing is prefill.
     admitted_len: usize,
@@ -71,6 +92,7 @@ pub struct Scheduler {
     policy: Policy,
     max_sequences: usize,
     step_tokens: usize,
+    max_drafts: usize,
     cache: Cache,
     waiting: BTreeMap<(i64, RequestId), Job>,
     running: BTreeMap<SequenceId, Sequence>,
@@ -87,7 +109,8 @@ impl Scheduler {
             policy,
             max_sequences: worker.max_sequences as usize,
             step_tokens: worker.max_step_tokens as usize,
-            cache: Cache::new(&worker.cache_groups, policy.prefix_caching),
+            max_drafts: worker.max_drafts as usize,
+            cache: Cache::new(worker, policy.prefix_caching),
             waiting: BTreeMap::new(),
             running: BTreeMap::new(),
             next_sequence: 0,
@@ -149,28 +172,6 @@ impl Scheduler {
         self.cache.forget_prefixes();
     }
 
-    /// The next step, or `None` until something changes.
-    pub fn plan(&mut self) -> Option<Step> {
-        let mut step = Step::default();
-        if self.has_suspect() {
-            if self.steps_in_flight > 0 {
-                return None;
-            }
-            self.plan_suspect(&mut step);
-        }
-        if step.work.is_empty() {
-            let mut budget = self.step_tokens;
-            let pages_to_spare = self.continue_running(&mut step, &mut budget, false);
-            while pages_to_spare && self.admit_next(&mut step, &mut budget, false) {}
-        }
-        step.released = take(&mut self.released);
-        if step.work.is_empty() && step.released.is_empty() {
-            return None;
-        }
-        self.steps_in_flight += 1;
-        Some(step)
-    }
-
     /// Takes the results of the oldest running step.
     pub fn settle(&mut self, step: StepResult) -> Vec<Update> {
         self.steps_in_flight -= 1;
@@ -179,11 +180,15 @@ impl Scheduler {
             let id = SequenceId(result.sequence);
             // An unknown sequence ended, was aborted or was preempted after the step was planned.
             let Some(sequence) = self.running.get_mut(&id) else { continue };
+            let (allowed, accepted) = (sequence.drafts.pop_front(), result.sampled.len().saturating_sub(1));
+            sequence.planned -= allowed.expect("a result has its work") - accepted;
             sequence.computed = result.computed_tokens as usize;
-            if result.error.is_none() {
+            self.tally.count_drafts(result.drafted as usize, accepted);
+            let (failed, update) = (result.error.is_some(), sequence.job.absorb(result));
+            if !failed {
                 self.cache.commit(&mut sequence.tables, &mut sequence.job.history, sequence.computed);
             }
-            if let Some(update) = sequence.job.absorb(result) {
+            if let Some(update) = update {
                 if update.end.is_some() {
                     self.retire(id);
                 }
@@ -191,6 +196,12 @@ impl Scheduler {
             }
         }
         updates
+    }
+
+    fn fill(&mut self, step: &mut Step) {
+        let mut budget = self.step_tokens;
+        let pages_to_spare = self.continue_running(step, &mut budget, false);
+        while pages_to_spare && self.admit_next(step, &mut budget, false) {}
     }
 
     /// Plans for the suspects, or for the others. Returns whether each got its pages without preempting.
@@ -204,9 +215,13 @@ impl Scheduler {
             if tokens == 0 || sequence.job.record.is_suspect() != suspects {
                 continue;
             }
-            if self.cache.reserve(&mut sequence.tables, sequence.planned + tokens, sequence.job.len()) {
-                step.work.push(sequence.advance(id, tokens, &mut self.tally));
-                *budget -= tokens;
+            // Drafts take only what the sequences that follow can spare.
+            let spare = (*budget - tokens).saturating_sub(order.len());
+            let drafts = sequence.room_for_drafts().min(self.max_drafts).min(spare);
+            let end = sequence.planned + tokens + drafts;
+            if self.cache.reserve(&mut sequence.tables, end, sequence.job.len()) {
+                step.work.push(sequence.advance(id, tokens, drafts, &mut self.tally));
+                *budget -= tokens + drafts;
             } else {
                 pages_to_spare = false;
                 // The last itself just waits, keeping what it has for as long as it can.
@@ -249,9 +264,9 @@ impl Scheduler {
         let id = SequenceId(self.next_sequence);
         self.next_sequence += 1;
         step.admitted.push(job.admit(id, cached));
-        let mut sequence =
-            Sequence { admitted_len: job.len(), job, tables, planned: cached, computed: cached };
-        step.work.push(sequence.advance(id, tokens, &mut self.tally));
+        let (admitted_len, drafts) = (job.len(), VecDeque::new());
+        let mut sequence = Sequence { job, tables, planned: cached, drafts, computed: cached, admitted_len };
+        step.work.push(sequence.advance(id, tokens, 0, &mut self.tally));
         *budget -= tokens;
         self.running.insert(id, sequence);
         true
@@ -266,9 +281,14 @@ impl Scheduler {
 }
 
 impl Sequence {
-    fn advance(&mut self, id: SequenceId, tokens: usize, tally: &mut Tally) -> Work {
+    fn room_for_drafts(&self) -> usize {
+        if self.planned < self.admitted_len { 0 } else { self.job.room(self.planned) - 1 }
+    }
+
+    fn advance(&mut self, id: SequenceId, tokens: usize, drafts: usize, tally: &mut Tally) -> Work {
         tally.prefilled += tokens.min(self.admitted_len.saturating_sub(self.planned)) as u64;
-        self.planned += tokens;
-        Work { sequence: id.0, tokens: tokens as u32, pages: self.tables.take_news() }
+        self.planned += tokens + drafts;
+        self.drafts.push_back(drafts);
+        Work { sequence: id.0, tokens: tokens as u32, drafts: drafts as u32, pages: self.tables.take_news() }
     }
 }

@@ -1,29 +1,44 @@
-//! Prefix keys. A page's key is a BLAKE3 hash of the key before it and its own tokens, so it stands
-//! for the whole prefix, and a client cannot make two prefixes collide.
+//! Prefix keys. A prefix can be reused at *boundaries*, where a page of every cache group ends. A boundary's
+//! digest is a BLAKE3 hash of the one before it and the tokens between, so it stands for the whole prefix,
+//! and a client cannot make two prefixes collide.
 
-pub type Key = [u8; 32];
+type Digest = [u8; 32];
 
-/// The keys of one request's full pages in one cache group, worked out as they are needed.
-pub struct Chain {
-    page_tokens: usize,
-    /// Entry 0 stands for everything besides tokens that decides what the cache holds.
-    keys: Vec<Key>,
+/// What a page holds: the digest of the first boundary at or after its end, and its index.
+pub type Key = (Digest, usize);
+
+#[derive(Clone, Copy)]
+pub struct Boundaries {
+    /// Tokens from one to the next.
+    pub spacing: usize,
+    /// How many tokens after a boundary have a say in what is cached before it.
+    pub overhang: usize,
 }
 
-impl Chain {
-    pub fn new(page_tokens: usize, salt: Option<&str>) -> Self {
+/// A request's tokens so far, with their digests, which are worked out as they are needed.
+pub struct History {
+    /// These only grow.
+    pub tokens: Vec<u32>,
+    boundaries: Boundaries,
+    /// The first stands for everything besides tokens that decides what the cache holds.
+    digests: Vec<Digest>,
+}
+
+impl History {
+    pub fn new(tokens: Vec<u32>, boundaries: Boundaries, salt: Option<&str>) -> Self {
         let root =
             salt.map_or([0; 32], |salt| blake3::derive_key("pypto-serving cache salt", salt.as_bytes()));
-        Self { page_tokens, keys: vec![root] }
+        Self { tokens, boundaries, digests: vec![root] }
     }
 
-    /// The key of page `index` of `tokens`, which may only have grown since the last call.
-    pub fn key(&mut self, tokens: &[u32], index: usize) -> Key {
-        for page in self.keys.len() - 1..=index {
-            let tokens = &tokens[page * self.page_tokens..][..self.page_tokens];
+    pub fn key(&mut self, page_tokens: usize, index: usize) -> Key {
+        let Boundaries { spacing, overhang } = self.boundaries;
+        let boundary = ((index + 1) * page_tokens).div_ceil(spacing);
+        for last in self.digests.len() - 1..boundary {
+            let tokens = &self.tokens[last * spacing..][..spacing + overhang];
             let bytes: Vec<_> = tokens.iter().flat_map(|token| token.to_le_bytes()).collect();
-            self.keys.push(blake3::keyed_hash(&self.keys[page], &bytes).into());
+            self.digests.push(blake3::keyed_hash(&self.digests[last], &bytes).into());
         }
-        self.keys[index + 1]
+        (self.digests[boundary], index)
     }
 }

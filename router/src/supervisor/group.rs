@@ -1,11 +1,15 @@
 //! The step streams of one replica's loaded ranks. Every rank gets every step, and the first one answers.
+//! Lanes each get their own step, and all answer.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use anyhow::anyhow;
 use futures_util::future::select_all;
 use futures_util::{StreamExt, stream};
-use pypto_proto::{ABSENT_RANK, Admission, Description, NewPages, Sampling, Step, StepResult, Work};
+use pypto_proto::{
+    ABSENT_RANK, Admission, Description, NewPages, Sampling, Step, StepResult, Work, Workload,
+};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 use tonic::{Code, Status};
@@ -54,11 +58,12 @@ impl Group {
         });
         let admit = Step {
             admitted: vec![Admission { tokens: vec![0], prompt_tokens: 1, sampling, ..Admission::default() }],
-            work: vec![Work { sequence: 0, tokens: 1, pages: pages.collect() }],
+            work: vec![Work { tokens: 1, pages: pages.collect(), ..Work::default() }],
+            busiest: (self.description.lanes > 0).then_some(Workload { tokens: 1, sequences: 1 }),
             ..Step::default()
         };
         for step in [admit, Step { released: vec![0], ..Step::default() }] {
-            send(self.links.iter().map(|link| &link.steps), step, limit);
+            send(self.links.iter().map(|link| &link.steps), vec![step], limit);
             let answers = self.links.iter_mut().enumerate().map(async |(member, link)| {
                 let answer =
                     advancing(limit + REPORT_GRACE, link.results.next()).await.map_err(Fault::of(member))?;
@@ -74,9 +79,9 @@ impl Group {
     /// Passes on steps and results until something goes wrong.
     pub async fn run(
         self,
-        mut steps: mpsc::UnboundedReceiver<Step>,
+        mut steps: mpsc::UnboundedReceiver<Vec<Step>>,
         limit: Duration,
-        mut settled: impl FnMut(StepResult),
+        mut settled: impl FnMut(Vec<StepResult>),
     ) -> Fault {
         let hung = || hang(limit);
         let (mut outboxes, mut results, mut silences) = (Vec::new(), stream::SelectAll::new(), Vec::new());
@@ -88,6 +93,7 @@ impl Group {
         }
         let mut silences = select_all(silences);
         let (mut in_flight, mut step_began) = (0_usize, Instant::now());
+        let mut answers = vec![VecDeque::new(); self.description.lanes.max(1) as usize];
         loop {
             tokio::select! {
                 Some(step) = steps.recv() => {
@@ -98,16 +104,20 @@ impl Group {
                     in_flight += 1;
                 }
                 Some((member, answer)) = results.next() => match check(member, answer, hung) {
-                    Ok(result) if member == 0 => {
-                        (in_flight, step_began) = (in_flight - 1, Instant::now());
-                        settled(result);
+                    Ok(result) if member < answers.len() => {
+                        answers[member].push_back(result);
+                        if answers.iter().all(|lane| !lane.is_empty()) {
+                            (in_flight, step_began) = (in_flight - 1, Instant::now());
+                            settled(answers.iter_mut().filter_map(VecDeque::pop_front).collect());
+                        }
                     }
                     Ok(_) => {}
                     Err(fault) => return fault,
                 },
                 ((), member, _) = &mut silences => return Fault { member, cause: hung() },
                 () = sleep_until(step_began + limit + REPORT_GRACE), if in_flight > 0 => {
-                    return Fault { member: 0, cause: hung() };
+                    let member = answers.iter().position(VecDeque::is_empty).unwrap_or(0);
+                    return Fault { member, cause: hung() };
                 }
             }
         }
@@ -118,14 +128,16 @@ pub fn hang(limit: Duration) -> anyhow::Error {
     anyhow!("it hung for {limit:?}; --step-timeout raises the limit")
 }
 
-/// A rank that has gone misses the step. Its results end too, which is where that is noticed.
+/// Sends each rank its own of `steps`, or the only one. A rank that has gone misses it. Its results end too,
+/// which is where that is noticed.
 fn send<'a>(
     outboxes: impl ExactSizeIterator<Item = &'a mpsc::UnboundedSender<Step>>,
-    step: Step,
+    steps: Vec<Step>,
     limit: Duration,
 ) {
-    let copies = std::iter::repeat_n(Step { timeout_ms: limit.as_millis() as u64, ..step }, outboxes.len());
-    outboxes.zip(copies).for_each(|(outbox, step)| _ = outbox.send(step));
+    let (copies, timeout_ms) = (outboxes.len() / steps.len(), limit.as_millis() as u64);
+    let steps = steps.into_iter().flat_map(|step| std::iter::repeat_n(Step { timeout_ms, ..step }, copies));
+    outboxes.zip(steps).for_each(|(outbox, step)| _ = outbox.send(step));
 }
 
 fn check(

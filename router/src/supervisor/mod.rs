@@ -25,6 +25,8 @@ use crate::health::Board;
 pub struct RankSettings {
     pub replicas: usize,
     pub ranks_per_replica: usize,
+    /// Each rank of a replica is a lane, with requests of its own.
+    pub lanes: bool,
     /// For all ranks together. By default, one for each core.
     pub threads: Option<usize>,
     /// How long a rank may go without progress while it starts.
@@ -37,6 +39,11 @@ pub struct RankSettings {
 impl RankSettings {
     pub fn ranks(&self) -> usize {
         self.replicas * self.ranks_per_replica
+    }
+
+    /// How many queues requests are routed among.
+    pub fn engines(&self) -> usize {
+        if self.lanes { self.ranks() } else { self.replicas }
     }
 
     /// Shares out the machine and opens the logs. No process is started yet.

@@ -103,15 +103,19 @@ impl Replica {
 
     /// Starts, loads and warms up every rank. A restart must give the model that there was `before`.
     async fn load(&mut self, request: &LoadRequest, before: Option<&Description>) -> Result<Group, Fault> {
-        let RankSettings { init_timeout, step_timeout, .. } = self.settings;
+        let RankSettings { init_timeout, step_timeout, lanes, .. } = self.settings;
         let channels = self.spawn().context("it cannot be started").map_err(Fault::of(self.ranks.len()))?;
         let silences =
             select_all(channels.iter().map(|channel| Box::pin(silence(channel.clone(), step_timeout))));
 
         let (ranks, board) = (self.seats.len() as u32, &self.board);
         let loads = self.seats.iter().zip(channels).enumerate().map(async |(member, (seat, channel))| {
-            let group =
-                pypto_proto::Group { rank: member as u32, ranks, shared_memory: SHARED_MEMORY_PATH.into() };
+            let group = pypto_proto::Group {
+                rank: member as u32,
+                ranks,
+                lanes,
+                shared_memory: SHARED_MEMORY_PATH.into(),
+            };
             let request = LoadRequest {
                 placement: Some(seat.placement.clone()),
                 group: (ranks > 1).then_some(group),

@@ -37,6 +37,10 @@ impl Stored {
         &self.shard.path
     }
 
+    pub fn bytes(&self) -> usize {
+        self.shape.iter().product::<usize>() * self.dtype.bitsize() / 8
+    }
+
     /// Its type, if devices can read that as it is.
     pub fn element(&self) -> Option<Element> {
         match self.dtype {

@@ -1,14 +1,12 @@
 //! The tensors of one linear layer, or of the part of it that a rank holds.
 
-use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::Result;
-use pypto_kernels::{Matrix, Storage};
+use pypto_kernels::Matrix;
 
 use super::Tensor;
-use super::file::Stored;
 use super::msmodelslim::Calibrated;
 
 pub struct LinearTensors {
@@ -47,19 +45,11 @@ impl LinearTensors {
         let per_row = |tensor: &Tensor| {
             tensor.read().map(|values| self.rows.clone().map(|row| values[row % values.len()]).collect())
         };
-        let (element, stored) = (self.weight.element, self.weight.stored.clone());
-        let stride = stored.shape[1] * element.bytes();
-        let start = self.rows.start * stride + self.columns.start * element.bytes();
         let mut matrix = Matrix {
             rows: self.rows.len(),
             columns: self.columns.len(),
-            element,
-            storage: Arc::new(Window {
-                stored,
-                start,
-                row_bytes: self.columns.len() * element.bytes(),
-                stride,
-            }),
+            element: self.weight.element,
+            storage: Arc::new(self.weight.stored.window(&self.rows, &self.columns)),
             scales: self.scales.as_ref().map(per_row).transpose()?,
             bias: self.bias.as_ref().map(per_row).transpose()?,
             calibration: None,
@@ -73,24 +63,5 @@ impl LinearTensors {
             }
         }
         Ok(matrix)
-    }
-}
-
-/// A rectangle of a stored matrix. Nothing outside it is read.
-struct Window {
-    stored: Stored,
-    start: usize,
-    row_bytes: usize,
-    stride: usize,
-}
-
-impl Storage for Window {
-    /// Devices read whole rows.
-    fn read(&self, offset: usize, out: &mut [u8]) -> io::Result<()> {
-        if self.row_bytes == self.stride {
-            return self.stored.read(self.start + offset, out);
-        }
-        let mut rows = (offset / self.row_bytes..).zip(out.chunks_mut(self.row_bytes));
-        rows.try_for_each(|(row, out)| self.stored.read(self.start + row * self.stride, out))
     }
 }

@@ -2,25 +2,39 @@
 //! and shape from the headers, and reads the data only when the whole checkpoint has passed.
 
 mod file;
+mod fingerprint;
+mod indices;
 mod linear;
+mod marker;
 mod msmodelslim;
 mod quantization;
+mod scaled;
+mod small_floats;
+mod window;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
-use std::hash::Hasher;
+use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use pypto_common::Refusal;
 use pypto_common::files::{is_present, read_json};
-use pypto_kernels::{Element, Storage};
+use pypto_kernels::Element;
 use serde::Deserialize;
 
-use self::file::Stored;
+pub use self::file::Stored;
+pub use self::indices::Indices;
 pub use self::linear::LinearTensors;
+pub use self::marker::Marker;
 use self::msmodelslim::Description;
 pub use self::msmodelslim::{NormTensors, is_msmodelslim};
 pub use self::quantization::check_quantization;
+pub use self::scaled::{Scaled, int8_scale, quantize};
+
+pub const INDEX_FILE: &str = "model.safetensors.index.json";
+/// The Python server leaves its own copy of some weights beside the shards.
+const PREPACKED: &str = "pypto-deepseek-v4-stacked";
 
 pub struct Checkpoint {
     dir: PathBuf,
@@ -45,16 +59,9 @@ impl Checkpoint {
         Ok(Self { dir: dir.to_owned(), description: Description::read(dir, &tensors)?, tensors })
     }
 
-    /// Tells checkpoints apart by the first bytes of every tensor. Call it before taking any.
-    pub fn fingerprint(&self, hasher: &mut impl Hasher, advancing: impl Fn()) -> Result<()> {
-        for stored in self.tensors.values() {
-            let mut sample = [0; 64];
-            let len = sample.len().min(stored.shape.iter().product::<usize>() * stored.dtype.bitsize() / 8);
-            stored.read(0, &mut sample[..len])?;
-            hasher.write(&sample);
-            advancing();
-        }
-        Ok(())
+    /// What has not been taken yet.
+    pub fn contents(&self) -> BTreeMap<String, Stored> {
+        self.tensors.clone()
     }
 
     pub fn vector(&mut self, name: &str, len: usize) -> Result<Tensor> {
@@ -88,6 +95,13 @@ impl Checkpoint {
     /// The names of the tensors that nothing has taken.
     pub fn leftovers(&self) -> impl Iterator<Item = &str> {
         self.tensors.keys().map(String::as_str)
+    }
+
+    pub fn warn_of_leftovers(&self, is_redundant: impl Fn(&str) -> bool) {
+        let unused: Vec<_> = self.leftovers().filter(|name| !is_redundant(name)).collect();
+        if let Some(first) = unused.first() {
+            tracing::warn!("config.json has no use for {} stored tensors, such as {first:?}", unused.len());
+        }
     }
 
     fn has(&self, name: &str) -> bool {
@@ -124,7 +138,7 @@ fn shard_paths(dir: &Path) -> Result<BTreeSet<PathBuf>> {
     if !quantized.is_empty() {
         return Ok(quantized);
     }
-    let (single, index) = (dir.join("model.safetensors"), dir.join("model.safetensors.index.json"));
+    let (single, index) = (dir.join("model.safetensors"), dir.join(INDEX_FILE));
     if is_present(&single) {
         return Ok([single].into());
     }
@@ -134,6 +148,7 @@ fn shard_paths(dir: &Path) -> Result<BTreeSet<PathBuf>> {
     let entries = fs::read_dir(dir).with_context(|| format!("cannot list {}", dir.display()))?;
     let paths: BTreeSet<_> = entries
         .flatten()
+        .filter(|entry| !entry.file_name().to_string_lossy().starts_with(PREPACKED))
         .map(|entry| entry.path())
         .filter(|path| path.extension() == Some("safetensors".as_ref()))
         .collect();
@@ -143,6 +158,18 @@ fn shard_paths(dir: &Path) -> Result<BTreeSet<PathBuf>> {
         dir.display()
     );
     Ok(paths)
+}
+
+/// Values that no model could have are found only as they are read, but are still the checkpoint's fault.
+pub fn refuse_bad_values(error: anyhow::Error) -> anyhow::Error {
+    let is_bad_value =
+        error.chain().any(|cause| match (cause.downcast_ref::<io::Error>(), cause.downcast_ref()) {
+            (Some(error), _) | (_, Some(pypto_kernels::Error::Io(error))) => {
+                error.kind() == io::ErrorKind::InvalidData
+            }
+            _ => false,
+        });
+    if is_bad_value { Refusal(format!("{error:#}")).into() } else { error }
 }
 
 /// A tensor that has passed its checks.

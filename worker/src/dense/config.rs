@@ -9,8 +9,8 @@ use pypto_kernels::{Heads, Rotary};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::rope::Rope;
 use crate::checkpoint::{check_quantization, is_msmodelslim};
+use crate::rope::Rope;
 
 /// Far above any real model, and low enough that products of sizes cannot overflow.
 const MAX_SIZE: usize = 1 << 24;
@@ -137,8 +137,9 @@ impl Identity {
         match known {
             Some(&(family, ..)) => Ok(family),
             None => bail!(
-                "unsupported architecture {named:?}; the supported ones are {}",
-                FAMILIES.map(|(_, _, architecture)| architecture).join(" and ")
+                "unsupported architecture {named:?}; the supported ones are {} and {}",
+                FAMILIES.map(|(_, _, architecture)| architecture).join(", "),
+                crate::deepseek::ARCHITECTURE
             ),
         }
     }

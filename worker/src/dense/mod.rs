@@ -1,8 +1,8 @@
 //! Qwen3 and Llama: the forward pass, on any device. Each rank computes its own heads and MLP channels,
 //! and all keep the whole residual stream.
 
+mod blueprint;
 mod config;
-mod rope;
 mod shard;
 mod tensors;
 mod weights;
@@ -11,6 +11,7 @@ use std::ops::Range;
 
 use pypto_kernels::{Attention, Device, Result};
 
+pub use self::blueprint::DenseBlueprint;
 pub use self::config::Config;
 pub use self::shard::Shard;
 pub use self::tensors::Tensors;
@@ -48,14 +49,15 @@ impl<D: Device> Scratch<D> {
 }
 
 pub struct Dense<D: Device> {
-    pub weights: Weights<D>,
-    pub scratch: Scratch<D>,
-    pub cache: D::Cache,
+    weights: Weights<D>,
+    scratch: Scratch<D>,
+    cache: Option<D::Cache>,
 }
 
 impl<D: Device> Model<D> for Dense<D> {
     fn forward(&mut self, device: &mut D, batch: &D::Batch) -> Result<()> {
         let Scratch { residual, normed, delta, angles, qkv, attended, inner, .. } = &mut self.scratch;
+        let cache = self.cache.as_mut().expect("start-up has made it");
         device.embed(&self.weights.embedding, batch, residual)?; // [tokens, hidden]
         device.all_reduce(residual)?;
         device.angles(&self.weights.rotary, batch, angles)?;
@@ -65,7 +67,7 @@ impl<D: Device> Model<D> for Dense<D> {
             device.linear(&layer.qkv, normed, qkv)?;
             let head_norms = layer.head_norms.as_ref().map(|(query, key)| (query, key));
             let op = Attention { layer: index, qkv, head_norms, angles, batch };
-            device.attention(op, &mut self.cache, attended)?;
+            device.attention(op, cache, attended)?;
 
             // The cache is complete now. What remains matters only to rows whose logits are wanted.
             if index + 1 == self.weights.layers.len() {

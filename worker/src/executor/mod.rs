@@ -1,7 +1,12 @@
 //! The seam between the protocol and whatever computes: an executor turns a step into tokens.
 
+mod draft;
+mod ngram;
 mod on_device;
+mod predict;
 mod sequence;
+#[cfg(test)]
+mod tests;
 
 use pypto_proto::{Step, StepResult};
 

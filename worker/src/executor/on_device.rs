@@ -5,10 +5,12 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use pypto_kernels::{Device, Logits, Want};
-use pypto_proto::{Description, Step, StepResult, Token, Work, WorkResult};
+use pypto_kernels::{Device, Error};
+use pypto_proto::speculation::Method;
+use pypto_proto::{Description, Speculation, Step, StepResult, Work, WorkResult, Workload};
 
 use super::Executor;
+use super::predict::Prediction;
 use super::sequence::Sequence;
 use crate::sampler::Sampler;
 
@@ -16,31 +18,52 @@ use crate::sampler::Sampler;
 pub trait Model<D: Device> {
     /// Runs a batch, and keeps the final states of its wanted rows. It is a pass of [`Device::run`].
     fn forward(&mut self, device: &mut D, batch: &D::Batch) -> pypto_kernels::Result<()>;
+    /// The same for its draft layer, whose rows take the states of the pass before: all those of a forward
+    /// pass, or the wanted ones of a draft.
+    fn draft(&mut self, _device: &mut D, _batch: &D::Batch) -> pypto_kernels::Result<()> {
+        Err(Error::Unsupported("the model has no draft layer".into()))
+    }
     /// This rank's part of the logits, for up to [`Device::LOGIT_ROWS`] of the rows that were kept.
     fn logits(&mut self, device: &mut D, rows: Range<usize>) -> pypto_kernels::Result<&D::Rows>;
 }
 
 pub struct OnDevice<D: Device, M> {
-    device: D,
-    model: M,
-    limits: Description,
-    batch: D::Batch,
-    sequences: HashMap<u64, Sequence>,
-    sampler: Sampler,
+    pub(super) device: D,
+    pub(super) model: M,
+    pub(super) limits: Description,
+    pub(super) batch: D::Batch,
+    pub(super) sequences: HashMap<u64, Sequence>,
+    pub(super) sampler: Sampler,
+    speculation: Option<Speculation>,
 }
 
-/// A row whose logits are wanted.
-struct Prediction {
-    /// Index into the step's work.
-    work: usize,
-    /// The position of the token that it predicts.
-    position: usize,
-    want: Want,
+/// A sequence's rows in a step, drafts included.
+pub struct Run {
+    pub sequence: u64,
+    pub positions: Range<usize>,
+    drafts: usize,
 }
 
 impl<D: Device, M: Model<D>> OnDevice<D, M> {
-    pub fn new(device: D, model: M, sampler: Sampler, limits: Description) -> Self {
-        Self { device, model, limits, batch: D::Batch::default(), sequences: HashMap::new(), sampler }
+    pub fn new(
+        device: D,
+        model: M,
+        sampler: Sampler,
+        limits: Description,
+        speculation: Option<Speculation>,
+    ) -> Self {
+        let (batch, sequences) = Default::default();
+        Self { device, model, limits, batch, sequences, sampler, speculation }
+    }
+
+    pub(super) fn sequence(&mut self, id: u64) -> &mut Sequence {
+        self.sequences.get_mut(&id).expect("the step was checked")
+    }
+
+    pub(super) fn keep_pace(&mut self, busiest: Option<Workload>) {
+        if let Some(Workload { tokens, sequences }) = busiest {
+            self.device.keep_pace(tokens as usize, sequences as usize);
+        }
     }
 
     fn apply_changes(&mut self, step: Step) -> Result<Vec<Work>> {
@@ -68,110 +91,68 @@ impl<D: Device, M: Model<D>> OnDevice<D, M> {
                 self.sequences.get_mut(&id).with_context(|| format!("sequence {id} is unknown"))?;
             sequence.prepare(work, &self.limits).with_context(|| format!("sequence {id}"))?;
         }
-        let tokens: u64 = step.work.iter().map(|work| u64::from(work.tokens)).sum();
+        let tokens: u64 = step.work.iter().map(|work| u64::from(work.tokens) + u64::from(work.drafts)).sum();
         ensure!(tokens <= self.limits.max_step_tokens.into(), "a step of {tokens} tokens is over the limit");
         Ok(step.work)
     }
 
-    fn forward(&mut self, work: &[Work]) -> Result<Vec<Prediction>> {
+    fn begin(&mut self, work: &Work) -> Run {
+        let (allowed, speculation) = (work.drafts as usize, self.speculation);
+        let sequence = self.sequence(work.sequence);
+        if let Some(ngram) =
+            speculation.filter(|speculation| speculation.method() == Method::Ngram && allowed > 0)
+        {
+            sequence.look_up(ngram.shortest_match as usize..=ngram.longest_match as usize, allowed);
+        }
+        let (positions, drafts) = sequence.begin(work.tokens as usize, allowed);
+        Run { sequence: work.sequence, positions, drafts }
+    }
+
+    fn forward(&mut self, runs: &[Run]) -> Result<Vec<Prediction>> {
         let (mut spans, mut rows, mut predictions) = (Vec::new(), Vec::new(), Vec::new());
         let mut first_row = 0;
-        for (index, work) in work.iter().enumerate() {
-            let sequence = &self.sequences[&work.sequence];
-            let span = sequence.span(work.tokens as usize);
-            for offset in 0..span.tokens.len() {
-                let position = span.position + offset + 1;
+        for (work, run) in runs.iter().enumerate() {
+            let sequence = &self.sequences[&run.sequence];
+            for (row, position) in (first_row..).zip(run.positions.start + 1..=run.positions.end) {
                 if sequence.needs(position) {
-                    rows.push(first_row + offset);
-                    predictions.push(Prediction { work: index, position, want: sequence.want(position) });
+                    rows.push(row);
+                    predictions.push(Prediction { work, position, want: sequence.want(position) });
                 }
             }
-            first_row += span.tokens.len();
-            spans.push(span);
+            first_row += run.positions.len();
+            spans.push(sequence.span(&run.positions));
         }
         self.device.upload(&spans, &rows, &mut self.batch)?;
         self.device.run(0, &self.batch, |device| self.model.forward(device, &self.batch))?;
         Ok(predictions)
     }
-
-    fn predict(&mut self, predictions: &[Prediction], results: &mut [WorkResult]) -> Result<()> {
-        for (first, predictions) in (0..).step_by(D::LOGIT_ROWS).zip(predictions.chunks(D::LOGIT_ROWS)) {
-            let part = self.model.logits(&mut self.device, first..first + predictions.len())?;
-            let wants: Vec<_> = predictions.iter().map(|prediction| prediction.want).collect();
-            self.device.read_logits(part, self.limits.vocab_size as usize, &wants, |row, logits| {
-                let Prediction { work, position, .. } = predictions[row];
-                let result = &mut results[work];
-                let sequence = self.sequences.get_mut(&result.sequence).expect("the step was checked");
-                choose(&mut self.sampler, sequence, position, logits, result);
-            })?;
-        }
-        Ok(self.device.finish()?)
-    }
-
-    /// Every rank needs the sampled tokens for its next step, which may be waiting already.
-    fn append_sampled(&mut self, results: &[WorkResult]) -> Result<()> {
-        const NONE: u32 = u32::MAX;
-        let mut tokens: Vec<_> =
-            results.iter().map(|result| result.sampled.first().map_or(NONE, |token| token.id)).collect();
-        // Only the first rank follows grammars. Anything else, ranks with the same logits draw alike.
-        let has_grammar = |result: &WorkResult| self.sequences[&result.sequence].chooser.has_grammar();
-        if !D::EVERY_RANK_SAMPLES || results.iter().any(has_grammar) {
-            self.device.broadcast(&mut tokens)?;
-        }
-        for (result, token) in results.iter().zip(tokens).filter(|(_, token)| *token != NONE) {
-            self.sequences.get_mut(&result.sequence).expect("the step was checked").push(token);
-        }
-        Ok(())
-    }
-}
-
-/// Adds the token at `position` to `result`: scored if the sequence has it, and sampled if not.
-fn choose(
-    sampler: &mut Sampler,
-    sequence: &mut Sequence,
-    position: usize,
-    logits: Logits,
-    result: &mut WorkResult,
-) {
-    let (known, (best, peak)) = (sequence.token(position), logits.best[0]);
-    if !peak.is_finite() {
-        result.error = Some("the model computed NaN or infinity; its weights may be damaged".into());
-    }
-    // A failed sequence still gets a token, since its next step may be on its way.
-    let token = if result.error.is_some() || sequence.want(position) == Want::Best(1) {
-        Token { id: best, ..Token::default() }
-    } else if let Some(all) = logits.all {
-        sampler.logits_mut().copy_from_slice(all);
-        match known {
-            Some(token) => sampler.score(&sequence.chooser, token),
-            None => sampler.sample(&mut sequence.chooser, position).unwrap_or_else(|error| {
-                result.error = Some(error);
-                Token::default()
-            }),
-        }
-    } else {
-        sampler.sample_among(logits.best, &sequence.chooser, position)
-    };
-    if known.is_some() { &mut result.scored_prompt } else { &mut result.sampled }.push(token);
 }
 
 impl<D: Device, M: Model<D>> Executor for OnDevice<D, M> {
     fn step(&mut self, step: Step) -> Result<StepResult> {
         self.device.set_deadline(Instant::now() + Duration::from_millis(step.timeout_ms));
         self.sampler.begin_step(Duration::from_millis(step.timeout_ms));
-        let work = self.apply_changes(step)?;
-        if work.is_empty() {
+        let busiest = step.busiest;
+        let runs: Vec<_> = self.apply_changes(step)?.iter().map(|work| self.begin(work)).collect();
+        if runs.is_empty() && busiest.is_none_or(|busiest| busiest.tokens == 0) {
             return Ok(StepResult::default());
         }
-        let predictions = self.forward(&work)?;
-        let advance = |work: &Work| {
-            let sequence = self.sequences.get_mut(&work.sequence).expect("the step was checked");
-            let computed_tokens = sequence.advance(work.tokens as usize) as u32;
-            WorkResult { sequence: work.sequence, computed_tokens, ..WorkResult::default() }
+        self.keep_pace(busiest);
+        let predictions = self.forward(&runs)?;
+        let result = |run: &Run| WorkResult {
+            sequence: run.sequence,
+            drafted: run.drafts as u32,
+            ..WorkResult::default()
         };
-        let mut results: Vec<_> = work.iter().map(advance).collect();
+        let mut results: Vec<_> = runs.iter().map(result).collect();
         self.predict(&predictions, &mut results)?;
-        self.append_sampled(&results)?;
+        if self.speculation.is_some_and(|speculation| speculation.method() == Method::Mtp) {
+            self.draft(&runs, busiest)?;
+        }
+        self.device.finish()?;
+        for result in &mut results {
+            result.computed_tokens = self.sequences[&result.sequence].computed() as u32;
+        }
         Ok(if self.device.share().leads() { StepResult { results } } else { StepResult::default() })
     }
 }

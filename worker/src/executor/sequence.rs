@@ -1,17 +1,20 @@
 //! What a worker knows about an admitted sequence. Every id from the router is checked here,
 //! because a device may use it as an index without looking.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use anyhow::{Context, Result, ensure};
 use pypto_kernels::{Span, Want};
 use pypto_proto::{Admission, Description, Work};
 
+use super::ngram;
 use crate::sampler::{Chooser, Sampler};
 
 pub struct Sequence {
+    /// Those that are `known`, and then any guesses at the next.
     tokens: Vec<u32>,
-    /// How many of `tokens` the cache holds.
+    known: usize,
+    /// How many known tokens the cache holds, once the step that has begun is done.
     computed: usize,
     /// The prompt positions whose log-probabilities are to be reported.
     scored: Range<usize>,
@@ -34,6 +37,7 @@ impl Sequence {
             chooser: sampler.chooser(sampling, &tokens, prompt_len),
             scored: score_from.map_or(0..0, |from| from as usize..prompt_len),
             pages: vec![Vec::new(); limits.cache_groups.len()],
+            known: tokens.len(),
             tokens,
             computed,
         })
@@ -49,40 +53,86 @@ impl Sequence {
             table.extend(&new.pages);
         }
         let end = self.computed + work.tokens as usize;
-        ensure!(end > self.computed && end <= self.tokens.len(), "it has no tokens up to position {end}");
+        ensure!(end > self.computed && end <= self.known, "it has no tokens up to position {end}");
+        ensure!(
+            work.drafts <= if end == self.known { limits.max_drafts } else { 0 },
+            "it has too many drafts"
+        );
         for (table, group) in self.pages.iter().zip(&limits.cache_groups) {
+            let end = end + (work.drafts + group.lookahead_tokens) as usize;
             ensure!(table.len() * group.page_tokens as usize >= end, "it has no pages up to position {end}");
         }
         Ok(())
     }
 
-    /// Its next `count` tokens.
-    pub fn span(&self, count: usize) -> Span<'_> {
-        Span { tokens: &self.tokens[self.computed..][..count], position: self.computed, pages: &self.pages }
+    /// Takes its next `count` tokens and up to `drafts` guesses. Returns their positions, and how many guesses.
+    pub fn begin(&mut self, count: usize, drafts: usize) -> (Range<usize>, usize) {
+        self.tokens.truncate(self.known + drafts);
+        let (start, drafts) = (self.computed, self.tokens.len() - self.known);
+        self.computed += count;
+        (start..self.computed + drafts, drafts)
+    }
+
+    pub fn span(&self, positions: &Range<usize>) -> Span<'_> {
+        Span { tokens: &self.tokens[positions.clone()], position: positions.start, pages: &self.pages }
+    }
+
+    pub fn pages(&self) -> &[Vec<u32>] {
+        &self.pages
+    }
+
+    pub fn computed(&self) -> usize {
+        self.computed
     }
 
     /// Whether the distribution of the token at `position` is needed, to score or to sample it.
     pub fn needs(&self, position: usize) -> bool {
-        position == self.tokens.len() || self.scored.contains(&position)
+        position >= self.known || self.scored.contains(&position)
     }
 
     /// How much of that distribution.
     pub fn want(&self, position: usize) -> Want {
-        if position < self.tokens.len() { Want::All } else { self.chooser.want() }
+        if position < self.known { Want::All } else { self.chooser.want() }
     }
 
     pub fn token(&self, position: usize) -> Option<u32> {
-        self.tokens.get(position).copied()
+        self.tokens[..self.known].get(position).copied()
     }
 
-    /// Returns the new cursor.
-    pub fn advance(&mut self, count: usize) -> usize {
-        self.computed += count;
-        self.computed
-    }
-
+    /// Adds a sampled token. If it was guessed, it has been run already, unless it ends the sequence.
     pub fn push(&mut self, token: u32) {
-        self.tokens.push(token);
+        if self.tokens.get(self.known) == Some(&token) && !self.chooser.stops_at(token) {
+            self.computed += 1;
+        } else {
+            self.tokens.truncate(self.known);
+            self.tokens.push(token);
+        }
+        self.known += 1;
         self.chooser.record(token);
+    }
+
+    /// Whether only its last token is left to run.
+    pub fn is_decoding(&self) -> bool {
+        self.computed + 1 == self.known
+    }
+
+    pub fn guess(&mut self, token: u32) {
+        self.tokens.push(token);
+    }
+
+    pub fn look_up(&mut self, matching: RangeInclusive<usize>, count: usize) {
+        let guesses = ngram::look_up(&self.tokens, matching, count);
+        self.tokens.extend(guesses);
+    }
+
+    /// The token after each of `positions`. Any will do after a wrong guess.
+    pub fn tokens_after(&self, positions: &Range<usize>) -> Vec<u32> {
+        positions.clone().map(|position| self.token(position + 1).unwrap_or(0)).collect()
+    }
+
+    /// The draft layer's row for it, which lies one position earlier.
+    pub fn last_guess(&self) -> Span<'_> {
+        let last = self.tokens.len() - 1;
+        Span { position: last - 1, ..self.span(&(last..last + 1)) }
     }
 }

@@ -41,6 +41,10 @@ impl Chooser {
         }
     }
 
+    pub fn stops_at(&self, token: u32) -> bool {
+        self.settings.stop_tokens.contains(&token)
+    }
+
     pub fn has_grammar(&self) -> bool {
         self.settings.grammar.is_some()
     }

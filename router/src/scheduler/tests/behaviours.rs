@@ -1,5 +1,7 @@
+use pypto_proto::Description;
+
 use super::{Rig, group, request};
-use crate::scheduler::{Chunking, Policy, Request};
+use crate::scheduler::{Chunking, Policy, Request, plan};
 
 const USUAL: Policy = Policy { prefix_caching: true, chunking: Chunking::UpTo(usize::MAX) };
 
@@ -112,7 +114,7 @@ fn a_failed_sequence_ends_alone_and_publishes_nothing() {
     let mut rig = rig(100);
     rig.add(request(0..5, 5));
     rig.add(request(1..6, 5));
-    let mut result = rig.worker.run(rig.scheduler.plan().unwrap());
+    let mut result = rig.worker.run(plan(std::slice::from_mut(&mut rig.scheduler)).unwrap().remove(0));
     result.results[0].error = Some("NaN".into());
     let ends: Vec<_> = rig.scheduler.settle(result).into_iter().map(|update| update.end).collect();
     assert_eq!(ends, [Some(super::End::Failed("NaN".into())), None]);
@@ -155,4 +157,32 @@ fn a_reset_forgets_prefixes_even_those_of_a_running_sequence() {
     rig.settle();
     rig.scheduler.reset_prefix_cache();
     assert_eq!(hits(rig, [request(0..9, 1), request(0..9, 1)]), [0, 0, 8]);
+}
+
+fn drafting(max_step_tokens: u32) -> Rig {
+    let cache_groups = vec![group(4, 100, None)];
+    let limits = Description { cache_groups, max_sequences: 8, max_step_tokens, ..Description::default() };
+    Rig::of(Description { max_drafts: 3, caches_next_token: true, ..limits }, USUAL)
+}
+
+#[test]
+fn drafts_are_planned_ahead_of_results_and_never_past_the_last_token() {
+    let mut rig = drafting(10);
+    rig.add(request(0..3, 7));
+    assert_eq!(Vec::from_iter(std::iter::from_fn(|| rig.plan())), [[3], [4], [2]]);
+    rig.finish();
+}
+
+#[test]
+fn drafts_leave_every_sequence_its_token() {
+    let mut rig = drafting(7);
+    (0..3).for_each(|first| rig.add(request(first..first + 2, 20)));
+    assert_eq!([rig.plan().unwrap(), rig.plan().unwrap()], [[2, 2, 2], [4, 2, 1]]);
+    rig.finish();
+}
+
+#[test]
+fn a_draft_layers_pages_are_shared_only_if_the_next_token_is_too() {
+    let prompts = [request(0..10, 1), request(0..9, 1), request((0..8).chain([0]), 1)];
+    assert_eq!(hits(drafting(10), prompts), [0, 8, 4]);
 }

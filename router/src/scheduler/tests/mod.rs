@@ -1,6 +1,7 @@
 //! The scheduler against a checking worker, with a page audit after every event.
 
 mod behaviours;
+mod lanes;
 mod properties;
 mod recovery;
 mod worker;
@@ -10,7 +11,7 @@ use std::collections::VecDeque;
 use pypto_proto::{CacheGroup, Description, Sampling, Step};
 
 use self::worker::{Worker, next_token};
-use super::{End, FaultId, Policy, Request, RequestId, Scheduler};
+use super::{End, FaultId, Policy, Request, RequestId, Scheduler, plan};
 
 fn request(prompt: impl IntoIterator<Item = u32>, max_tokens: usize) -> Request {
     let prompt = prompt.into_iter().collect();
@@ -27,7 +28,7 @@ fn request(prompt: impl IntoIterator<Item = u32>, max_tokens: usize) -> Request 
 }
 
 fn group(page_tokens: u32, pages: u32, window_tokens: Option<u32>) -> CacheGroup {
-    CacheGroup { page_tokens, pages, window_tokens, lookahead_tokens: 0 }
+    CacheGroup { page_tokens, pages, window_tokens, ..CacheGroup::default() }
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -68,7 +69,13 @@ struct Rig {
 
 impl Rig {
     fn new(cache_groups: Vec<CacheGroup>, max_sequences: u32, max_step_tokens: u32, policy: Policy) -> Self {
-        let limits = Description { cache_groups, max_sequences, max_step_tokens, ..Description::default() };
+        Self::of(
+            Description { cache_groups, max_sequences, max_step_tokens, ..Description::default() },
+            policy,
+        )
+    }
+
+    fn of(limits: Description, policy: Policy) -> Self {
         let scheduler = Scheduler::new(&limits, policy);
         Self { scheduler, worker: Worker::new(limits), in_flight: VecDeque::new(), clients: Vec::new() }
     }
@@ -97,10 +104,10 @@ impl Rig {
 
     /// The token count of each sequence in the new step.
     fn plan(&mut self) -> Option<Vec<u32>> {
-        let step = self.scheduler.plan();
+        let step = plan(std::slice::from_mut(&mut self.scheduler)).map(|mut steps| steps.remove(0));
         self.audit();
         self.in_flight.extend(step.clone());
-        Some(step?.work.iter().map(|work| work.tokens).collect())
+        Some(step?.work.iter().map(|work| work.tokens + work.drafts).collect())
     }
 
     fn settle(&mut self) -> bool {

@@ -2,7 +2,7 @@
 
 use proptest::collection::vec;
 use proptest::prelude::*;
-use pypto_proto::CacheGroup;
+use pypto_proto::{CacheGroup, Description};
 
 use super::worker::VOCAB;
 use super::{Rig, group, request};
@@ -15,7 +15,7 @@ const MAX_NEW: u32 = 20;
 #[derive(Clone, Debug)]
 enum Event {
     /// With this many choices.
-    Add(Request, u64),
+    Add(Box<Request>, u64),
     ResetPrefixCache,
     Abort(usize),
     Plan,
@@ -46,7 +46,7 @@ fn requests() -> impl Strategy<Value = Request> {
 
 fn events() -> impl Strategy<Value = Event> {
     prop_oneof![
-        3 => (requests(), prop_oneof![Just(1), 1..4_u64]).prop_map(|(request, n)| Event::Add(request, n)),
+        3 => (requests(), prop_oneof![Just(1), 1..4_u64]).prop_map(|(request, n)| Event::Add(request.into(), n)),
         1 => Just(Event::ResetPrefixCache),
         1 => any::<usize>().prop_map(Event::Abort),
         8 => Just(Event::Plan),
@@ -58,11 +58,13 @@ fn events() -> impl Strategy<Value = Event> {
 /// Pools from the least that the protocol allows to a few times that.
 fn groups(step_tokens: u32) -> impl Strategy<Value = CacheGroup> {
     let longest = MAX_PROMPT + MAX_NEW;
-    (1..7_u32, prop::option::weighted(0.4, 0..9_u32), 0..3_u32, prop_oneof![Just(0), 0..30_u32]).prop_map(
-        move |(page_tokens, window, lookahead_tokens, spare)| {
-            let tokens = window.map_or(longest, |window| longest.min(window + step_tokens + page_tokens - 1));
+    let window = (prop::option::weighted(0.4, 0..9_u32), prop_oneof![Just(0), 1..9_u32]);
+    (prop_oneof![1..5_u32, 1..7_u32], window, 0..3_u32, prop_oneof![Just(0), 0..30_u32]).prop_map(
+        move |(page_tokens, (window, stride_tokens), lookahead_tokens, spare)| {
+            let reach = |window| window + stride_tokens.saturating_sub(1) + step_tokens + page_tokens - 1;
+            let tokens = window.map_or(longest, reach).min(longest);
             let pages = (tokens + lookahead_tokens).div_ceil(page_tokens) + spare;
-            CacheGroup { lookahead_tokens, ..group(page_tokens, pages, window) }
+            CacheGroup { lookahead_tokens, stride_tokens, ..group(page_tokens, pages, window) }
         },
     )
 }
@@ -79,15 +81,19 @@ proptest! {
 
     #[test]
     fn every_request_gets_its_own_tokens_and_every_page_comes_back(
-        (chunking, step_tokens, groups) in limits(),
-        sequences in 1..7_u32,
+        (chunking, max_step_tokens, cache_groups) in limits(),
+        max_sequences in 1..7_u32,
+        max_drafts in prop_oneof![Just(0), 1..5_u32],
+        caches_next_token: bool,
         prefix_caching in prop::bool::weighted(0.8),
         events in vec(events(), 0..120),
     ) {
-        let mut rig = Rig::new(groups, sequences, step_tokens, Policy { prefix_caching, chunking });
+        let limits = Description { cache_groups, max_sequences, max_step_tokens, ..Description::default() };
+        let limits = Description { max_drafts, caches_next_token, ..limits };
+        let mut rig = Rig::of(limits, Policy { prefix_caching, chunking });
         for event in events {
             match event {
-                Event::Add(request, n) => (0..n).for_each(|choice| rig.add(Request { choice, ..request.clone() })),
+                Event::Add(request, n) => (0..n).for_each(|choice| rig.add(Request { choice, ..*request.clone() })),
                 Event::ResetPrefixCache => rig.scheduler.reset_prefix_cache(),
                 Event::Abort(client) if !rig.clients.is_empty() => rig.abort(client % rig.clients.len()),
                 Event::Crash => _ = rig.crash(FaultId(0)),

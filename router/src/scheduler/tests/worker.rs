@@ -20,10 +20,14 @@ pub fn next_token(prefix: &[u32]) -> u32 {
     (digest(prefix) % u64::from(VOCAB)) as u32
 }
 
+/// What is cached for `position`.
+fn slot_digest(limits: &Description, tokens: &[u32], position: usize) -> u64 {
+    digest(&tokens[..=position + usize::from(limits.caches_next_token)])
+}
+
 struct Sequence {
     admission: Admission,
-    /// By position.
-    digests: Vec<u64>,
+    computed: usize,
     /// By group and index.
     pages: HashMap<(usize, usize), u32>,
 }
@@ -54,9 +58,7 @@ impl Worker {
             let new = step.admitted.iter().find(|admission| admission.sequence == work.sequence);
             let (admission, computed) = match new {
                 Some(admission) => (admission, admission.cached_tokens as usize),
-                None => {
-                    (&self.sequences[&work.sequence].admission, self.sequences[&work.sequence].digests.len())
-                }
+                None => (&self.sequences[&work.sequence].admission, self.sequences[&work.sequence].computed),
             };
             admission.request_id == name && computed + work.tokens as usize >= tokens
         })
@@ -65,18 +67,20 @@ impl Worker {
     pub fn run(&mut self, step: Step) -> StepResult {
         step.released.iter().for_each(|id| assert!(self.sequences.remove(id).is_some()));
         for admission in step.admitted {
-            let digests =
-                (1..=admission.cached_tokens as usize).map(|len| digest(&admission.tokens[..len])).collect();
-            let (id, sequence) = (admission.sequence, Sequence { admission, digests, pages: HashMap::new() });
+            let (id, computed) = (admission.sequence, admission.cached_tokens as usize);
+            let sequence = Sequence { admission, computed, pages: HashMap::new() };
             assert!(self.sequences.insert(id, sequence).is_none());
         }
         assert!(self.sequences.len() <= self.limits.max_sequences as usize);
-        assert!(step.work.iter().map(|work| work.tokens).sum::<u32>() <= self.limits.max_step_tokens);
+        assert!(
+            step.work.iter().map(|work| work.tokens + work.drafts).sum::<u32>()
+                <= self.limits.max_step_tokens
+        );
 
         // As on a device, all of a step's writes come before its reads.
         let (mut results, mut reads) = (Vec::new(), Vec::new());
         for work in step.work {
-            let Sequence { admission, digests, pages } = self.sequences.get_mut(&work.sequence).unwrap();
+            let Sequence { admission, computed, pages } = self.sequences.get_mut(&work.sequence).unwrap();
             for new in work.pages {
                 assert!(
                     new.pages.iter().all(|&page| page < self.limits.cache_groups[new.group as usize].pages)
@@ -85,16 +89,34 @@ impl Worker {
                     (new.first_index as usize..).map(|index| (new.group as usize, index)).zip(new.pages),
                 );
             }
-            let (start, end) = (digests.len(), digests.len() + work.tokens as usize);
-            digests.extend((start..end).map(|position| digest(&admission.tokens[..=position])));
+            let (start, mut end, known) =
+                (*computed, *computed + work.tokens as usize, admission.tokens.len());
+            assert!(work.drafts <= self.limits.max_drafts && (work.drafts == 0 || end == known));
+            let written = end + work.drafts as usize;
+            if end == known {
+                admission.tokens.push(next_token(&admission.tokens));
+            }
+            // Two guesses in three are right, and none is checked after a stop token.
+            let stops = &admission.sampling.as_ref().unwrap().stop_tokens;
+            while end < written
+                && digest(&admission.tokens) % 36 < 24
+                && !stops.contains(&admission.tokens[end])
+            {
+                admission.tokens.push(next_token(&admission.tokens));
+                end += 1;
+            }
+            *computed = end;
             for (index, group) in self.limits.cache_groups.iter().enumerate() {
                 let size = group.page_tokens as usize;
                 let slot = |position: usize| (index, pages[&(index, position / size)], position % size);
-                self.slots.extend((start..end).map(|position| (slot(position), digests[position])));
-                self.slots
-                    .extend((end..end + group.lookahead_tokens as usize).map(|position| (slot(position), 0)));
-                let first = group.window_tokens.map_or(0, |window| start.saturating_sub(window as usize));
-                reads.extend((first..end).map(|position| (slot(position), digests[position])));
+                let filled =
+                    |position| (slot(position), slot_digest(&self.limits, &admission.tokens, position));
+                self.slots.extend((start..end).map(filled));
+                let spoilt = end..written + group.lookahead_tokens as usize;
+                self.slots.extend(spoilt.map(|position| (slot(position), 0)));
+                let anchor = start - start % group.stride_tokens.max(1) as usize;
+                let first = group.window_tokens.map_or(0, |window| anchor.saturating_sub(window as usize));
+                reads.extend((first..end).map(filled));
             }
 
             let token = |id| Token { id, ..Token::default() };
@@ -102,15 +124,14 @@ impl Worker {
                 admission.score_from.map_or(0..0, |from| from as usize..admission.prompt_tokens as usize);
             let scored = (start + 1..=end).filter(|position| scored.contains(position));
             let scored_prompt = scored.map(|position| token(admission.tokens[position])).collect();
-            let sampled = (end == admission.tokens.len()).then(|| next_token(&admission.tokens));
-            admission.tokens.extend(sampled);
-            let sampled = sampled.into_iter().map(token).collect();
+            let sampled = admission.tokens[known..].iter().copied().map(token).collect();
             results.push(WorkResult {
                 sequence: work.sequence,
                 computed_tokens: end as u32,
                 scored_prompt,
                 sampled,
                 error: None,
+                drafted: work.drafts,
             });
         }
         for (slot, expected) in reads {

@@ -1,0 +1,59 @@
+//! One layer's paged rows. They lie whole, because every token gathers a selection of its own.
+
+use half::bf16;
+
+use crate::cpu::memory::Memory;
+use crate::cpu::tile::{LANES, Lanes, Weight};
+use crate::deepseek::StoreShape;
+use crate::{Precision, Result};
+
+pub struct Store {
+    pub(super) shape: StoreShape,
+    memory: Memory,
+}
+
+impl Store {
+    pub(super) fn page_bytes(shape: &StoreShape) -> usize {
+        shape.page_tokens / shape.ratio * shape.width * shape.precision.bytes()
+    }
+
+    pub(super) fn new(shape: &StoreShape, pages: usize) -> Result<Self> {
+        Ok(Self { shape: *shape, memory: Memory::new(pages.saturating_mul(Self::page_bytes(shape)))? })
+    }
+
+    /// Where row `index` of a sequence lies, in vectors.
+    #[inline(always)]
+    fn locate(&self, pages: &[u32], index: usize) -> std::ops::Range<usize> {
+        let (page_rows, blocks) = (self.shape.page_tokens / self.shape.ratio, self.shape.width / LANES);
+        let row = pages[index / page_rows] as usize * page_rows + index % page_rows;
+        row * blocks..(row + 1) * blocks
+    }
+
+    pub(super) fn write(&mut self, pages: &[u32], index: usize, values: &[Lanes]) {
+        let place = self.locate(pages, index);
+        if self.shape.precision == Precision::Float32 {
+            return self.memory.view_mut()[place].copy_from_slice(values);
+        }
+        let stored = self.memory.view_mut::<[bf16; LANES]>()[place].as_flattened_mut();
+        stored.iter_mut().zip(values.as_flattened()).for_each(|(to, &from)| *to = Weight::from_f32(from));
+    }
+
+    #[inline(always)]
+    pub(super) fn read(&self, pages: &[u32], index: usize, out: &mut [Lanes]) {
+        let place = self.locate(pages, index);
+        if self.shape.precision == Precision::Float32 {
+            return out.copy_from_slice(&self.memory.view()[place]);
+        }
+        let stored = self.memory.view::<[bf16; LANES]>()[place].as_flattened();
+        for (to, &from) in out.as_flattened_mut().iter_mut().zip(stored) {
+            *to = Weight::to_f32(from);
+        }
+    }
+
+    /// A row of a float32 store, as it lies.
+    #[inline(always)]
+    pub(super) fn floats(&self, pages: &[u32], index: usize) -> &[Lanes] {
+        assert_eq!(self.shape.precision, Precision::Float32);
+        &self.memory.view()[self.locate(pages, index)]
+    }
+}

@@ -1,0 +1,76 @@
+//! `--speculative-config`, and its older spellings.
+
+use anyhow::Result;
+use pypto_common::files::from_value;
+use pypto_common::refuse;
+use pypto_proto::Speculation;
+use pypto_proto::speculation::Method;
+use serde::Deserialize;
+
+const MAX_DRAFTS: u32 = 16;
+const MAX_MATCH: u32 = 64;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Speculation")]
+pub struct SpeculationFlags {
+    /// Guess tokens and check them in one step, as in '{"method":"mtp","num_speculative_tokens":1}'. `mtp`
+    /// uses DeepSeek's draft layer, and `ngram` looks for repeats in the text
+    #[arg(long, value_name = "JSON", value_parser = parse, conflicts_with_all = ["num_speculative_tokens", "enable_mtp"])]
+    speculative_config: Option<Config>,
+    #[arg(long, hide = true)]
+    num_speculative_tokens: Option<u32>,
+    #[arg(long, hide = true)]
+    enable_mtp: bool,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Config {
+    method: Name,
+    num_speculative_tokens: Option<u32>,
+    prompt_lookup_min: Option<u32>,
+    prompt_lookup_max: Option<u32>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Name {
+    #[default]
+    #[serde(alias = "deepseek_mtp")]
+    Mtp,
+    Ngram,
+}
+
+fn parse(text: &str) -> Result<Config, String> {
+    let json = serde_json::from_str(text).map_err(|error| format!("it is not JSON: {error}"))?;
+    from_value(&json).map_err(|error| format!("{error:#}"))
+}
+
+impl SpeculationFlags {
+    pub fn resolve(&self) -> Result<Option<Speculation>> {
+        let config = match (&self.speculative_config, self.num_speculative_tokens, self.enable_mtp) {
+            (Some(config), ..) => config.clone(),
+            (None, None | Some(0), false) => return Ok(None),
+            (None, num_speculative_tokens, _) => Config { num_speculative_tokens, ..Config::default() },
+        };
+        let (method, usual_drafts) =
+            if config.method == Name::Mtp { (Method::Mtp, 1) } else { (Method::Ngram, 4) };
+        let drafts = config.num_speculative_tokens.unwrap_or(usual_drafts);
+        if !(1..=MAX_DRAFTS).contains(&drafts) {
+            refuse!("num_speculative_tokens is {drafts}; expected 1 to {MAX_DRAFTS}");
+        }
+        let Config { prompt_lookup_min: least, prompt_lookup_max: most, .. } = config;
+        if method == Method::Mtp && least.or(most).is_some() {
+            refuse!("prompt_lookup_min and prompt_lookup_max go with the method \"ngram\" only");
+        }
+        let longest_match = most.unwrap_or(least.unwrap_or(0).max(5));
+        let shortest_match = least.unwrap_or(longest_match.min(2));
+        if !(1 <= shortest_match && shortest_match <= longest_match && longest_match <= MAX_MATCH) {
+            refuse!(
+                "prompt_lookup_min is {shortest_match} and prompt_lookup_max {longest_match}; expected 1 to \
+                 {MAX_MATCH}, in that order"
+            );
+        }
+        Ok(Some(Speculation { method: method.into(), drafts, shortest_match, longest_match }))
+    }
+}

@@ -1,0 +1,31 @@
+//! A number that tells checkpoints apart, without reading them whole.
+
+use anyhow::Result;
+use pypto_kernels::Storage;
+
+use super::Checkpoint;
+
+/// Each is a seek, so a checkpoint with many more is sampled.
+const SAMPLED_TENSORS: usize = 1024;
+const SAMPLE_BYTES: usize = 64;
+
+impl Checkpoint {
+    /// Of `config`, the tensors' names and sizes, and their first bytes. Call it before taking any.
+    /// A conversion stores it, so it has to stay the same from one release to the next.
+    pub fn fingerprint(&self, config: &str, advancing: impl Fn()) -> Result<u64> {
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(config.as_bytes());
+        // An odd step meets both weights and scales, which alternate.
+        let step = (self.tensors.len() / SAMPLED_TENSORS) | 1;
+        for (index, (name, stored)) in self.tensors.iter().enumerate() {
+            hasher.update(name.as_bytes()).update(&(stored.bytes() as u64).to_le_bytes());
+            if index % step == 0 {
+                let sample = &mut [0; SAMPLE_BYTES][..stored.bytes().min(SAMPLE_BYTES)];
+                stored.read(0, sample)?;
+                hasher.update(sample);
+                advancing();
+            }
+        }
+        Ok(u64::from_le_bytes(*hasher.finalize().as_bytes().first_chunk().expect("a hash has 32 bytes")))
+    }
+}

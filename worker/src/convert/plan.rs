@@ -1,0 +1,140 @@
+//! What a conversion will write, worked out from the headers alone.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ffi::OsString;
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use pypto_common::files::read_json;
+use pypto_kernels::{Precision, Share};
+use serde_json::{Value, json};
+
+use super::shard::{Recipe, Shard};
+use crate::checkpoint::{Checkpoint, INDEX_FILE};
+use crate::deepseek::{Config, Tensors, Weight};
+
+/// Files of these kinds are copied: the tokenizer, its settings and the licence, but no other weights.
+const COPIED_EXTENSIONS: [&str; 7] = ["json", "jinja", "txt", "md", "model", "py", ""];
+
+pub struct Plan {
+    pub shards: Vec<Shard>,
+    /// Names and contents.
+    pub small_files: Vec<(OsString, Vec<u8>)>,
+    pub fingerprint: u64,
+}
+
+impl Plan {
+    pub fn new(input: &Path) -> Result<Self> {
+        let path = input.join("config.json");
+        let mut json: Value = read_json(&path)?;
+        ensure!(
+            Config::is_named_by(&json),
+            "{} is not DeepSeek V4, which is all that is converted; \
+            --quantization w8a8 quantizes other models as they load",
+            input.display()
+        );
+        let config = Config::parse(&json).with_context(|| path.display().to_string())?;
+        let mut checkpoint = Checkpoint::open(input, || ())?;
+        let (fingerprint, all) = (checkpoint.fingerprint(&json.to_string(), || ())?, checkpoint.contents());
+        let tensors = Tensors::take(&mut checkpoint, &config, &config.shape, Share::WHOLE, Precision::Int8)?;
+        ensure!(
+            !tensors.weights().any(|weight| weight.source.is_int8()),
+            "{} is W8A8 already, and can be served as it is",
+            input.display()
+        );
+
+        let changes = |weight: &&Weight| weight.precision == Precision::Int8 || weight.source.has_scales();
+        let changed: HashMap<_, _> =
+            tensors.weights().filter(changes).map(|weight| (&*weight.source.name, weight)).collect();
+        let mut shards: BTreeMap<OsString, Vec<_>> = BTreeMap::new();
+        for (name, stored) in all {
+            let weight = name.strip_suffix(".scale").map(|module| format!("{module}.weight"));
+            if weight.is_some_and(|weight| changed.contains_key(&*weight)) {
+                continue;
+            }
+            let file = stored.path().file_name().context("a shard has no name")?.to_owned();
+            let recipe = match changed.get(&*name) {
+                Some(weight) if weight.precision == Precision::Int8 => Recipe::Int8(weight.source.clone()),
+                Some(weight) => Recipe::Bfloat16(weight.source.clone()),
+                None => Recipe::Copy(stored),
+            };
+            shards.entry(file).or_default().push((name, recipe));
+        }
+        let shards: Vec<_> = shards.into_iter().map(|(name, tensors)| Shard::new(name, tensors)).collect();
+
+        json["quantization_config"] = quantization_config(&tensors);
+        let mut small_files = copied_files(input)?;
+        for (name, contents) in [(INDEX_FILE, index(&shards)), ("config.json", json)] {
+            small_files.push((name.into(), format!("{contents:#}\n").into()));
+        }
+        Ok(Self { shards, small_files, fingerprint })
+    }
+
+    pub fn small_bytes(&self) -> u64 {
+        self.small_files.iter().map(|(_, contents)| contents.len() as u64).sum()
+    }
+
+    pub fn summary(&self) -> String {
+        let count = |is: fn(&Recipe) -> bool| {
+            self.shards.iter().flat_map(Shard::recipes).filter(|recipe| is(recipe)).count()
+        };
+        format!(
+            "{} matrices become INT8 and {} BF16, and {} tensors are copied",
+            count(|recipe| matches!(recipe, Recipe::Int8(_))),
+            count(|recipe| matches!(recipe, Recipe::Bfloat16(_))),
+            count(|recipe| matches!(recipe, Recipe::Copy(_))),
+        )
+    }
+}
+
+fn copied_files(input: &Path) -> Result<Vec<(OsString, Vec<u8>)>> {
+    let mut files = Vec::new();
+    for entry in fs::read_dir(input).with_context(|| format!("cannot list {}", input.display()))? {
+        let (name, path) = entry.map(|entry| (entry.file_name(), entry.path()))?;
+        let is_small = COPIED_EXTENSIONS.iter().any(|&kind| path.extension().unwrap_or_default() == kind);
+        let is_ours =
+            name == INDEX_FILE || name == "config.json" || name.as_encoded_bytes().starts_with(b".");
+        if is_small && !is_ours && path.is_file() {
+            files.push((name, fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?));
+        }
+    }
+    Ok(files)
+}
+
+fn index(shards: &[Shard]) -> Value {
+    let places =
+        shards.iter().flat_map(|shard| shard.names().map(|name| (name, shard.name.to_string_lossy())));
+    let total: u64 = shards.iter().map(Shard::data_bytes).sum();
+    json!({"metadata": {"total_size": total}, "weight_map": places.collect::<BTreeMap<_, _>>()})
+}
+
+/// What the format's other readers expect. Our own goes by each tensor's type.
+fn quantization_config(tensors: &Tensors) -> Value {
+    let floats = tensors.weights().filter(|weight| weight.precision == Precision::Bfloat16);
+    let modules = floats.filter_map(|weight| weight.source.name.strip_suffix(".weight"));
+    let ignored: Vec<_> =
+        modules.filter(|module| module.contains(".attn.")).chain(["mtp.0.head", "head"]).collect();
+    let scheme = |dynamic: bool, observer: &str, strategy: &str| {
+        json!({
+            "actorder": null, "block_structure": null, "dynamic": dynamic, "group_size": null, "num_bits": 8,
+            "observer": observer, "observer_kwargs": {}, "strategy": strategy, "symmetric": true, "type": "int",
+        })
+    };
+    json!({
+        "config_groups": {"group_0": {
+            "targets": ["Linear"],
+            "input_activations": scheme(true, "memoryless", "token"),
+            "output_activations": null,
+            "weights": scheme(false, "minmax", "channel"),
+            "activation_use_clip": false,
+        }},
+        "format": "int-quantized",
+        "global_compression_ratio": 1,
+        "ignore": ignored,
+        "kv_cache_scheme": null,
+        "quant_method": "compressed-tensors",
+        "quantization_status": "compressed",
+        "li_cache_scheme": {"type": "int", "num_bits": 8},
+    })
+}

@@ -1,0 +1,256 @@
+//! The config.json of DeepSeek V4, as released or as transformers saves it.
+//! A key that would change the maths is either honoured or refused.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, bail, ensure};
+use pypto_common::files::from_value;
+use pypto_kernels::deepseek::{COARSE_RATIO, FINE_RATIO, Shape};
+use pypto_kernels::{Rotary, Share};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::rope::Rope;
+
+const MODEL_TYPE: &str = "deepseek_v4";
+pub const ARCHITECTURE: &str = "DeepseekV4ForCausalLM";
+
+/// Far above any real model, and low enough that products of sizes cannot overflow.
+const MAX_SIZE: usize = 1 << 24;
+const MAX_COUNT: usize = 1 << 14;
+
+#[derive(Clone, Copy, Debug)]
+pub struct LayerKind {
+    /// Tokens to an entry. Absent for a layer that has only its window.
+    pub ratio: Option<usize>,
+    pub routes_by_token: bool,
+}
+
+impl LayerKind {
+    pub const DRAFTER: Self = Self { ratio: None, routes_by_token: false };
+}
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// Of a rank that has the whole model.
+    pub shape: Shape,
+    pub vocab: usize,
+    pub query_rank: usize,
+    pub layers: Vec<LayerKind>,
+    /// Whether `mtp.0` is the draft layer that we know.
+    pub has_drafter: bool,
+    pub max_positions: usize,
+}
+
+#[derive(Deserialize)]
+struct Keys {
+    vocab_size: usize,
+    hidden_size: usize,
+    num_hidden_layers: usize,
+    num_attention_heads: usize,
+    head_dim: usize,
+    qk_rope_head_dim: Option<usize>,
+    partial_rotary_factor: Option<f64>,
+    q_lora_rank: usize,
+    o_groups: usize,
+    o_lora_rank: usize,
+    sliding_window: usize,
+    index_n_heads: usize,
+    index_head_dim: usize,
+    index_topk: usize,
+    n_routed_experts: usize,
+    num_experts_per_tok: usize,
+    moe_intermediate_size: usize,
+    routed_scaling_factor: f32,
+    swiglu_limit: Option<f32>,
+    hc_mult: usize,
+    hc_sinkhorn_iters: usize,
+    hc_eps: Option<f32>,
+    rms_norm_eps: Option<f32>,
+    max_position_embeddings: usize,
+    num_nextn_predict_layers: Option<usize>,
+    compress_ratios: Option<Vec<usize>>,
+    num_hash_layers: Option<usize>,
+    layer_types: Option<Vec<String>>,
+    mlp_layer_types: Option<Vec<String>>,
+    compress_rates: Option<BTreeMap<String, usize>>,
+}
+
+fn size(name: &str, value: usize, most: usize) -> Result<usize> {
+    ensure!((1..=most).contains(&value), "{name} is {value}; expected 1 to {most}");
+    Ok(value)
+}
+
+fn epsilon(name: &str, value: Option<f32>) -> Result<f32> {
+    let value = value.unwrap_or(1e-6);
+    ensure!((0.0..1.0).contains(&value), "{name} is {value}; expected a small positive number");
+    Ok(value)
+}
+
+impl Config {
+    pub fn is_named_by(json: &Value) -> bool {
+        json["model_type"] == MODEL_TYPE || json["architectures"][0] == ARCHITECTURE
+    }
+
+    pub fn parse(json: &Value) -> Result<Self> {
+        check_fixed_keys(json)?;
+        let keys: Keys = from_value(json)?;
+        let heads = size("num_attention_heads", keys.num_attention_heads, MAX_COUNT)?;
+        let groups = size("o_groups", keys.o_groups, heads)?;
+        ensure!(
+            heads.is_multiple_of(groups),
+            "num_attention_heads ({heads}) is not a multiple of o_groups ({groups})"
+        );
+        let head_dim = size("head_dim", keys.head_dim, MAX_COUNT)?;
+        let index_dim = size("index_head_dim", keys.index_head_dim, MAX_COUNT)?;
+        let experts = size("n_routed_experts", keys.n_routed_experts, MAX_COUNT)?;
+        let max_positions = size("max_position_embeddings", keys.max_position_embeddings, MAX_SIZE)?;
+
+        let rotated = keys.partial_rotary_factor.map(|share| (share * head_dim as f64) as usize);
+        let rotated = keys.qk_rope_head_dim.or(rotated).context("qk_rope_head_dim is missing")?;
+        let rotated = size("qk_rope_head_dim", rotated, head_dim.min(index_dim))?;
+        ensure!(rotated.is_multiple_of(2), "qk_rope_head_dim is {rotated}; RoPE needs an even number");
+        let (window_rotary, entry_rotary) = rotaries(json, rotated, max_positions)?;
+
+        let shape = Shape {
+            hidden: size("hidden_size", keys.hidden_size, MAX_SIZE)?,
+            streams: size("hc_mult", keys.hc_mult, 64)?,
+            sinkhorn_rounds: size("hc_sinkhorn_iters", keys.hc_sinkhorn_iters, 1000)?,
+            stream_epsilon: epsilon("hc_eps", keys.hc_eps)?,
+            norm_epsilon: epsilon("rms_norm_eps", keys.rms_norm_eps)?,
+            heads,
+            head_dim,
+            groups,
+            group_width: size("o_lora_rank", keys.o_lora_rank, MAX_COUNT)?,
+            window: size("sliding_window", keys.sliding_window, MAX_COUNT)?,
+            window_rotary,
+            entry_rotary,
+            index_heads: size("index_n_heads", keys.index_n_heads, MAX_COUNT)?,
+            index_dim,
+            index_top: size("index_topk", keys.index_topk, MAX_COUNT)?,
+            experts,
+            expert_share: Share::WHOLE,
+            expert_width: size("moe_intermediate_size", keys.moe_intermediate_size, MAX_SIZE)?,
+            experts_per_token: size("num_experts_per_tok", keys.num_experts_per_tok, experts)?,
+            routing_scale: keys.routed_scaling_factor,
+            swiglu_limit: keys.swiglu_limit.filter(|&limit| limit > 0.0).unwrap_or(f32::INFINITY),
+        };
+        Ok(Self {
+            shape,
+            vocab: size("vocab_size", keys.vocab_size, MAX_SIZE)?,
+            query_rank: size("q_lora_rank", keys.q_lora_rank, MAX_COUNT)?,
+            layers: keys.layers()?,
+            has_drafter: keys.num_nextn_predict_layers != Some(0)
+                && json["dspark_target_layer_ids"].is_null(),
+            max_positions,
+        })
+    }
+
+    /// What one rank holds. `attention` shares out the heads, and `experts` the routed experts.
+    pub fn shard(&self, attention: Share, experts: Share) -> Result<Shape> {
+        let whole = &self.shape;
+        let sizes = |fits: &dyn Fn(usize) -> bool| {
+            (1..=whole.experts)
+                .filter(|&ranks| fits(ranks))
+                .map(|ranks| ranks.to_string())
+                .collect::<Vec<_>>()
+                .join(", ")
+        };
+        let splits_experts = |ranks| whole.experts.is_multiple_of(ranks);
+        let splits_both = |ranks| whole.groups.is_multiple_of(ranks) && splits_experts(ranks);
+        ensure!(
+            splits_both(attention.ranks),
+            "--tp {} does not divide the model's {} output groups and {} experts; these sizes do: {}",
+            attention.ranks,
+            whole.groups,
+            whole.experts,
+            sizes(&splits_both)
+        );
+        ensure!(
+            splits_experts(experts.ranks),
+            "--ep {} does not divide the model's {} experts; these sizes do: {}",
+            experts.ranks,
+            whole.experts,
+            sizes(&splits_experts)
+        );
+        let (heads, groups) = (whole.heads / attention.ranks, whole.groups / attention.ranks);
+        Ok(Shape { heads, groups, expert_share: experts, ..whole.clone() })
+    }
+}
+
+/// Keys that have one supported value, which is also what their absence means.
+fn check_fixed_keys(json: &Value) -> Result<()> {
+    let fixed = [
+        ("model_type", json!(MODEL_TYPE)),
+        ("architectures", json!([ARCHITECTURE])),
+        ("num_key_value_heads", json!(1)),
+        ("n_shared_experts", json!(1)),
+        ("scoring_func", json!("sqrtsoftplus")),
+        ("topk_method", json!("noaux_tc")),
+        ("norm_topk_prob", json!(true)),
+        ("n_group", json!(1)),
+        ("hidden_act", json!("silu")),
+        ("attention_bias", json!(false)),
+        ("mlp_bias", json!(false)),
+        ("tie_word_embeddings", json!(false)),
+    ];
+    for (key, expected) in fixed {
+        let actual = &json[key];
+        ensure!(actual.is_null() || *actual == expected, "{key} is {actual}; only {expected} is supported");
+    }
+    Ok(())
+}
+
+/// For layers without entries, and with them. YaRN changes only the frequencies of the second.
+fn rotaries(json: &Value, dim: usize, max_positions: usize) -> Result<(Rotary, Rotary)> {
+    let rotary = |theta: &str, parameters: &Value| {
+        let mut parameters = parameters.clone();
+        parameters.as_object_mut().and_then(|keys| keys.remove("partial_rotary_factor"));
+        ensure!(!(json[theta].is_null() && parameters["rope_theta"].is_null()), "{theta} is missing");
+        let keys = json!({"rope_theta": json[theta], "rope_parameters": parameters});
+        Ok(Rotary { scale: 1.0, ..Rope::parse(&keys, dim, max_positions)?.rotary })
+    };
+    let newer = &json["rope_parameters"];
+    let scaling = [&newer["compress"], &json["rope_scaling"], newer].into_iter().find(|keys| !keys.is_null());
+    Ok((
+        rotary("rope_theta", &newer["main"])?,
+        rotary("compress_rope_theta", scaling.unwrap_or(&Value::Null))?,
+    ))
+}
+
+impl Keys {
+    fn layers(&self) -> Result<Vec<LayerKind>> {
+        let count = size("num_hidden_layers", self.num_hidden_layers, MAX_COUNT)?;
+        let ratios = match (&self.compress_ratios, &self.layer_types) {
+            (Some(ratios), _) => ratios.clone(),
+            (None, Some(types)) => types.iter().map(|kind| self.ratio_of(kind)).collect::<Result<_>>()?,
+            (None, None) => bail!("compress_ratios is missing"),
+        };
+        ensure!(ratios.len() >= count, "compress_ratios has {} entries for {count} layers", ratios.len());
+        let layer = |(index, &ratio): (usize, &usize)| {
+            ensure!(
+                [0, FINE_RATIO, COARSE_RATIO].contains(&ratio),
+                "compress_ratios has {ratio}; only 0, {FINE_RATIO} and {COARSE_RATIO} are supported"
+            );
+            let routes_by_token = match (self.num_hash_layers, &self.mlp_layer_types) {
+                (Some(hashed), _) => index < hashed,
+                (None, Some(types)) => types.get(index).is_some_and(|kind| kind == "hash_moe"),
+                (None, None) => bail!("num_hash_layers is missing"),
+            };
+            Ok(LayerKind { ratio: (ratio > 0).then_some(ratio), routes_by_token })
+        };
+        ratios[..count].iter().enumerate().map(layer).collect()
+    }
+
+    fn ratio_of(&self, kind: &str) -> Result<usize> {
+        let usual = match kind {
+            "sliding_attention" => 0,
+            "compressed_sparse_attention" => FINE_RATIO,
+            "heavily_compressed_attention" => COARSE_RATIO,
+            _ => bail!("layer_types has the unknown kind {kind:?}"),
+        };
+        let rate = self.compress_rates.as_ref().and_then(|rates| rates.get(kind)).unwrap_or(&usual);
+        ensure!(*rate == usual, "compress_rates.{kind} is {rate}; only {usual} is supported");
+        Ok(usual)
+    }
+}

@@ -1,0 +1,96 @@
+//! From a step's logits to its tokens, on every rank.
+//!
+//! Drafts are checked by sampling as if there were none, row by row, for as long as each token turns out to be
+//! the one that was guessed. So they can change how fast tokens come, but never which.
+
+use anyhow::Result;
+use pypto_kernels::{Device, Logits, Want};
+use pypto_proto::{Token, WorkResult};
+
+use super::on_device::{Model, OnDevice};
+use super::sequence::Sequence;
+use crate::sampler::Sampler;
+
+/// A row whose logits are wanted.
+pub struct Prediction {
+    /// Index into the step's work.
+    pub work: usize,
+    /// The position of the token that it predicts.
+    pub position: usize,
+    pub want: Want,
+}
+
+impl<D: Device, M: Model<D>> OnDevice<D, M> {
+    pub(super) fn predict(&mut self, predictions: &[Prediction], results: &mut [WorkResult]) -> Result<()> {
+        // Only the first rank follows grammars. Anything else, ranks with the same logits draw alike.
+        let has_grammar = |result: &WorkResult| self.sequences[&result.sequence].chooser.has_grammar();
+        let first_decides = !D::EVERY_RANK_SAMPLES || results.iter().any(has_grammar);
+        let samples = !first_decides || self.device.share().leads();
+
+        for (first, predictions) in (0..).step_by(D::LOGIT_ROWS).zip(predictions.chunks(D::LOGIT_ROWS)) {
+            let part = self.model.logits(&mut self.device, first..first + predictions.len())?;
+            let wants: Vec<_> = predictions.iter().map(|prediction| prediction.want).collect();
+            self.device.read_logits(part, self.limits.vocab_size as usize, &wants, |row, logits| {
+                let Prediction { work, position, .. } = predictions[row];
+                let result = &mut results[work];
+                let sequence = self.sequences.get_mut(&result.sequence).expect("the step was checked");
+                // Rows that follow a wrong guess are beyond the cursor.
+                if samples && position <= sequence.computed() {
+                    choose(&mut self.sampler, sequence, position, logits, result);
+                }
+            })?;
+        }
+        if first_decides { self.share_sampled(results) } else { Ok(()) }
+    }
+
+    /// Every rank needs the sampled tokens for its next step, which may be waiting already.
+    fn share_sampled(&mut self, results: &[WorkResult]) -> Result<()> {
+        const NONE: u32 = u32::MAX;
+        let most = self.limits.max_drafts as usize + 1;
+        let mut tokens = vec![NONE; results.len() * most];
+        for (places, result) in tokens.chunks_mut(most).zip(results) {
+            places.iter_mut().zip(&result.sampled).for_each(|(place, token)| *place = token.id);
+        }
+        self.device.broadcast(&mut tokens)?;
+        if !self.device.share().leads() {
+            for (tokens, result) in tokens.chunks(most).zip(results) {
+                let sequence = self.sequence(result.sequence);
+                tokens.iter().filter(|&&token| token != NONE).for_each(|&token| sequence.push(token));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Adds the token at `position` to `result`: scored if the sequence has it, and sampled if not.
+fn choose(
+    sampler: &mut Sampler,
+    sequence: &mut Sequence,
+    position: usize,
+    logits: Logits,
+    result: &mut WorkResult,
+) {
+    let (known, (best, peak)) = (sequence.token(position), logits.best[0]);
+    if !peak.is_finite() {
+        result.error = Some("the model computed NaN or infinity; its weights may be damaged".into());
+    }
+    // A failed sequence still gets a token, since its next step may be on its way.
+    let token = if result.error.is_some() || sequence.want(position) == Want::Best(1) {
+        Token { id: best, ..Token::default() }
+    } else if let Some(all) = logits.all {
+        sampler.logits_mut().copy_from_slice(all);
+        match known {
+            Some(token) => sampler.score(&sequence.chooser, token),
+            None => sampler.sample(&mut sequence.chooser, position).unwrap_or_else(|error| {
+                result.error = Some(error);
+                Token::default()
+            }),
+        }
+    } else {
+        sampler.sample_among(logits.best, &sequence.chooser, position)
+    };
+    if known.is_none() {
+        sequence.push(token.id);
+    }
+    if known.is_some() { &mut result.scored_prompt } else { &mut result.sampled }.push(token);
+}

@@ -1,0 +1,138 @@
+//! The draft layer against its reference. A broken one changes no token, so nothing else would notice.
+
+use std::path::Path;
+
+use pypto_common::files::read_json;
+use pypto_kernels::cpu::{Cpu, Isa};
+use pypto_proto::{Admission, Dtype, LoadRequest, NewPages, Sampling, Speculation, Step, Work};
+use serde::Deserialize;
+
+use super::{Executor, Model, OnDevice};
+use crate::blueprint::Order;
+use crate::deepseek::DeepseekV4;
+use crate::family::Family;
+use crate::startup::Start;
+
+const MODEL: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/deepseek-v4-tiny");
+/// The reference's limit in float32 for nine errors in ten. Here it holds for all.
+const TOLERANCE: f32 = 0.003;
+
+#[derive(Deserialize)]
+struct Case {
+    prompt_ids: Vec<u32>,
+    greedy_ids: Vec<u32>,
+    mtp: Drafts,
+}
+
+#[derive(Deserialize)]
+struct Drafts {
+    token_logprobs: Vec<Option<f32>>,
+    draft_ids: Vec<u32>,
+    first_chain: Vec<u32>,
+}
+
+fn cases() -> Vec<Case> {
+    #[derive(Deserialize)]
+    struct Expected {
+        cases: Vec<Case>,
+    }
+    read_json::<Expected>(&Path::new(MODEL).join("expected.json")).unwrap().cases
+}
+
+/// An executor with one sequence at a time.
+struct Rig(OnDevice<Cpu, DeepseekV4<Cpu>>);
+
+impl Rig {
+    fn new(drafts: u32) -> Self {
+        let request = LoadRequest {
+            model_dir: MODEL.into(),
+            dtype: Dtype::Float32.into(),
+            cache_dtype: Dtype::Float32.into(),
+            speculation: Some(Speculation { drafts, ..Speculation::default() }),
+            ..LoadRequest::default()
+        };
+        let (order, isa) = (Order::new(&request), Isa::best());
+        let (Family::Deepseek(blueprint), fingerprint) = Family::check(&request, &order, &|| ()).unwrap()
+        else {
+            panic!("the fixture is DeepSeek")
+        };
+        let start = Start { request: &request, report: &drop, order, isa, fingerprint };
+        Self(start.load(Cpu::new(isa, 1).unwrap(), &*blueprint).unwrap().0)
+    }
+
+    /// Runs the prompt and the first `replayed` tokens of the answer, in chunks.
+    fn prefill(&mut self, case: &Case, replayed: usize) {
+        let tokens = [&case.prompt_ids, &case.greedy_ids[..replayed]].concat();
+        let mut pages = Vec::from_iter((0..).zip(&self.0.limits.cache_groups).map(|(group, limits)| {
+            NewPages { group, first_index: 0, pages: Vec::from_iter(0..800_u32.div_ceil(limits.page_tokens)) }
+        }));
+        let admission = Admission {
+            tokens: tokens.clone(),
+            prompt_tokens: case.prompt_ids.len() as u32,
+            sampling: Some(Sampling::greedy()),
+            ..Admission::default()
+        };
+        let released = self.0.sequences.keys().copied().collect();
+        self.0.step(Step { released, admitted: vec![admission], ..Step::default() }).unwrap();
+        for chunk in tokens.chunks(90) {
+            self.work(Work {
+                tokens: chunk.len() as u32,
+                pages: std::mem::take(&mut pages),
+                ..Work::default()
+            });
+        }
+    }
+
+    fn work(&mut self, work: Work) {
+        self.0.step(Step { work: vec![work], ..Step::default() }).unwrap();
+    }
+
+    fn decode(&mut self) {
+        self.work(Work { tokens: 1, drafts: self.0.limits.max_drafts, ..Work::default() });
+    }
+
+    /// The position of the first guess, and the guesses.
+    fn guesses(&self) -> (usize, &[u32]) {
+        let sequence = &self.0.sequences[&0];
+        let first = sequence.computed() + 1;
+        (first, sequence.span(&(first..first + self.0.limits.max_drafts as usize)).tokens)
+    }
+
+    /// Of the last draft pass.
+    fn logprob(&mut self, token: u32) -> f32 {
+        let logits = self.0.model.logits(&mut self.0.device, 0..1).unwrap().values(0);
+        logits[token as usize] - logits.iter().map(|logit| logit.exp()).sum::<f32>().ln()
+    }
+}
+
+#[test]
+fn the_draft_layers_logprobs_match_after_any_prompt_and_after_a_replay() {
+    let (mut rig, mut checked) = (Rig::new(1), 0);
+    for (case, replayed) in cases().iter().flat_map(|case| [(case, 0), (case, 23)]) {
+        rig.prefill(case, replayed);
+        while let position = rig.guesses().0
+            && let Some(&token) = case.greedy_ids.get(position - case.prompt_ids.len())
+        {
+            let (actual, expected) = (rig.logprob(token), case.mtp.token_logprobs[position].unwrap());
+            assert!((actual - expected).abs() < TOLERANCE, "{actual}, not {expected}, at {position}");
+            rig.decode();
+            checked += 1;
+        }
+    }
+    assert!(checked > 150);
+}
+
+#[test]
+fn chained_drafts_match_and_leave_no_trace_in_later_ones() {
+    let mut rig = Rig::new(3);
+    for case in cases() {
+        rig.prefill(&case, 0);
+        assert_eq!(rig.guesses().1, case.mtp.first_chain);
+        while let (position, guesses) = rig.guesses()
+            && let Some(&expected) = case.mtp.draft_ids.get(position - case.prompt_ids.len() - 1)
+        {
+            assert_eq!(guesses[0], expected, "at {position}");
+            rig.decode();
+        }
+    }
+}

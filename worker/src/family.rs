@@ -1,0 +1,69 @@
+//! Which family of models a checkpoint belongs to.
+
+use std::path::Path;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use pypto_common::OrRefuse;
+use pypto_common::files::read_json;
+use pypto_proto::LoadRequest;
+
+use crate::blueprint::Order;
+use crate::checkpoint::{Checkpoint, Marker};
+use crate::deepseek::{self, DeepseekBlueprint};
+use crate::dense::{self, DenseBlueprint};
+
+enum Config {
+    Dense(dense::Config),
+    Deepseek(Box<deepseek::Config>),
+}
+
+pub enum Family {
+    Dense(Box<DenseBlueprint>),
+    Deepseek(Box<DeepseekBlueprint>),
+}
+
+/// Refuses a model by its config alone.
+pub fn check_config(dir: &Path) -> Result<()> {
+    Config::read(dir).map(drop).or_refuse()
+}
+
+impl Config {
+    fn read(dir: &Path) -> Result<Self> {
+        Marker::check_finished(dir)?;
+        let path = dir.join("config.json");
+        let json = read_json(&path)?;
+        Ok(if deepseek::Config::is_named_by(&json) {
+            Self::Deepseek(deepseek::Config::parse(&json).with_context(|| path.display().to_string())?.into())
+        } else {
+            Self::Dense(dense::Config::read(dir)?)
+        })
+    }
+}
+
+impl Family {
+    /// Checks every tensor from the headers. Also returns the checkpoint's fingerprint.
+    pub fn check(request: &LoadRequest, order: &Order, advancing: &dyn Fn()) -> Result<(Self, u64)> {
+        let (began, dir) = (Instant::now(), Path::new(&request.model_dir));
+        let config = Config::read(dir)?;
+        let mut checkpoint = Checkpoint::open(dir, advancing)?;
+        let tensors = checkpoint.leftovers().count();
+        let checked = match config {
+            Config::Dense(config) => {
+                ensure!(
+                    !request.expert_parallel,
+                    "--ep needs a model with experts, and {:?} has none",
+                    config.family
+                );
+                let fingerprint = checkpoint.fingerprint(&format!("{config:?}"), advancing)?;
+                (Self::Dense(DenseBlueprint::new(config, &mut checkpoint, order)?.into()), fingerprint)
+            }
+            Config::Deepseek(config) => {
+                let fingerprint = checkpoint.fingerprint(&format!("{config:?}"), advancing)?;
+                (Self::Deepseek(DeepseekBlueprint::new(*config, &mut checkpoint, order)?.into()), fingerprint)
+            }
+        };
+        tracing::info!("Checked the checkpoint in {:.2} s: {tensors} tensors", began.elapsed().as_secs_f64());
+        Ok(checked)
+    }
+}
