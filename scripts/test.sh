@@ -13,13 +13,14 @@ fi
 # shellcheck source=scripts/python-env.sh
 source scripts/python-env.sh
 
-cargo build --locked
+# With the tests, so that their dependencies' features do not cause a second build.
+cargo build --locked --workspace --bins --tests
 cargo test --locked --workspace
-PYPTO_SERVING_BIN=$target_dir/debug/pypto-serving pytest
+PYPTO_SERVING_BIN=$target_dir/debug/pypto-serving pytest --numprocesses 2 --dist loadfile
 
 if [[ $# == 1 ]]; then
   PROPTEST_CASES=20000 PROPTEST_RNG_SEED=2 cargo test --locked --workspace --lib scheduler
   cargo build --locked --release
-  PYPTO_SERVING_BIN=$target_dir/release/pypto-serving pytest
+  PYPTO_SERVING_BIN=$target_dir/release/pypto-serving pytest -m 'full or not full'
   scripts/soak.py -- "$target_dir/release/pypto-serving" --model tests/fixtures/qwen3-tiny --tp 2 --dp 2
 fi

@@ -29,15 +29,21 @@ def answer(model, *flags):
 @pytest.mark.parametrize("ranks", [[], ["--tp", 8], LANES], ids=str)
 def test_the_reference_holds(deepseek_w8a8, ranks):
     assert_matches(RELEASED, "float32", "--dtype", "float32", *ranks)
-    assert_matches(deepseek_w8a8, "float32", "--dtype", "float32", *ranks)
     assert_matches(deepseek_w8a8, "int8", *ranks, *mtp(2))
+
+
+@pytest.mark.parametrize(
+    "ranks", [[], *(pytest.param(r, marks=pytest.mark.full) for r in (["--tp", 8], LANES))], ids=str
+)
+def test_the_reference_holds_for_w8a8_in_float32(deepseek_w8a8, ranks):
+    assert_matches(deepseek_w8a8, "float32", "--dtype", "float32", *ranks)
 
 
 @pytest.mark.parametrize(
     "flags",
     [
-        ["--tp", 2, "--max-num-batched-tokens", 67],
-        ["--tp", 4, "--ep", 4, "--cpu-kernels", "portable"],
+        ["--tp", 2, "--ep", 2, "--max-num-batched-tokens", 67],
+        ["--cpu-kernels", "portable"],
         ["--dp", 4, "--ep", 2],
         ["--dp", 4, "--ep"],
     ],
