@@ -2,6 +2,7 @@
 
 mod chat;
 mod convert;
+mod doctor;
 mod flags;
 mod generate;
 mod probe;
@@ -38,6 +39,8 @@ enum Command {
     Chat(chat::Chat),
     /// Convert DeepSeek V4's released checkpoint to W8A8
     Convert(convert::Convert),
+    /// Check this host and its cards; with --model, also the checkpoint and whether it fits
+    Doctor(doctor::Doctor),
     /// Ask a running server's gRPC health service; the exit status is 0 if it is serving
     Probe(probe::Probe),
     #[command(hide = true)]
@@ -51,6 +54,7 @@ fn main() -> ExitCode {
         Command::Generate(generate) => generate.run(),
         Command::Chat(chat) => chat.run(),
         Command::Convert(convert) => convert.run(),
+        Command::Doctor(doctor) => doctor.run(),
         Command::Probe(probe) => probe.run(),
         Command::Worker(worker) => worker.run(),
     };

@@ -13,6 +13,7 @@ import checkpoints
 from harness import BINARY, COMPLETIONS, PATIENCE, ROOT, TINY, Server, events, refusal, run
 
 UNIT = ROOT / "deploy/systemd/pypto-serving.service"
+NPU_UNIT = UNIT.with_stem("pypto-serving-npu")
 
 
 @pytest.mark.parametrize("abstract", [False, True])
@@ -31,7 +32,9 @@ def test_the_notify_protocol(tmp_path_factory, abstract):
         env = {"NOTIFY_SOCKET": name, "WATCHDOG_USEC": "30000"}
         model = checkpoints.copy(tmp_path_factory.mktemp("m"))
         with checkpoints.blocked(model, "tokenizer.json"), Server(model=model, env=env, ready=False):
-            assert not any("READY" in message for message in until("STATUS=Loading weights: 100%"))
+            messages = until("STATUS=Loading weights: 100%")
+            assert not any("READY" in message for message in messages)
+            assert "EXTEND_TIMEOUT_USEC=60000000" in messages or until("EXTEND_TIMEOUT_USEC=60000000")
         with Server("--tp", 2, env=env, ready=False) as server:
             until("READY=1\nSTATUS=Serving on 2 of 2 ranks")
             assert server.call("/health")[0] == 200
@@ -44,11 +47,12 @@ def test_the_notify_protocol(tmp_path_factory, abstract):
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd is not installed")
-def test_systemd_accepts_the_unit(tmp_path):
-    unit = tmp_path / UNIT.name
-    unit.write_text(UNIT.read_text().replace("/usr/local/bin/pypto-serving", BINARY))
+@pytest.mark.parametrize("source", [UNIT, NPU_UNIT], ids=["cpu", "npu"])
+def test_systemd_accepts_the_unit(tmp_path, source):
+    unit = tmp_path / source.name
+    unit.write_text(source.read_text().replace("/usr/local/bin/pypto-serving", BINARY))
     result = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
-    assert result.returncode == 0 and UNIT.name not in result.stderr, result.stderr
+    assert result.returncode == 0 and source.name not in result.stderr, result.stderr
 
 
 def test_the_units_flags_start_a_server():

@@ -11,6 +11,9 @@ use anyhow::Result;
 use crate::health::{Board, Health, Phase};
 
 const RETRY: Duration = Duration::from_millis(200);
+/// While the model loads, systemd's start timeout is kept this far away. A load that stops advancing is
+/// ended by the supervisor, which can say where it stopped.
+const START_EXTENSION: Duration = Duration::from_secs(60);
 
 /// These are meant for the router alone.
 pub const VARIABLES: [&str; 3] = ["NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID"];
@@ -31,9 +34,11 @@ pub async fn notify<F: Future>(board: Board, alive: impl Fn() -> F) -> Result<()
     let ours = number("WATCHDOG_PID").is_none_or(|pid| pid == u64::from(std::process::id()));
     let limit = number("WATCHDOG_USEC").filter(|&limit| ours && limit > 0).map(Duration::from_micros);
     let mut ticks = tokio::time::interval(limit.unwrap_or(Duration::from_secs(3600)) / 3);
+    let mut extensions = tokio::time::interval(START_EXTENSION / 6);
     let (mut board, mut sent) = (board.subscribe(), String::new());
     loop {
         let text = message(&board.borrow_and_update());
+        let is_loading = board.borrow().phase == Phase::Loading;
         let behind = text != sent && !send(&text);
         if !behind {
             sent = text;
@@ -43,6 +48,9 @@ pub async fn notify<F: Future>(board: Board, alive: impl Fn() -> F) -> Result<()
             _ = ticks.tick(), if limit.is_some() => {
                 alive().await;
                 send("WATCHDOG=1");
+            }
+            _ = extensions.tick(), if is_loading => {
+                send(&format!("EXTEND_TIMEOUT_USEC={}", START_EXTENSION.as_micros()));
             }
             () = tokio::time::sleep(RETRY), if behind => {}
         }

@@ -10,6 +10,7 @@ mod checkpoint;
 mod convert;
 mod deepseek;
 mod dense;
+pub mod doctor;
 mod executor;
 mod family;
 mod rope;

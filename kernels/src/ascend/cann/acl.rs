@@ -76,6 +76,7 @@ functions! {
         fn aclrtDestroyStream(stream: Handle) -> Status;
         fn aclrtSetStreamFailureMode(stream: Handle, mode: u64) -> Status;
         fn aclrtSynchronizeStreamWithTimeout(stream: Handle, ms: i32) -> Status;
+        fn aclrtCreateEventWithFlag(event: *mut Handle, flag: u32) -> Status;
         fn aclrtCreateEventExWithFlag(event: *mut Handle, flag: u32) -> Status;
         fn aclrtDestroyEvent(event: Handle) -> Status;
         fn aclrtRecordEvent(event: Handle, stream: Handle) -> Status;

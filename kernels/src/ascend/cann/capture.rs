@@ -60,8 +60,7 @@ pub struct TaskGroup {
 impl TaskGroup {
     /// `launch` queues the operator on `stream`, which is being captured.
     pub fn capture(stream: &Stream, launch: impl FnOnce() -> Result<()>) -> Result<Self> {
-        let (updated, mut handle) =
-            (Event::with_flag(&stream.card, acl::ACL_EVENT_EXTERNAL)?, ptr::null_mut());
+        let (updated, mut handle) = (Event::external(&stream.card)?, ptr::null_mut());
         stream.wait(&updated)?;
         // SAFETY: the handles are live, and the last call writes one.
         unsafe {

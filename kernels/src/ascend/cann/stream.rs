@@ -158,13 +158,17 @@ pub struct Event {
 
 impl Event {
     pub fn new(card: &Rc<Card>) -> Result<Self> {
-        Self::with_flag(card, acl::ACL_EVENT_SYNC)
-    }
-
-    pub(super) fn with_flag(card: &Rc<Card>, flag: u32) -> Result<Self> {
         let mut handle = ptr::null_mut();
         // SAFETY: it writes one handle.
-        unsafe { acl::aclrtCreateEventExWithFlag(&raw mut handle, flag) }?;
+        unsafe { acl::aclrtCreateEventExWithFlag(&raw mut handle, acl::ACL_EVENT_SYNC) }?;
+        Ok(Self { card: Rc::clone(card), handle })
+    }
+
+    /// One that a graph waits for and that is recorded outside it. Only the older call makes these.
+    pub(super) fn external(card: &Rc<Card>) -> Result<Self> {
+        let mut handle = ptr::null_mut();
+        // SAFETY: it writes one handle.
+        unsafe { acl::aclrtCreateEventWithFlag(&raw mut handle, acl::ACL_EVENT_EXTERNAL) }?;
         Ok(Self { card: Rc::clone(card), handle })
     }
 }

@@ -1,0 +1,163 @@
+//! The report on CANN and the cards.
+
+use std::sync::{Mutex, OnceLock};
+use std::time::{Duration, Instant};
+use std::{iter, thread};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use pypto_common::log::Bytes;
+use pypto_kernels::ascend::cann::{self, Installation, Library};
+use pypto_kernels::ascend::{Ascend, Fusion, Options, WeightFormat};
+use pypto_kernels::{Device, Precision, Share};
+
+use super::operations::{Bench, Operation, Outcome, matrix};
+use super::report::Report;
+
+const PATIENCE: Duration = Duration::from_secs(120);
+/// The two layouts may sum in different orders, so some results may round differently.
+const LAYOUT_TOLERANCE: f32 = 0.004;
+
+/// Names every library, and whatever is missing from it.
+pub fn libraries(report: &Report) {
+    for library in Library::ALL {
+        let name = format!("{library:?}").to_lowercase();
+        let missing =
+            cann::functions().filter(|function| function.library == library && !function.is_present());
+        match library.open() {
+            Ok(file) => report.fact(name, file),
+            Err(advice) => {
+                report.fact(name, advice);
+                continue;
+            }
+        }
+        for function in missing {
+            report.fact(
+                "  missing",
+                format!("{}{}", function.name, if function.is_optional { " (optional)" } else { "" }),
+            );
+        }
+    }
+}
+
+pub fn describe(report: &mut Report, cann: &Installation, cards: &[u32]) {
+    for package in ["runtime", "opbase", "hccl"] {
+        report.fact(format!("{package} version"), cann.version(package).unwrap_or("unknown".into()));
+    }
+    let driver = std::fs::read_to_string("/usr/local/Ascend/driver/version.info").unwrap_or_default();
+    let driver = driver.lines().find_map(|line| line.strip_prefix("Version="));
+    report.fact("driver version", driver.unwrap_or("unknown"));
+    for &index in cards {
+        match cann.card(index).and_then(|card| Ok((card.memory()?, card))) {
+            Ok((memory, card)) => report.fact(
+                format!("card {index}"),
+                format!("{}, {} free of {}", card.soc, Bytes(memory.free), Bytes(memory.total)),
+            ),
+            Err(error) => report.failure(format!("card {index}"), error),
+        }
+    }
+}
+
+/// The default way to do an operation, then each other way, with the flag that chooses it.
+fn ways(operation: Operation) -> Vec<(String, Options)> {
+    let unfused = |fusion: Fusion| {
+        (
+            format!(", --npu-unfused {}", fusion.name()),
+            Options { unfused: vec![fusion], ..Options::default() },
+        )
+    };
+    let format = |name, weight_format| {
+        (format!(", --npu-weight-format {name}"), Options { weight_format, ..Options::default() })
+    };
+    let others = match operation {
+        Operation::Embedding => vec![],
+        Operation::AddNorm => vec![unfused(Fusion::AddNorm)],
+        Operation::Linear(Precision::Int8) => vec![format("nd", WeightFormat::Nd)],
+        Operation::Linear(_) => vec![format("nz", WeightFormat::Nz)],
+        Operation::Gated(_) => vec![unfused(Fusion::Swiglu)],
+        Operation::Attention(_) => {
+            let graphs = (", --npu-graphs".into(), Options { graphs: true, ..Options::default() });
+            vec![unfused(Fusion::Rotary), unfused(Fusion::CacheWrite), unfused(Fusion::Attention), graphs]
+        }
+        Operation::Picks => vec![unfused(Fusion::Picks)],
+    };
+    iter::once(Default::default()).chain(others).collect()
+}
+
+/// Each way gets a fresh device, so that one fault need not spoil the rest.
+pub fn check(report: &mut Report, cann: &Installation, card: u32, operation: Operation, expected: &[f32]) {
+    let run = |(flag, options): (String, Options)| {
+        report.compare(&(operation.name() + &flag), expected, operation.tolerance(), || {
+            let (card, captures) = (cann.card(card)?, options.graphs);
+            card.set_deadline(Instant::now() + PATIENCE);
+            let mut device = Ascend::new(&card, Share::WHOLE, options)?;
+            let outcome = operation.run(&mut device, false)?;
+            ensure!(!captures || device.graph_count() > 0, "no step could be captured");
+            Ok(outcome)
+        })
+    };
+    let results: Vec<_> = ways(operation).into_iter().map(run).collect();
+    if let (Operation::Linear(_), [Some(one), Some(other)]) = (operation, &results[..]) {
+        report.agree(&format!("{}, NZ against ND", operation.name()), one, other, LAYOUT_TOLERANCE);
+    }
+}
+
+/// Sums 1 MB over the cards, with a thread for each. The numbers are small, so BF16 holds the sums exactly.
+pub fn all_reduce(report: &mut Report, cann: &Installation, cards: &[u32]) {
+    const ROWS: usize = 100;
+    const WIDTH: usize = 5120;
+    let term = |rank: usize, index: usize| ((index + rank * index / 7) % 15) as f32;
+    let sums = (0..ROWS * WIDTH).map(|index| (0..cards.len()).map(|rank| term(rank, index)).sum());
+    let expected = sums.collect::<Vec<f32>>().repeat(cards.len());
+
+    // Whoever cannot start says so, lest the others wait for it.
+    let (invitation, problem) = (OnceLock::new(), Mutex::new(None));
+    let everyone_ready = std::sync::Barrier::new(cards.len());
+    let member = |rank: usize| -> Result<Outcome> {
+        let prepare = || -> Result<_> {
+            let share = Share { rank, ranks: cards.len() };
+            let mut device = Ascend::new(&cann.card(cards[rank])?, share, Options::default())?;
+            if share.leads() {
+                invitation.set(device.invite()?).expect("only the first rank invites");
+            }
+            Ok(device)
+        };
+        let device = prepare().inspect_err(|error| *problem.lock().unwrap() = Some(format!("{error:#}")));
+        everyone_ready.wait();
+        if let Some(problem) = &*problem.lock().unwrap() {
+            return Err(anyhow!("{problem}"));
+        }
+        let mut device = device?;
+        device.join(invitation.wait())?;
+        device.set_deadline(Instant::now() + PATIENCE);
+        let mut bench = Bench { device: &mut device, batch: Default::default(), float: Precision::Bfloat16 };
+        let mut rows = bench.rows(&matrix(ROWS, WIDTH, (0..).map(|index| term(rank, index))))?;
+        bench.device.all_reduce(&mut rows)?;
+        let values = bench.read(&rows, ROWS, WIDTH)?;
+        Ok(Outcome { values, time: bench.time(|bench| bench.device.all_reduce(&mut rows))? })
+    };
+    report.compare(&format!("all-reduce of 1 MB over {} cards", cards.len()), &expected, 0.0, || {
+        thread::scope(|scope| {
+            let members: Vec<_> = (0..cards.len()).map(|rank| scope.spawn(move || member(rank))).collect();
+            let mut all = Outcome { values: Vec::new(), time: Duration::ZERO };
+            for (member, card) in members.into_iter().zip(cards) {
+                let outcome =
+                    member.join().expect("it does not panic").with_context(|| format!("card {card}"))?;
+                all.values.extend(outcome.values);
+                all.time = all.time.max(outcome.time);
+            }
+            Ok(all)
+        })
+    });
+}
+
+/// Every foreign declaration as JSON, for `scripts/check_declarations.py`.
+pub fn declarations() -> String {
+    let functions = cann::functions().map(|function| {
+        let library = format!("{:?}", function.library);
+        serde_json::json!({"library": library, "symbols": function.symbols(), "prototype": function.prototype()})
+    });
+    let constants = cann::constants()
+        .map(|constant| serde_json::json!({"expression": constant.expression, "value": constant.value}));
+    serde_json::json!({"functions": Vec::from_iter(functions), "constants": Vec::from_iter(constants)})
+        .to_string()
+}

@@ -1,0 +1,100 @@
+//! `pypto-serving doctor`: one report on whether this host can serve, to read or to paste into a bug.
+
+mod cards;
+mod operations;
+mod report;
+
+use std::{env, fs, thread};
+
+use anyhow::{Result, ensure};
+use pypto_kernels::ascend::cann::Installation;
+use pypto_kernels::cpu::{Cpu, Isa};
+
+pub use self::cards::declarations;
+use self::operations::Operation;
+use self::report::Report;
+
+/// What to examine besides the host.
+pub struct Examination {
+    /// Absent for the CPU, and empty for all that CANN sees.
+    pub cards: Option<Vec<u32>>,
+    pub isa: Option<String>,
+}
+
+pub fn has_cards() -> bool {
+    Installation::open(false).is_ok()
+}
+
+impl Examination {
+    pub fn run(&self) -> Result<()> {
+        let mut report = Report::default();
+        describe_host(&report);
+        report.section("CANN");
+        cards::libraries(&report);
+        match &self.cards {
+            None => self.check_cpu(&mut report)?,
+            Some(named) => match Installation::open(false) {
+                Ok(cann) => {
+                    check_cards(&mut report, &cann, named)?;
+                    cann.close()?;
+                }
+                Err(error) => report.failure("cards", error),
+            },
+        }
+        ensure!(report.failures == 0, "checks that failed: {}", report.failures);
+        report.section("All checks passed.");
+        Ok(())
+    }
+
+    fn check_cpu(&self, report: &mut Report) -> Result<()> {
+        let isa = self.isa.as_deref().map_or(Ok(Isa::best()), Isa::named)?;
+        report.section(format!("Operations on the CPU's {} kernels, against portable float32", isa.name()));
+        for operation in Operation::ALL {
+            let run = || Ok(operation.run(&mut Cpu::new(isa, cores())?, false)?);
+            report.compare(&operation.name(), &expected(operation)?, operation.tolerance(), run);
+        }
+        Ok(())
+    }
+}
+
+fn check_cards(report: &mut Report, cann: &Installation, named: &[u32]) -> Result<()> {
+    let cards = if named.is_empty() { (0..cann.cards).collect() } else { named.to_vec() };
+    cards::describe(report, cann, &cards);
+    report.section(format!("Operations on card {}, against float32 on the CPU", cards[0]));
+    for operation in Operation::ALL {
+        cards::check(report, cann, cards[0], operation, &expected(operation)?);
+    }
+    if cards.len() > 1 {
+        cards::all_reduce(report, cann, &cards);
+    }
+    Ok(())
+}
+
+fn expected(operation: Operation) -> Result<Vec<f32>> {
+    Ok(operation.run(&mut Cpu::new(Isa::named("portable")?, cores())?, true)?.values)
+}
+
+fn cores() -> usize {
+    thread::available_parallelism().map_or(1, usize::from)
+}
+
+fn describe_host(report: &Report) {
+    let read = |path| fs::read_to_string(path).unwrap_or_default();
+    let field = |path, name: &str| {
+        let value =
+            |line: &str| Some(line.strip_prefix(name)?.trim_matches([' ', '\t', ':', '=', '"']).to_owned());
+        read(path).lines().find_map(value).unwrap_or("unknown".into())
+    };
+    report.section(format!("pypto-serving {} on {}", env!("CARGO_PKG_VERSION"), env::consts::ARCH));
+    let kernel = read("/proc/sys/kernel/osrelease");
+    report.fact("system", format!("{}, Linux {}", field("/etc/os-release", "PRETTY_NAME"), kernel.trim()));
+    report.fact("processor", format!("{}, {} usable cores", field("/proc/cpuinfo", "model name"), cores()));
+    report.fact("CPU kernels", Vec::from_iter(Isa::available().into_iter().map(Isa::name)).join(", "));
+    report.fact("available memory", field("/proc/meminfo", "MemAvailable"));
+    for (name, value) in env::vars_os() {
+        let name = name.to_string_lossy();
+        if name.starts_with("ASCEND_") || name.starts_with("HCCL_") || name == "TASK_DEVICE" {
+            report.fact(name, format!("{value:?}"));
+        }
+    }
+}
