@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs the server as a task-submit task that holds some cards:
 #
-#   deploy/task-submit.sh 8 --model /models/Qwen3-14B --backend cpu --tp 8 --port 8899 --log-dir logs
+#   deploy/task-submit.sh 8 --model /models/Qwen3-14B --backend npu --tp 8 --port 8899 --log-dir logs
 #
 # Without --max-time 0, the queue would end the server after 300 seconds.
 set -euo pipefail

@@ -1,21 +1,52 @@
 //! `pypto-serving doctor`.
 
-use pypto_common::log::{Format, Log};
+use clap::Arg;
+use pypto_common::refuse;
+use pypto_router::Source;
 use pypto_worker::doctor::{self, Examination};
 
+use crate::flags::EngineFlags;
+
+/// The flags that mean something without `--model`.
+const FOR_THE_HOST: [&str; 7] =
+    ["backend", "platform", "devices", "cpu_kernels", "log_dir", "log_format", "declarations"];
+
 #[derive(clap::Args)]
+#[command(mut_args(relate_to_model))]
 pub struct Doctor {
+    #[command(flatten)]
+    engine: EngineFlags,
+    /// Print the foreign declarations, for scripts/check_declarations.py
     #[arg(long, hide = true)]
     declarations: bool,
 }
 
+fn relate_to_model(flag: Arg) -> Arg {
+    match flag.get_id().as_str() {
+        "model" => flag.required(false).help("A checkpoint folder to check, and to plan memory for"),
+        id if FOR_THE_HOST.contains(&id) => flag,
+        _ => flag.requires("model"),
+    }
+}
+
 impl Doctor {
-    pub fn run(self) -> anyhow::Result<()> {
+    pub fn run(mut self) -> anyhow::Result<()> {
         if self.declarations {
             println!("{}", doctor::declarations());
             return Ok(());
         }
-        Log::stderr("doctor".into(), Format::Text).install();
-        Examination { cards: doctor::has_cards().then(Vec::new), isa: None }.run()
+        self.engine.backend.take_npu_if(doctor::has_cards);
+        let isa = self.engine.backend.cpu_kernels.clone();
+        if !self.engine.has_model() {
+            self.engine.logs.start()?;
+            return Examination { cards: self.engine.backend.named_cards()?, isa, ranks: Vec::new() }.run();
+        }
+        let settings = self.engine.start()?;
+        let Source::Folder(dir) = &settings.source else {
+            refuse!("doctor downloads nothing, so --model must be a folder");
+        };
+        let cards = settings.ranks.cards.clone();
+        let ranks = settings.ranks.requests(&settings.request(dir)?);
+        Examination { cards: (!cards.is_empty()).then_some(cards), isa, ranks }.run()
     }
 }

@@ -1,6 +1,7 @@
 """systemd and task-submit."""
 
 import os
+import re
 import shutil
 import signal
 import socket
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import checkpoints
+import standin
 from harness import BINARY, COMPLETIONS, PATIENCE, ROOT, TINY, Server, events, refusal, run
 
 UNIT = ROOT / "deploy/systemd/pypto-serving.service"
@@ -61,6 +63,21 @@ def test_the_units_flags_start_a_server():
         assert "WARN" not in server.log()
 
 
+def test_the_npu_units_command_finds_cann_and_cannot_be_talked_onto_the_cpu(tmp_path):
+    unit = NPU_UNIT.read_text().replace("\\\n", " ").replace("/usr/local/bin/pypto-serving", BINARY)
+    script = re.search(r"^ExecStart=/bin/bash -c '(.*)'$", unit, re.M)[1].replace("$$", "$")
+    flags = re.search(r"^FLAGS=(.*) --port", NPU_UNIT.with_suffix(".env").read_text(), re.M)[1]
+    flags += " --backend cpu --max-num-batched-tokens 8 --max-model-len 64 --prompt * --max-new-tokens 1"
+
+    def start(set_env):
+        env = {"CANN_SET_ENV": set_env, "MODEL": str(TINY), "FLAGS": flags, "LOGS_DIRECTORY": str(tmp_path)}
+        return subprocess.run(["/bin/bash", "-c", script], env=env, capture_output=True, text=True)
+
+    result = start(standin.environment()["ASCEND_HOME_PATH"] + "/set_env.sh")
+    assert result.returncode == 0 and "Back end: npu, card 7" in (tmp_path / "rank-7.log").read_text(), result.stderr
+    assert start(str(tmp_path / "absent")).returncode == 2
+
+
 def test_the_launch_script_under_a_stand_in_for_task_submit(tmp_path):
     queue = tmp_path / "task-submit"
     queue.write_text(
@@ -91,8 +108,8 @@ def test_the_launch_script_under_a_stand_in_for_task_submit(tmp_path):
 
 
 def test_granted_cards_never_fall_back_to_the_cpu_unasked():
-    assert "TASK_DEVICE" in refusal("--model", TINY, env={"TASK_DEVICE": "1,3"})
-    assert "--devices" in refusal("--model", TINY, "--devices", 0, "--device", "1,3")
+    assert "libascendcl.so" in refusal("--model", TINY, "--tp", 2, env={"TASK_DEVICE": "1,3"})
+    assert "libascendcl.so" in refusal("--model", TINY, "--tp", 2, "--devices", 0, "--device", "1,3")
 
 
 @pytest.mark.parametrize(

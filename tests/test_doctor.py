@@ -3,7 +3,7 @@
 import re
 
 import standin
-from harness import run
+from harness import TINY, refusal, run
 
 
 def verdicts(report):
@@ -13,16 +13,18 @@ def verdicts(report):
 
 
 def test_on_a_cpu_host():
-    result = run("doctor")
+    result = run("doctor", "--model", TINY, "--tp", 2)
     assert result.returncode == 0, result.stdout
     assert "cannot load libascendcl.so" in result.stdout
+    assert re.search(r"rank 1, CPU +fits in .*: weights 3.1 MiB", result.stdout) and "Loaded" not in result.stderr
     assert list(verdicts(result.stdout).values()) == ["ok"] * 8
 
 
 def test_every_path_on_eight_cards_and_nothing_leaks(tmp_path):
     env = standin.environment(STANDIN_LEAK_LOG=tmp_path / "leaks", STANDIN_CALL_LOG=tmp_path / "calls")
-    result = run("doctor", env=env)
-    assert result.returncode == 0 and result.stderr == "", result.stdout
+    result = run("doctor", "--model", TINY, "--tp", 8, env=env)
+    assert result.returncode == 0 and "WARN" not in result.stderr, result.stdout
+    assert re.search(r"rank 7, card 7 +fits in 921.6 MiB: weights 800.0 KiB", result.stdout)
     checks = verdicts(result.stdout)
     assert set(checks.values()) == {"ok"}
     assert {"int8 linear, NZ against ND", "all-reduce of 1 MB over 8 cards"} <= checks.keys()
@@ -47,3 +49,10 @@ def test_it_names_what_is_missing_or_broken_and_goes_on():
     (failed,) = [name for name, verdict in checks.items() if verdict != "ok"]
     assert failed == "bfloat16 gated linear" and "561003 (no kernel found" in checks[failed]
     assert checks[f"{failed}, --npu-unfused swiglu"] == checks["attention, 40/8 heads, --npu-graphs"] == "ok"
+
+
+def test_what_the_server_would_refuse_it_refuses():
+    assert "--tp 3" in refusal("doctor", "--model", TINY, "--tp", 3)
+    assert "required" in refusal("doctor", "--tp", 3)
+    result = run("doctor", "--backend", "npu")
+    assert result.returncode == 1 and "libascendcl.so" in verdicts(result.stdout)["cards"]

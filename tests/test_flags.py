@@ -9,9 +9,9 @@ from harness import CHAT, COMPLETIONS, TINY, Server, refusal, run
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        (["--backend", "npu"], "--backend cpu"),
-        (["--platform", "a2a3"], "no Ascend back end"),
-        (["--device", "0,1"], "no Ascend back end"),
+        (["--backend", "npu"], "libascendcl.so"),
+        (["--platform", "a2a3"], "libascendcl.so"),
+        (["--device", "1"], "libascendcl.so"),
         (["--expert-parallel-size", 2], "--ep 2"),
         (["--max-new-tokens", 0], "max_new_tokens"),
         (["--speculative-config", "{}"], "--speculative-config"),

@@ -163,8 +163,6 @@ pub trait Device {
     /// A step's tokens, positions and page tables, where the device can read them.
     type Batch: Default;
 
-    /// Whether [`Self::free_bytes`] falls as memory is taken, so that a step's needs can be measured.
-    const MEASURES_MEMORY: bool = false;
     /// Whether [`Self::read_logits`] serves every rank alike, so that they can draw the same tokens with
     /// no [`Self::broadcast`]. If not, it serves the first alone.
     const EVERY_RANK_SAMPLES: bool = false;

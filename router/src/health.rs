@@ -29,7 +29,7 @@ pub enum RankState {
 pub struct RankHealth {
     pub rank: usize,
     pub pid: Option<u32>,
-    pub device: &'static str,
+    pub device: String,
     pub state: RankState,
     pub restarts: u32,
     #[serde(skip)]
@@ -43,16 +43,16 @@ pub struct Health {
 }
 
 impl Health {
-    pub fn board(ranks: usize) -> Board {
-        let rank = |rank| RankHealth {
+    pub fn board(devices: Vec<String>) -> Board {
+        let rank = |(rank, device)| RankHealth {
             rank,
             pid: None,
-            device: "cpu",
+            device,
             state: RankState::Loading,
             restarts: 0,
             loaded: Progress::default(),
         };
-        Board::new(Self { phase: Phase::Loading, ranks: (0..ranks).map(rank).collect() })
+        Board::new(Self { phase: Phase::Loading, ranks: devices.into_iter().enumerate().map(rank).collect() })
     }
 
     /// Why new requests are turned away, if they are.

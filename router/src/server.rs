@@ -37,7 +37,7 @@ pub fn serve(settings: Settings, server: ServerSettings) -> Result<()> {
         refuse!("--grpc-port and --port are both {}", server.port);
     }
     block_on(async {
-        let (mut signals, board) = (Signals::listen()?, Health::board(settings.ranks.ranks()));
+        let (mut signals, board) = (Signals::listen()?, Health::board(settings.ranks.devices()));
         let metrics =
             Arc::new(Metrics::new(&server.metrics_prefix, &server.api.model_name, settings.ranks.engines()));
         let (has_key, client_timeout) = (server.api.key.is_some(), server.api.client_timeout);

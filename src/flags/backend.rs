@@ -1,12 +1,14 @@
-//! Where the model runs. Only the CPU back end exists. Flags that ask for the
-//! NPU are refused, and those that would only tune one get a warning.
+//! Where the model runs. Flags for a back end that is not in use get a warning.
 
 use std::path::Path;
 
 use anyhow::Result;
 use clap::value_parser;
 use pypto_common::refuse;
+use pypto_proto::Npu;
 
+use super::cards::{self, Named};
+use super::npu::NpuFlags;
 use super::warn_unused;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -19,7 +21,7 @@ enum Backend {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Back end")]
 pub struct BackendFlags {
-    /// `auto` means the NPU when a card or platform is named or present. This build has only `cpu`
+    /// `auto` means the NPU when a card or platform is named or present
     #[arg(long, value_enum, default_value = "auto")]
     backend: Backend,
     /// CPU compute threads in all, shared among the ranks [default: the cores that this process may use]
@@ -29,15 +31,16 @@ pub struct BackendFlags {
     #[arg(long, value_parser = ["avx512", "avx2", "portable"])]
     pub cpu_kernels: Option<String>,
 
-    #[arg(long, hide = true, value_parser = ["a2a3", "a2a3sim", "a5", "a5sim"])]
+    /// The kind of card
+    #[arg(long, value_parser = ["a2a3", "a2a3sim", "a5", "a5sim"])]
     platform: Option<String>,
-    #[arg(long, hide = true, aliases = ["device", "device-id"], value_delimiter = ',', action = clap::ArgAction::Set)]
+    /// A card for each rank, as in 0,1,2,3 [env: TASK_DEVICE] [default: the first cards]
+    #[arg(long, value_name = "IDS", aliases = ["device", "device-id"], value_delimiter = ',', action = clap::ArgAction::Set)]
     devices: Vec<u32>,
+
     /// This is the only policy, and it is always in force.
     #[arg(long, hide = true, value_parser = ["least_pending_tokens"])]
     data_parallel_routing: Option<String>,
-    #[arg(long, hide = true)]
-    npu_memory_utilization: Option<f64>,
     #[arg(long, hide = true)]
     ring_heap: Option<String>,
     #[arg(long, hide = true)]
@@ -48,32 +51,57 @@ pub struct BackendFlags {
     use_compile_cache: bool,
     #[arg(long, hide = true)]
     show_startup_logs: bool,
+    #[command(flatten)]
+    npu: NpuFlags,
 }
 
 impl BackendFlags {
-    pub fn check(&self) -> Result<()> {
-        let task_cards = std::env::var_os("TASK_DEVICE").filter(|cards| !cards.is_empty());
-        let npu_because = match self.backend {
-            Backend::Npu => Some("--backend npu"),
-            Backend::Auto if self.platform.is_some() => Some("--platform"),
-            Backend::Auto if !self.devices.is_empty() => Some("--devices"),
-            Backend::Auto if task_cards.is_some() => Some("TASK_DEVICE"),
-            Backend::Auto if Path::new("/dev/davinci_manager").exists() => {
-                Some("the Ascend driver on this host")
-            }
-            Backend::Auto | Backend::Cpu => None,
-        };
-        if let Some(cause) = npu_because {
+    fn is_npu(&self) -> bool {
+        let is_called_for = self.platform.is_some()
+            || !self.devices.is_empty()
+            || has_task_cards()
+            || Path::new("/dev/davinci_manager").exists();
+        self.backend == Backend::Npu || self.backend == Backend::Auto && is_called_for
+    }
+
+    /// Gives `auto` one more reason to mean the NPU.
+    pub fn take_npu_if(&mut self, has_cards: fn() -> bool) {
+        if self.backend == Backend::Auto && has_cards() {
+            self.backend = Backend::Npu;
+        }
+    }
+
+    /// Absent on the CPU, and empty if none are named.
+    pub fn named_cards(&self) -> Result<Option<Vec<u32>>> {
+        let named = || Ok(Named::find(&self.devices)?.map_or(Vec::new(), |named| named.cards));
+        self.is_npu().then(named).transpose()
+    }
+
+    /// The NPU's settings and a card for each of `ranks`, unless the back end is the CPU.
+    pub fn resolve(&self, ranks: usize) -> Result<(Option<Npu>, Vec<u32>)> {
+        warn_unused("because start-up is always logged", [("--show-startup-logs", self.show_startup_logs)]);
+        if !self.is_npu() {
+            let cards = [
+                ("--platform", self.platform.is_some()),
+                ("--devices", !self.devices.is_empty()),
+                ("TASK_DEVICE", has_task_cards()),
+            ];
+            warn_unused("on the CPU", cards.into_iter().chain(self.npu.given()).chain(self.pypto_settings()));
+            return Ok((None, Vec::new()));
+        }
+        if let Some(platform) = self.platform.as_deref().filter(|&platform| platform != "a2a3") {
             refuse!(
-                "{cause} calls for the NPU, but this build has no Ascend back end; --backend cpu runs on the CPU"
+                "--platform {platform} cannot run CANN's operators as this back end uses them; it needs a2a3"
             );
         }
+        warn_unused("with CANN's operators", self.pypto_settings());
+        Ok((Some(self.npu.settings()), cards::assign(Named::find(&self.devices)?, ranks)?))
+    }
+
+    /// Each of those for PyPTO's runtime, and whether it was given.
+    fn pypto_settings(&self) -> [(&'static str, bool); 7] {
         let is_set = |variable| (variable, std::env::var_os(variable).is_some());
-        let unused = [
-            ("--platform", self.platform.is_some()),
-            ("--devices", !self.devices.is_empty()),
-            ("TASK_DEVICE", task_cards.is_some()),
-            ("--npu-memory-utilization", self.npu_memory_utilization.is_some()),
+        [
             ("--ring-heap", self.ring_heap.is_some()),
             ("--ring-task-window", self.ring_task_window.is_some()),
             ("--ring-dep-pool", self.ring_dep_pool.is_some()),
@@ -81,9 +109,10 @@ impl BackendFlags {
             is_set("PTO2_RING_HEAP"),
             is_set("PTO2_RING_TASK_WINDOW"),
             is_set("PTO2_RING_DEP_POOL"),
-        ];
-        warn_unused("on the CPU", unused);
-        warn_unused("because start-up is always logged", [("--show-startup-logs", self.show_startup_logs)]);
-        Ok(())
+        ]
     }
+}
+
+fn has_task_cards() -> bool {
+    std::env::var_os("TASK_DEVICE").is_some_and(|cards| !cards.is_empty())
 }

@@ -2,8 +2,10 @@
 
 mod access;
 mod backend;
+mod cards;
 mod dialect;
 mod logs;
+mod npu;
 mod seconds;
 mod speculation;
 mod topology;
@@ -31,7 +33,7 @@ const INIT_TIMEOUT: Duration = Duration::from_secs(600);
 const MAX_COUNT: i64 = 1 << 24;
 
 /// One warning for all the settings that were given but mean nothing here.
-pub fn warn_unused<const N: usize>(when: &str, settings: [(&str, bool); N]) {
+pub fn warn_unused<'a>(when: &str, settings: impl IntoIterator<Item = (&'a str, bool)>) {
     let given: Vec<_> = settings.into_iter().filter(|(_, given)| *given).map(|(name, _)| name).collect();
     if !given.is_empty() {
         tracing::warn!("No effect {when}: {}", given.join(", "));
@@ -80,16 +82,16 @@ struct ModelFlags {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Scheduling")]
 struct SchedulingFlags {
-    /// Sequences that run at once [default: 32]
+    /// Sequences that run at once [default: 32, or by the card]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_COUNT))]
     max_num_seqs: Option<u32>,
-    /// Tokens in one step [default: 512]
+    /// Tokens in one step [default: 512, or by the card]
     #[arg(long, value_name = "TOKENS", value_parser = value_parser!(u32).range(1..=MAX_COUNT))]
     max_num_batched_tokens: Option<u32>,
     /// The most of one prompt in a step, so that others can pass it; 0 for no limit
     #[arg(long, value_name = "TOKENS", default_value_t = 0)]
     long_prefill_token_threshold: usize,
-    /// Tokens in a cache page, a multiple of 16 [default: 32, and always 128 for DeepSeek]
+    /// Tokens in a cache page, a multiple of 16 [default: 32, but 128 on cards and for DeepSeek]
     #[arg(long, value_name = "TOKENS", value_parser = value_parser!(u32).range(1..=4096))]
     block_size: Option<u32>,
     /// Pages in the cache [default: sized from memory]
@@ -147,7 +149,7 @@ pub struct EngineFlags {
     #[command(flatten)]
     model: ModelFlags,
     #[command(flatten)]
-    backend: BackendFlags,
+    pub backend: BackendFlags,
     #[command(flatten)]
     topology: TopologyFlags,
     #[command(flatten)]
@@ -159,15 +161,15 @@ pub struct EngineFlags {
     #[command(flatten)]
     dialect: DialectFlags,
     #[command(flatten)]
-    logs: LogFlags,
+    pub logs: LogFlags,
 }
 
 impl EngineFlags {
     /// Starts logging, and checks the flags.
     pub fn start(&self) -> Result<Settings> {
         let logs = self.logs.start()?;
-        self.backend.check()?;
         let Topology { replicas, ranks_per_replica, lanes, expert_parallel } = self.topology.resolve()?;
+        let (npu, cards) = self.backend.resolve(replicas * ranks_per_replica)?;
         let Self { model, scheduling, .. } = self;
         if model.dtype == Dtype::Float32 && model.quantization.is_some() {
             refuse!("--dtype float32 is the unquantized reference, so it cannot go with --quantization");
@@ -187,6 +189,7 @@ impl EngineFlags {
                 whole_prompts: scheduling.no_enable_chunked_prefill,
                 speculation: self.speculation.resolve()?,
                 expert_parallel,
+                npu,
                 ..LoadRequest::default()
             },
             check_config: pypto_worker::check_config,
@@ -194,6 +197,7 @@ impl EngineFlags {
                 replicas,
                 ranks_per_replica,
                 lanes,
+                cards,
                 threads: self.backend.threads.map(usize::from),
                 init_timeout: Seconds::resolve(
                     scheduling.init_timeout,

@@ -45,6 +45,7 @@ impl Order {
 }
 
 /// What is known of a model before it meets a device.
+#[derive(Clone)]
 pub struct Outline {
     pub family: String,
     pub layers: usize,
@@ -68,6 +69,7 @@ impl fmt::Display for Outline {
 }
 
 /// The pages of one cache group.
+#[derive(Clone, Copy)]
 pub struct Pool {
     pub group: CacheGroup,
     pub page_bytes: u64,

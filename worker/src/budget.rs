@@ -9,8 +9,9 @@ const DEFAULT_PAGE_TOKENS: u32 = 32;
 const DEFAULT_SEQUENCES: u32 = 32;
 /// Prefill is no faster with more, and running streams wait for the whole step.
 const DEFAULT_STEP_TOKENS: u32 = 512;
+const MAX_CARD_TOKENS: u64 = 1 << 30;
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Limits {
     pub page_tokens: u32,
     pub sequences: u32,
@@ -19,6 +20,7 @@ pub struct Limits {
 }
 
 /// In bytes.
+#[derive(Clone)]
 pub struct MemoryPlan {
     pub free: u64,
     pub weights: u64,
@@ -60,17 +62,21 @@ impl Limits {
 
     /// Chooses the number of pages, and lowers a default sequence length to what they hold.
     pub fn size_cache(&mut self, request: &LoadRequest, memory: &MemoryPlan) -> Result<u32> {
+        if let Some(pages) = request.earlier_pages {
+            return Ok(pages);
+        }
         let taken = memory.weights.saturating_add(memory.scratch).saturating_add(memory.windows);
         let room = memory.free.saturating_sub(taken) / memory.page;
         ensure!(
             room > 0,
             "the model is too large for memory: a rank's weights need {}, scratch for steps of {} tokens {} and the \
-             least cache {}, but it has {}; --quantization w8a8, more ranks or a lower --max-num-batched-tokens needs less",
+             least cache {}, but it has {}{}; --quantization w8a8, more ranks or a lower --max-num-batched-tokens needs less",
             Bytes(memory.weights),
             self.step_tokens,
             Bytes(memory.scratch),
             Bytes(memory.windows.saturating_add(memory.page)),
             Bytes(memory.free),
+            if request.npu.is_some() { " under --npu-memory-utilization" } else { "" },
         );
         let pages = match request.pages {
             Some(pages) => {
@@ -81,6 +87,8 @@ impl Limits {
                 );
                 pages
             }
+            // A card has no other use for its memory. Its operators number the cache's tokens in 32 bits.
+            None if request.npu.is_some() => room.min(MAX_CARD_TOKENS / u64::from(self.page_tokens)) as u32,
             // The prefix cache fills whatever it is given, so leave the machine half of what is free,
             // unless one sequence needs it.
             None => {

@@ -21,3 +21,4 @@ mod startup;
 pub use convert::Conversion;
 pub use family::check_config;
 pub use service::run;
+pub use startup::fusion_names;

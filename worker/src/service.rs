@@ -11,14 +11,16 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc;
 use std::thread;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
 use pypto_common::Refusal;
 use pypto_proto::load_event::Event;
 use pypto_proto::worker_server::{Worker, WorkerServer};
-use pypto_proto::{ABSENT_RANK, LoadEvent, LoadRequest, MAX_MESSAGE_BYTES, Step, StepResult};
+use pypto_proto::{
+    ABSENT_RANK, Invitation, LoadEvent, LoadRequest, MAX_MESSAGE_BYTES, Met, Step, StepResult,
+};
 use tokio::net::UnixStream;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio_stream::StreamExt;
@@ -66,6 +68,7 @@ type Replies<T> = UnboundedSender<Result<T, Status>>;
 
 enum Call {
     Load(LoadRequest, Replies<LoadEvent>),
+    Meet(Invitation),
     Step(Step, Replies<StepResult>),
 }
 
@@ -77,7 +80,16 @@ fn drive(calls: &mpsc::Receiver<Call>, health: &HealthReporter, runtime: &tokio:
         match call {
             Call::Load(request, replies) => {
                 let report = |event| drop(replies.send(Ok(LoadEvent { event: Some(event) })));
-                match attempt(|| startup::start(&request, &|progress| report(Event::Progress(progress)))) {
+                let meet = |root_info| {
+                    report(Event::Waiting(Invitation { root_info }));
+                    let Call::Meet(invitation) = calls.recv()? else {
+                        bail!("the router broke off a meeting")
+                    };
+                    Ok(invitation.root_info)
+                };
+                match attempt(|| {
+                    startup::start(&request, &|progress| report(Event::Progress(progress)), &meet)
+                }) {
                     Ok((loaded, description)) => {
                         executor = Some(loaded);
                         set_health(ServingStatus::Serving);
@@ -86,6 +98,7 @@ fn drive(calls: &mpsc::Receiver<Call>, health: &HealthReporter, runtime: &tokio:
                     Err(status) => drop(replies.send(Err(status))),
                 }
             }
+            Call::Meet(_) => tracing::warn!("The router ended a wait that had not begun"),
             Call::Step(step, replies) => {
                 let result = attempt(|| executor.as_mut().context("no model is loaded")?.step(step));
                 if result.is_err() {
@@ -133,6 +146,12 @@ impl Worker for Service {
         let call = Call::Load(request.into_inner(), replies);
         self.calls.send(call).map_err(|_| Status::internal("the device thread has ended"))?;
         Ok(Response::new(events.into()))
+    }
+
+    async fn meet(&self, request: Request<Invitation>) -> Result<Response<Met>, Status> {
+        let call = Call::Meet(request.into_inner());
+        self.calls.send(call).map_err(|_| Status::internal("the device thread has ended"))?;
+        Ok(Response::new(Met {}))
     }
 
     async fn run(&self, request: Request<Streaming<Step>>) -> Result<Response<Self::RunStream>, Status> {

@@ -82,7 +82,7 @@ impl Ascend {
 }
 
 /// What the cache may have of a card's memory, if the card is to be no fuller than `utilization`.
-pub fn usable_bytes(CardMemory { free, total }: CardMemory, utilization: f64) -> u64 {
+fn usable_bytes(CardMemory { free, total }: CardMemory, utilization: f64) -> u64 {
     ((total as f64 * utilization) as u64).saturating_sub(total.saturating_sub(free))
 }
 
@@ -95,7 +95,6 @@ impl Device for Ascend {
     type Cache = Cache;
     type Batch = Batch;
 
-    const MEASURES_MEMORY: bool = true;
     const EVERY_RANK_SAMPLES: bool = true;
     /// The largest default batch, so that its step waits once.
     const LOGIT_ROWS: usize = 256;

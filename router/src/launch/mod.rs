@@ -47,6 +47,15 @@ pub struct Settings {
     pub chat: ChatSettings,
 }
 
+impl Settings {
+    /// What is the same for all ranks, for the model in `dir`.
+    pub fn request(&self, dir: &Path) -> Result<LoadRequest> {
+        let model_dir =
+            dir.to_str().ok_or_else(|| anyhow!("the path {} is not UTF-8", dir.display())).or_refuse()?;
+        Ok(LoadRequest { model_dir: model_dir.into(), ..self.worker.clone() })
+    }
+}
+
 /// What decides the sampling settings that neither a request nor a flag gives.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Fallback {
@@ -125,9 +134,7 @@ async fn run(
 ) -> Result<()> {
     // A link may be pointed at another model later, and restarts must find this one.
     let dir = settings.source.fetch(settings.check_config).await?.canonicalize()?;
-    let model_dir =
-        dir.to_str().ok_or_else(|| anyhow!("the path {} is not UTF-8", dir.display())).or_refuse()?;
-    let request = LoadRequest { model_dir: model_dir.into(), ..settings.worker };
+    let request = settings.request(&dir)?;
     let all_started = Barrier::new(replicas.len());
     let starts = try_join_all(replicas.iter_mut().map(|replica| replica.start(&request, &all_started)));
     let (groups, files, ()) =

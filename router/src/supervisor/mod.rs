@@ -2,7 +2,9 @@
 //!
 //! A *replica* is a group of ranks that holds one copy of the model. Its ranks step and fail together.
 
+mod cann_log;
 mod group;
+mod meeting;
 mod memory;
 mod output;
 mod placement;
@@ -15,8 +17,10 @@ use std::time::Duration;
 use anyhow::Result;
 use pypto_common::OrRefuse;
 use pypto_common::log::{Log, LogSettings};
+use pypto_proto::{Group, LoadRequest, Placement};
 
 use self::placement::Machine;
+use self::rank::SHARED_MEMORY_PATH;
 pub use self::replica::Replica;
 use self::replica::Seat;
 use crate::health::Board;
@@ -27,6 +31,8 @@ pub struct RankSettings {
     pub ranks_per_replica: usize,
     /// Each rank of a replica is a lane, with requests of its own.
     pub lanes: bool,
+    /// Each rank's card, or none on the CPU.
+    pub cards: Vec<u32>,
     /// For all ranks together. By default, one for each core.
     pub threads: Option<usize>,
     /// How long a rank may go without progress while it starts.
@@ -46,6 +52,35 @@ impl RankSettings {
         if self.lanes { self.ranks() } else { self.replicas }
     }
 
+    /// Each rank's, as `/health/ranks` names it.
+    pub fn devices(&self) -> Vec<String> {
+        let name = |rank| self.cards.get(rank).map_or("cpu".into(), |card| format!("npu:{card}"));
+        (0..self.ranks()).map(name).collect()
+    }
+
+    /// What each rank would be asked to load, given what is the same for all.
+    pub fn requests(&self, common: &LoadRequest) -> Vec<LoadRequest> {
+        self.placements()
+            .into_iter()
+            .enumerate()
+            .map(|(number, placement)| self.request(common, number, placement))
+            .collect()
+    }
+
+    fn request(&self, common: &LoadRequest, number: usize, placement: Placement) -> LoadRequest {
+        let (ranks, lanes, shared_memory) =
+            (self.ranks_per_replica as u32, self.lanes, SHARED_MEMORY_PATH.into());
+        let group = (ranks > 1).then_some(Group { rank: number as u32 % ranks, ranks, lanes, shared_memory });
+        LoadRequest { placement: Some(placement), group, ..common.clone() }
+    }
+
+    fn placements(&self) -> Vec<Placement> {
+        let machine = if self.cards.is_empty() { Machine::this() } else { Machine::this().without_nodes() };
+        let mut placements = machine.place(self.ranks(), self.threads);
+        placements.iter_mut().zip(&self.cards).for_each(|(placement, &card)| placement.card = Some(card));
+        placements
+    }
+
     /// Shares out the machine and opens the logs. No process is started yet.
     pub fn replicas(&self, board: &Board) -> Result<Vec<Replica>> {
         if let Some(threads) = self.threads.filter(|&threads| threads < self.ranks()) {
@@ -54,12 +89,12 @@ impl RankSettings {
                 self.ranks()
             );
         }
-        let seat = |(number, placement)| {
+        let seat = |(number, placement): (usize, Placement)| {
             let log = Log::open(format!("rank-{number}"), &self.logs).or_refuse()?;
-            Ok(Seat { number, placement, log: Arc::new(log) })
+            let cann_log = placement.card.and_then(|_| cann_log::folder(number, &self.logs));
+            Ok(Seat { number, placement, log: Arc::new(log), cann_log })
         };
-        let placements = Machine::this().place(self.ranks(), self.threads);
-        let seats = placements.into_iter().enumerate().map(seat).collect::<Result<Vec<_>>>()?;
+        let seats = self.placements().into_iter().enumerate().map(seat).collect::<Result<Vec<_>>>()?;
         let groups = seats.chunks(self.ranks_per_replica).enumerate();
         Ok(groups
             .map(|(index, seats)| Replica::new(index, seats.to_vec(), self.clone(), board.clone()))

@@ -39,6 +39,11 @@ impl Machine {
         }
     }
 
+    /// For ranks on cards, which compute little on the host and are left free.
+    pub fn without_nodes(self) -> Self {
+        Self { nodes: Vec::new(), ..self }
+    }
+
     /// Neighbouring ranks go on one node, so a replica spans as few as it can. A single rank is left
     /// free to use them all.
     pub fn place(&self, ranks: usize, threads: Option<usize>) -> Vec<Placement> {
@@ -64,6 +69,7 @@ impl Machine {
                 memory_bytes: self.memory_bytes / ranks as u64,
                 node: node.map(|(id, _)| *id),
                 cpus: node.map_or(Vec::new(), |(_, cpus)| cpus.clone()),
+                card: None,
             }
         };
         (0..ranks).map(place).collect()

@@ -2,6 +2,7 @@
 //! is one end of a socket pair, so there is no path for anyone else to connect to, or to clean up.
 
 use std::io;
+use std::ops::ControlFlow;
 use std::os::fd::OwnedFd;
 use std::process::ExitStatus;
 use std::sync::Arc;
@@ -12,10 +13,11 @@ use command_fds::{CommandFdExt, FdMapping};
 use futures_util::{Stream, StreamExt};
 use hyper_util::rt::TokioIo;
 use pypto_common::Refusal;
-use pypto_common::log::Log;
 use pypto_proto::load_event::Event;
 use pypto_proto::worker_client::WorkerClient;
-use pypto_proto::{Description, LoadEvent, LoadRequest, MAX_MESSAGE_BYTES, Progress, Step, StepResult};
+use pypto_proto::{
+    Description, Invitation, LoadEvent, LoadRequest, MAX_MESSAGE_BYTES, Progress, Step, StepResult,
+};
 use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
 use tokio::sync::{mpsc, oneshot};
@@ -25,6 +27,10 @@ use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Status, Streaming};
 use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_client::HealthClient;
+
+use super::cann_log;
+use super::meeting::Meeting;
+use super::replica::Seat;
 
 /// Where a worker finds its group's memory. It has no name, so no way of dying leaves it behind.
 pub const SHARED_MEMORY_PATH: &str = "/proc/self/fd/3";
@@ -50,16 +56,17 @@ pub struct Link {
 }
 
 impl Rank {
-    pub fn spawn(number: usize, shared_memory: &OwnedFd, log: Arc<Log>) -> Result<Self> {
+    pub fn spawn(seat: &Seat, shared_memory: &OwnedFd) -> Result<Self> {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         let channel = channel_over(ours)?;
-        let (output, last_lines) = super::output::capture(log)?;
+        let (output, last_lines) = super::output::capture(Arc::clone(&seat.log))?;
         // The image that is running, even if the file has been replaced since.
         let mut command = Command::new("/proc/self/exe");
         crate::systemd::VARIABLES.iter().for_each(|variable| _ = command.env_remove(variable));
         let child = command
             .arg0("pypto-serving")
-            .args(["worker", "--rank", &number.to_string()])
+            .args(["worker", "--rank", &seat.number.to_string()])
+            .envs(seat.cann_log.iter().map(|folder| (cann_log::VARIABLE, folder)))
             .stdin(OwnedFd::from(theirs))
             .stdout(output.try_clone()?)
             .stderr(output)
@@ -105,11 +112,21 @@ impl Link {
         channel: Channel,
         request: LoadRequest,
         limit: Duration,
+        meeting: &Meeting,
         report: impl Fn(Progress),
     ) -> Result<(Self, Description)> {
         let mut client = WorkerClient::new(channel.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES);
-        let events = advancing(limit, client.load(request)).await?.map_err(from_status)?;
-        let description = follow_load(events.into_inner(), limit, report).await?;
+        let mut events = advancing(limit, client.load(request)).await?.map_err(from_status)?.into_inner();
+        let description = loop {
+            match follow_load(&mut events, limit, &report).await? {
+                ControlFlow::Break(description) => break description,
+                // This wait needs no limit, since the ranks that it is for each have theirs.
+                ControlFlow::Continue(brought) => {
+                    let invitation = Invitation { root_info: meeting.attend(brought.root_info).await };
+                    advancing(limit, client.meet(invitation)).await?.map_err(from_status)?;
+                }
+            }
+        };
         let (steps, outbox) = mpsc::unbounded_channel();
         let results =
             advancing(limit, client.run(UnboundedReceiverStream::new(outbox))).await?.map_err(from_status)?;
@@ -117,16 +134,18 @@ impl Link {
     }
 }
 
+/// Until the load ends, or waits for the other ranks.
 async fn follow_load(
     mut events: impl Stream<Item = Result<LoadEvent, Status>> + Unpin,
     limit: Duration,
     report: impl Fn(Progress),
-) -> Result<Description> {
+) -> Result<ControlFlow<Description, Invitation>> {
     loop {
         let message = advancing(limit, events.next()).await?.transpose().map_err(from_status)?;
         match message.and_then(|message| message.event).context("its load ended without a result")? {
             Event::Progress(progress) => report(progress),
-            Event::Ready(description) => return Ok(description),
+            Event::Ready(description) => return Ok(ControlFlow::Break(description)),
+            Event::Waiting(brought) => return Ok(ControlFlow::Continue(brought)),
         }
     }
 }
@@ -158,7 +177,7 @@ mod tests {
     use super::*;
 
     /// A load of 163 shards that each take `seconds`, under a limit of ten minutes.
-    async fn load_at(seconds: u64) -> Result<Description> {
+    async fn load_at(seconds: u64) -> Result<()> {
         let events = (0..163)
             .map(|_| Event::Progress(Progress::default()))
             .chain([Event::Ready(Description::default())]);
@@ -166,7 +185,7 @@ mod tests {
             sleep(Duration::from_secs(seconds)).await;
             Ok(LoadEvent { event: Some(event) })
         });
-        follow_load(Box::pin(events), Duration::from_secs(600), |_| ()).await
+        follow_load(Box::pin(events), Duration::from_secs(600), |_| ()).await.map(drop)
     }
 
     #[tokio::test(start_paused = true)]

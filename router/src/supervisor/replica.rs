@@ -1,5 +1,6 @@
 //! One replica's life: start its ranks, run them until a fault, name the cause, and start again.
 
+use std::path::PathBuf;
 use std::process::ExitStatus;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -16,7 +17,8 @@ use tonic::transport::Channel;
 
 use super::RankSettings;
 use super::group::{Fault, Group, hang};
-use super::rank::{Link, Rank, SHARED_MEMORY_PATH, silence};
+use super::meeting::Meeting;
+use super::rank::{Link, Rank, silence};
 use crate::engine::{Report, Reporter};
 use crate::health::{Board, RankHealth, RankState};
 
@@ -34,6 +36,7 @@ pub struct Seat {
     pub number: usize,
     pub placement: Placement,
     pub log: Arc<Log>,
+    pub cann_log: Option<PathBuf>,
 }
 
 pub struct Replica {
@@ -103,26 +106,22 @@ impl Replica {
 
     /// Starts, loads and warms up every rank. A restart must give the model that there was `before`.
     async fn load(&mut self, request: &LoadRequest, before: Option<&Description>) -> Result<Group, Fault> {
-        let RankSettings { init_timeout, step_timeout, lanes, .. } = self.settings;
+        let RankSettings { init_timeout, step_timeout, .. } = self.settings;
         let channels = self.spawn().context("it cannot be started").map_err(Fault::of(self.ranks.len()))?;
         let silences =
             select_all(channels.iter().map(|channel| Box::pin(silence(channel.clone(), step_timeout))));
 
-        let (ranks, board) = (self.seats.len() as u32, &self.board);
+        let mut common = request.clone();
+        // A card's memory is measured, and would not come out quite the same again.
+        if let Some(before) = before.filter(|_| request.npu.is_some()) {
+            common.earlier_pages = Some(before.cache_groups[0].pages);
+            common.max_sequence_tokens = Some(before.max_sequence_tokens);
+        }
+        let (settings, board, meeting) = (&self.settings, &self.board, Meeting::of(self.seats.len()));
         let loads = self.seats.iter().zip(channels).enumerate().map(async |(member, (seat, channel))| {
-            let group = pypto_proto::Group {
-                rank: member as u32,
-                ranks,
-                lanes,
-                shared_memory: SHARED_MEMORY_PATH.into(),
-            };
-            let request = LoadRequest {
-                placement: Some(seat.placement.clone()),
-                group: (ranks > 1).then_some(group),
-                ..request.clone()
-            };
+            let request = settings.request(&common, seat.number, seat.placement.clone());
             let report = |progress| board.send_modify(|health| health.ranks[seat.number].loaded = progress);
-            Link::load(channel, request, init_timeout, report).await.map_err(Fault::of(member))
+            Link::load(channel, request, init_timeout, &meeting, report).await.map_err(Fault::of(member))
         });
         let load = async {
             let mut group = Group::new(try_join_all(loads).await?);
@@ -146,7 +145,7 @@ impl Replica {
     fn spawn(&mut self) -> Result<Vec<Channel>> {
         let shared_memory = memfd_create(c"pypto-collectives", MFdFlags::MFD_CLOEXEC)?;
         let spawn = |seat: &Seat| {
-            let rank = Rank::spawn(seat.number, &shared_memory, Arc::clone(&seat.log))?;
+            let rank = Rank::spawn(seat, &shared_memory)?;
             let channel = rank.channel.clone();
             self.board.send_modify(|health| health.ranks[seat.number].pid = rank.pid());
             self.ranks.push(rank);
@@ -164,8 +163,9 @@ impl Replica {
         };
         let last_lines = self.stop(state).await.into_iter().nth(member).unwrap_or_default();
 
-        let Seat { number, log, .. } = &self.seats[member];
-        let verdict = format!("rank {number} {what}");
+        let Seat { number, log, cann_log, .. } = &self.seats[member];
+        let see = cann_log.as_ref().map(|folder| format!("; CANN's log is in {}", folder.display()));
+        let verdict = format!("rank {number} {what}{}", see.unwrap_or_default());
         log.write_to_file(&Record::now("ERROR", "router", verdict.clone()));
         // A failed first start is logged as the reason why the program ends.
         if state == RankState::Restarting {

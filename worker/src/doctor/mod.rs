@@ -1,6 +1,7 @@
 //! `pypto-serving doctor`: one report on whether this host can serve, to read or to paste into a bug.
 
 mod cards;
+mod model;
 mod operations;
 mod report;
 
@@ -9,6 +10,7 @@ use std::{env, fs, thread};
 use anyhow::{Result, ensure};
 use pypto_kernels::ascend::cann::Installation;
 use pypto_kernels::cpu::{Cpu, Isa};
+use pypto_proto::LoadRequest;
 
 pub use self::cards::declarations;
 use self::operations::Operation;
@@ -19,6 +21,8 @@ pub struct Examination {
     /// Absent for the CPU, and empty for all that CANN sees.
     pub cards: Option<Vec<u32>>,
     pub isa: Option<String>,
+    /// What each rank would be asked to load, if there is a model.
+    pub ranks: Vec<LoadRequest>,
 }
 
 pub fn has_cards() -> bool {
@@ -31,6 +35,7 @@ impl Examination {
         describe_host(&report);
         report.section("CANN");
         cards::libraries(&report);
+        model::plan(&report, &self.ranks)?;
         match &self.cards {
             None => self.check_cpu(&mut report)?,
             Some(named) => match Installation::open(false) {
@@ -59,6 +64,7 @@ impl Examination {
 
 fn check_cards(report: &mut Report, cann: &Installation, named: &[u32]) -> Result<()> {
     let cards = if named.is_empty() { (0..cann.cards).collect() } else { named.to_vec() };
+    report.section("Cards");
     cards::describe(report, cann, &cards);
     report.section(format!("Operations on card {}, against float32 on the CPU", cards[0]));
     for operation in Operation::ALL {

@@ -56,6 +56,10 @@ impl<D: Device, M: Model<D>> OnDevice<D, M> {
         Self { device, model, limits, batch, sequences, sampler, speculation }
     }
 
+    pub fn into_parts(self) -> (D, M) {
+        (self.device, self.model)
+    }
+
     pub(super) fn sequence(&mut self, id: u64) -> &mut Sequence {
         self.sequences.get_mut(&id).expect("the step was checked")
     }

@@ -1,0 +1,55 @@
+//! The report on a model: its checkpoint, and what each rank's memory would hold. No weights are read.
+
+use std::os::fd::AsRawFd;
+
+use anyhow::Result;
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use pypto_common::log::Bytes;
+use pypto_proto::LoadRequest;
+use tracing::subscriber::{NoSubscriber, with_default};
+
+use super::report::Report;
+use crate::startup::{self, Plan};
+
+/// Fails as the server would.
+pub fn plan(report: &Report, ranks: &[LoadRequest]) -> Result<()> {
+    for (rank, request) in ranks.iter().enumerate() {
+        let name = match request.placement.as_ref().and_then(|placement| placement.card) {
+            Some(card) => format!("rank {rank}, card {card}"),
+            None => format!("rank {rank}, CPU"),
+        };
+        // The other ranks would repeat the first one's log.
+        let plan = if rank == 0 {
+            report.section(format!("Model {:?}", request.model_dir));
+            plan_alone(request)
+        } else {
+            with_default(NoSubscriber::new(), || plan_alone(request))
+        };
+        let plan = plan.inspect_err(|error| report.fact(&name, format!("FAILED: {error:#}")))?;
+        if rank == 0 {
+            let limits = &plan.limits;
+            report.fact("checkpoint", &plan.outline);
+            report.fact(
+                "limits",
+                format!(
+                    "{} tokens in a sequence, {} sequences, {} tokens in a step",
+                    limits.sequence_tokens, limits.sequences, limits.step_tokens
+                ),
+            );
+        }
+        report.fact(name, format!("fits in {}: {plan}", Bytes(plan.memory.free)));
+    }
+    Ok(())
+}
+
+/// The rank's peers never come, which a plan does not notice.
+fn plan_alone(request: &LoadRequest) -> Result<Plan> {
+    let (mut request, memory) = (request.clone(), memfd_create(c"pypto-plan", MFdFlags::MFD_CLOEXEC)?);
+    if let Some(group) = &mut request.group {
+        group.shared_memory = format!("/proc/self/fd/{}", memory.as_raw_fd());
+    }
+    if let Some(placement) = &mut request.placement {
+        placement.node = None;
+    }
+    startup::plan(&request)
+}
