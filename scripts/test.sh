@@ -2,7 +2,7 @@
 # Runs every test. It needs Rust and Python 3.11 or later, and installs the rest under target/.
 #
 #   scripts/test.sh          the Rust tests, then the black-box tests of the binary
-#   scripts/test.sh --full   also many more scheduler cases, the black-box tests of a release build, and a soak
+#   scripts/test.sh --full   also many more random cases, a release build under outside tools, and a soak
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -19,8 +19,10 @@ cargo test --locked --workspace
 PYPTO_SERVING_BIN=$target_dir/debug/pypto-serving pytest --numprocesses 2 --dist loadfile
 
 if [[ $# == 1 ]]; then
-  PROPTEST_CASES=20000 PROPTEST_RNG_SEED=2 cargo test --locked --workspace --lib scheduler
+  PROPTEST_CASES=20000 PROPTEST_RNG_SEED=2 cargo test --locked --workspace --lib -- scheduler chat:: structure::
   cargo build --locked --release
   PYPTO_SERVING_BIN=$target_dir/release/pypto-serving pytest -m 'full or not full'
+  pip install --quiet --requirement tests/full/requirements.txt
+  PYPTO_SERVING_BIN=$target_dir/release/pypto-serving pytest -rP tests/full
   scripts/soak.py -- "$target_dir/release/pypto-serving" --model tests/fixtures/qwen3-tiny --tp 2 --dp 2
 fi

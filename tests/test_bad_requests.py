@@ -110,9 +110,14 @@ def test_text_with_a_token_that_the_model_lacks(tmp_path):
         assert status == 400 and "outside the vocabulary" in reply["error"]["message"]
 
 
-def test_a_request_that_computes_nan_fails_alone(tmp_path, server):
+def test_a_request_that_computes_nan_fails_alone(tmp_path, server, tokenizer):
     with Server("--num-kv-blocks", 2, model=checkpoints.with_nan_embedding(tmp_path, 7)) as damaged:
         status, reply = damaged.call(COMPLETIONS, {"prompt": [7] * 40})
         assert status == 500 and "NaN" in reply["error"]["message"]
         assert "NaN" in damaged.stream(COMPLETIONS, {"prompt": [7]})[-1]["error"]["message"]
+        poisoned = [{"role": "user", "content": tokenizer.decode([7])}]
+        for path, last in [("/v1/messages", b"event: error"), ("/v1/responses", b"event: response.failed")]:
+            answer = damaged.send(path, {"messages": poisoned, "input": poisoned, "stream": True}).getresponse()
+            name, data = answer.read().splitlines()[-3:-1]
+            assert name == last and b"NaN" in data
         assert damaged.complete([138], max_tokens=32) == server.complete([138], max_tokens=32)

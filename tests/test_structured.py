@@ -1,9 +1,9 @@
 """Structured output. The weights are random and the temperature is high, so only the grammar keeps the output right."""
 
+import contextlib
 import json
-import os
 import re
-import signal
+from itertools import islice
 
 import jsonschema
 import pytest
@@ -97,8 +97,9 @@ def caller(request):
         ({"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": TOOLS[1:]}}, {"天气.get"}),
     ],
 )
-def test_a_required_call_is_made_and_fits_its_schema(caller, choice, names):
-    messages = answers(caller, tools=TOOLS, tool_choice=choice, max_tokens=3000)
+def test_a_required_call_is_made_and_fits_its_schema(caller, tokenizer, choice, names):
+    end_soon = {tokenizer.token_to_id("<|im_end|>"): 4}
+    messages = answers(caller, tools=TOOLS, tool_choice=choice, max_tokens=3000, logit_bias=end_soon)
     functions = [call["function"] for message in messages for call in message["tool_calls"]]
     assert {function["name"] for function in functions} == names
     for function in functions:
@@ -128,8 +129,8 @@ def test_only_a_strict_tool_is_refused_for_its_schema(caller):
 
 
 def doubling(depth):
-    level = lambda index: {"allOf": [{"anyOf": [{"$ref": f"#/$defs/{index + 1}"}] * 2}] * 2}  # noqa: E731
-    return {"$ref": "#/$defs/0", "$defs": {str(at): level(at) for at in range(depth)} | {str(depth): {"type": "null"}}}
+    levels = {str(at): {"allOf": [{"anyOf": [{"$ref": f"#/$defs/{at + 1}"}] * 2}] * 2} for at in range(depth)}
+    return {"$ref": "#/$defs/0", "$defs": levels | {str(depth): {"type": "null"}}}
 
 
 BAD = {
@@ -139,6 +140,8 @@ BAD = {
     "unenforceable": {"json": {"type": "array", "uniqueItems": True}},
     "dangling": {"json": {"$ref": "#/$defs/none"}},
     "outside": {"json": {"$ref": "other.json"}},
+    "endless": {"json": {"$ref": "#"}},
+    "empty": {"regex": r"[^\s\S]"},
     "doubling": {"json": doubling(40)},
     "huge": {"json": {"enum": [str(number) * 50 for number in range(20_000)]}},
     "look-ahead": {"regex": "(?=a)b"},
@@ -170,23 +173,19 @@ def test_markers_work_where_the_tokenizer_calls_them_special(tmp_path, tokenizer
     assert marker in choice["token_ids"] and choice["finish_reason"] == "tool_calls"
 
 
-LONG = {
-    "prompt": "a",
-    "guided_regex": "(<[a-c]{3}=[0-9]>){150}",
-    "max_tokens": 2000,
-    "temperature": 1,
-    "seed": 3,
-    "return_token_ids": True,
-}
+ENDLESS = {"prompt": "a", "guided_regex": "(<[a-c]{3}=[0-9]>){9999}", "temperature": 1, "seed": 3}
 
 
 @pytest.mark.parametrize("flags", [["--tp", 2]], ids=["two ranks"])
 def test_a_grammar_goes_on_after_a_crash(flags):
     with Server(*flags) as server:
-        expected = server.complete(**LONG)
-        assert re.fullmatch(LONG["guided_regex"], expected["text"])
-        stream = events(server.send(COMPLETIONS, LONG | {"stream": True}).getresponse())
-        chunks = [next(stream) for _ in range(10)]
-        os.kill(server.worker(), signal.SIGKILL)
-        chunks += stream
-        assert [token for chunk in chunks for token in chunk["choices"][0]["token_ids"]] == expected["token_ids"]
+        body = ENDLESS | {"stream": True, "max_tokens": 40_000, "return_token_ids": True}
+        with contextlib.closing(server.send(COMPLETIONS, body)) as connection:
+            stream = events(connection.getresponse())
+            tokens = (token for chunk in stream for token in chunk["choices"][0]["token_ids"])
+            seen = list(islice(tokens, 10))
+            server.kill_and_wait(0)
+            replayed = int(server.wait_log(r"(?s)is back.*Admitted as sequence \d+, with (\d+) tokens")[1])
+            seen += islice(tokens, replayed + 50)
+        undisturbed = server.complete(**ENDLESS, max_tokens=len(seen))
+    assert undisturbed["token_ids"] == seen and re.fullmatch("(<[a-c]{3}=[0-9]>)+[^>]*", undisturbed["text"])

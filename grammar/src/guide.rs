@@ -16,6 +16,7 @@ use crate::Vocabulary;
 /// The compiler recurses through chains of rules. Only the part that it touches takes memory.
 const STACK_BYTES: usize = 256 << 20;
 const MAX_ERROR_CHARS: usize = 600;
+const DEAD_END: &str = "no token of the model can continue it";
 
 /// The tokens that may come next. There is at least one.
 pub struct Mask(SimpleVob);
@@ -98,7 +99,7 @@ fn follow(
         let may_end = allowed.is_allowed(own_end);
         allowed.disallow_token(own_end);
         grammar.end_tokens.iter().for_each(|&token| allowed.set(token as usize, may_end));
-        ensure!(!allowed.is_zero(), "no token of the model can continue it");
+        ensure!(!allowed.is_zero(), DEAD_END);
         let _ = masks.send(Ok(Mask(allowed)));
 
         let Ok(token) = tokens.recv() else { return Ok(()) };
@@ -111,7 +112,7 @@ fn follow(
 
 /// llguidance's messages go on with its state, and may quote the whole grammar.
 fn brief(error: &anyhow::Error) -> String {
-    let text = format!("{error:#}");
+    let text = format!("{error:#}").replace("NoExtensionBias", DEAD_END);
     text.split("\n<").next().unwrap_or_default().trim().chars().take(MAX_ERROR_CHARS).collect()
 }
 

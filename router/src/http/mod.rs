@@ -20,8 +20,8 @@ use std::time::{Duration, SystemTime};
 
 use axum::Router;
 use axum::middleware::from_fn_with_state;
-use tokio::sync::Semaphore;
 
+use self::body::LargeBodies;
 use self::chat::Chat;
 use self::completions::Completions;
 pub use self::connection::serve;
@@ -32,9 +32,6 @@ use crate::error::{RequestError, brief};
 use crate::health::Board;
 use crate::launch::Service;
 use crate::metrics::Metrics;
-
-/// Large bodies are worked on this many at a time, so that blocking threads are left for the small ones.
-const LARGE_BODIES: usize = 2;
 
 pub struct ApiSettings {
     pub model_name: String,
@@ -52,14 +49,14 @@ pub struct Api {
     started: u64,
     metrics: Arc<Metrics>,
     board: Board,
-    large_bodies: Arc<Semaphore>,
+    large_bodies: LargeBodies,
     /// Set before the board says that requests are accepted.
     service: OnceLock<Arc<Service>>,
 }
 
 impl Api {
     pub fn new(settings: ApiSettings, board: Board, metrics: Arc<Metrics>) -> Arc<Self> {
-        let (large_bodies, service) = (Arc::new(Semaphore::new(LARGE_BODIES)), OnceLock::new());
+        let (large_bodies, service) = (LargeBodies::default(), OnceLock::new());
         Arc::new(Self { settings, started: unix_time(), metrics, board, large_bodies, service })
     }
 

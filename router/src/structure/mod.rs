@@ -77,26 +77,27 @@ impl Compiler<'_> {
         tools: &Tools,
         format: Option<&Format>,
     ) -> Result<Option<Grammar>, RequestError> {
-        let attempt = |tools: &Tools, layout, with_loose_schemas| {
-            self.check(write(layout, tools, format, with_loose_schemas)?)
+        let attempt = |field, layout, tools: &Tools, with_loose_schemas| {
+            let grammar =
+                write(layout, tools, format, with_loose_schemas).and_then(|source| self.check(source));
+            grammar.map(Some).map_err(|problem| invalid(field, format!("it cannot be enforced: {problem}")))
         };
-        if format.is_none() && !tools.need_a_grammar() {
+        if let Some(format) = format {
+            // Alone first, since free thinking or a call would hide that nothing can match it.
+            let alone = attempt(format.field, Layout::default(), &Tools::default(), true)?;
+            if layout.calls.is_none() && matches!(layout.thinking, Thinking::Never | Thinking::Off) {
+                return Ok(alone);
+            }
+        } else if !tools.need_a_grammar() {
             return Ok(None);
         }
+        let field = format.filter(|_| layout.calls.is_none()).map_or("tools", |format| format.field);
         // A tool that is not strict is never refused for its schema.
         let has_loose = tools.required && tools.callable.iter().any(|tool| !tool.strict);
-        let grammar = attempt(tools, layout, true).or_else(|problem| match has_loose {
-            true => attempt(tools, layout, false),
-            false => Err(problem),
-        });
-        grammar.map(Some).map_err(|problem| {
-            let fails_alone = || attempt(&Tools::default(), Layout::default(), true).is_err();
-            let culprit = format.filter(|_| tools.callable.is_empty() || fails_alone());
-            invalid(
-                culprit.map_or("tools", |format| format.field),
-                format!("it cannot be enforced: {problem}"),
-            )
-        })
+        match attempt(field, layout, tools, true) {
+            Err(_) if has_loose => attempt(field, layout, tools, false),
+            outcome => outcome,
+        }
     }
 
     fn check(&self, source: String) -> Result<Grammar, String> {
