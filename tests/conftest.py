@@ -33,7 +33,7 @@ def tokenizer():
 def actor(request, tmp_path_factory):
     """A model that says the texts of scripted.py, in each dialect."""
     model = scripted.build(tmp_path_factory.mktemp("actor"), request.param)
-    with Server("--served-model-name", "actor", model=model) as running:
+    with Server("--served-model-name", "actor", "--max-model-len", 4096, model=model) as running:
         yield running
 
 

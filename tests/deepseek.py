@@ -9,6 +9,7 @@ from harness import FIXTURES, run
 RELEASED = FIXTURES / "deepseek-v4-tiny"
 W8A8_EXPECTED = FIXTURES / "deepseek-v4-tiny-w8a8/expected.json"
 LANES = ["--dp", 8, "--ep", 8, "--tp", 1]
+NGRAM = ["--speculative-config", '{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}']
 
 
 def mtp(depth):

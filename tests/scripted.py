@@ -11,9 +11,9 @@ import shutil
 import numpy as np
 
 import checkpoints
+from deepseek import RELEASED
 from harness import FIXTURES, TINY
 
-DEEPSEEK = FIXTURES / "deepseek-v4-tiny"
 HEAD = 32
 PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 OTHERS = [byte for byte in range(256) if byte not in PRINTABLE]
@@ -65,7 +65,7 @@ def texts(thinking, write_calls):
 
 DIALECTS = {
     "qwen3": (TINY, "<|im_end|>", texts(f"<think>\n{THOUGHT}\n</think>\n\n", hermes)),
-    "deepseek": (DEEPSEEK, "<｜end▁of▁sentence｜>", texts(f"{THOUGHT}</think>", dsml)),
+    "deepseek": (RELEASED, "<｜end▁of▁sentence｜>", texts(f"{THOUGHT}</think>", dsml)),
 }
 
 

@@ -4,7 +4,9 @@ import json
 
 import pytest
 
+import checkpoints
 import scripted
+from deepseek import RELEASED
 from harness import CHAT, ROOT, Server
 
 TEXTS = json.loads((ROOT / "router/src/chat/deepseek_v4.json").read_text())
@@ -59,21 +61,29 @@ CASES = [
 
 
 @pytest.fixture(scope="module", params=[None, {"tokenizer_class": "Unheard"}], ids=["no config", "unknown class"])
-def deepseek(request, tmp_path_factory):
-    model = scripted.build(tmp_path_factory.mktemp("model"), "deepseek")
+def served(request, tmp_path_factory):
+    model = checkpoints.copy(tmp_path_factory.mktemp("model"), RELEASED)
+    (model / "tokenizer_config.json").unlink()
     if request.param:
         (model / "tokenizer_config.json").write_text(json.dumps(request.param))
     with Server(model=model) as running:
         yield running
 
 
-def test_prompts(deepseek):
+def test_prompts(served):
     for messages, fields, expected in CASES:
-        tokens = deepseek.post("/tokenize", {"messages": messages} | fields)
-        assert deepseek.post("/detokenize", tokens)["prompt"] == BEGIN + expected
+        tokens = served.post("/tokenize", {"messages": messages} | fields)
+        assert served.post("/detokenize", tokens)["prompt"] == BEGIN + expected
 
 
-def test_text_that_would_pass_for_markup_is_refused(deepseek):
+def test_text_that_would_pass_for_markup_is_refused(served):
     for message in (turn("tool", "</tool_result>"), calling([("f", {"a": ["</｜DSML｜parameter>"]})])):
-        status, reply = deepseek.call(CHAT, {"messages": [*Q, message]})
+        status, reply = served.call(CHAT, {"messages": [*Q, message]})
         assert status == 400 and reply["error"]["param"].startswith("messages[1]")
+
+
+def test_with_thinking_on_the_output_starts_inside_it(served):
+    for on, key in [(True, "reasoning"), (False, "content")]:
+        body = {"messages": Q, "enable_thinking": on, "max_tokens": 3, "logit_bias": {"100": 100}}
+        said = served.post(CHAT, body)["choices"][0]["message"]
+        assert [name for name in ("reasoning", "content") if said.get(name)] == [key]

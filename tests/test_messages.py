@@ -109,7 +109,7 @@ def test_errors_have_anthropics_shape(anthropic_client):
         ({"model": "other"}, "not_found_error", "other"),
         ({"messages": [{"role": "user", "content": [image]}]}, "invalid_request_error", "only text"),
         ({"messages": [{"role": "user", "content": [result]}]}, "invalid_request_error", "only text"),
-        ({"messages": [{"role": "user", "content": "中 " * 50_000}]}, "invalid_request_error", "prompt is too long"),
+        ({"messages": [{"role": "user", "content": "中 " * 5000}]}, "invalid_request_error", "prompt is too long"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "invalid_request_error", "tools[0]"),
         ({"stop_sequences": [""]}, "invalid_request_error", "stop_sequences"),
     ]:

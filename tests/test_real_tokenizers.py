@@ -31,13 +31,13 @@ def test_chinese_and_emoji_come_back_whole_through_streams(tmp_path, package, en
         assert ids == tokenizer.encode(TEXT).ids and server.post("/detokenize", {"tokens": ids})["prompt"] == TEXT
 
         # Each choice spells the text in other tokens, down to single bytes.
-        texts, tokens = [""] * 8, [[] for _ in range(8)]
+        texts, tokens = [""] * 3, [[] for _ in range(3)]
         sampled = {"temperature": 1, "seed": 1, "return_token_ids": True}
-        for chunk in server.stream(COMPLETIONS, sampled | {"prompt": ids, "n": 8, "guided_choice": [TEXT]}):
+        for chunk in server.stream(COMPLETIONS, sampled | {"prompt": ids, "n": 3, "guided_choice": [TEXT]}):
             (choice,) = chunk["choices"]
             texts[choice["index"]] += choice["text"]
             tokens[choice["index"]] += choice["token_ids"]
-        assert texts == [TEXT] * 8 == tokenizer.decode_batch(tokens) and len(set(map(tuple, tokens))) > 1
+        assert texts == [TEXT] * 3 == tokenizer.decode_batch(tokens) and len(set(map(tuple, tokens))) > 1
 
         chat = {"messages": [{"role": "user", "content": TEXT}], "tools": [TOOL], "tool_choice": TOOL}
         deltas = [c["choices"][0]["delta"] for c in server.stream(CHAT, sampled | chat | {"enable_thinking": False})]

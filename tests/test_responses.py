@@ -101,7 +101,7 @@ def test_the_prompt_is_that_of_the_same_chat(openai_client, actor):
         ("input", []),
         ("input", [{"type": "item_reference", "id": "1"}]),
         ("input", [{"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}]),
-        ("input", "中 " * 50_000),
+        ("input", "中 " * 5000),
     ],
     ids=lambda value: str(value)[:20],
 )

@@ -43,10 +43,10 @@ def test_a_stop_string_ends_the_work_too(tokenizer):
 
 def test_a_stop_string_ends_the_work_of_a_client_that_does_not_read(tokenizer):
     letter = tokenizer.token_to_id("x")
-    body = ENDLESS | {"logit_bias": {letter: 100}, "stop": "x" * 1000, "stream": True}
-    with Server("--served-model-name", "m" * 30_000) as server, contextlib.closing(server.send(COMPLETIONS, body)):
-        # The chunks before the stop string are 30 MB, which is more than the socket's buffers take.
-        server.wait_log("finish_reason=stop .* completion_tokens=1000")
+    body = ENDLESS | {"logit_bias": {letter: 100}, "stop": "x" * 300, "stream": True}
+    with Server("--served-model-name", "m" * 50_000) as server, contextlib.closing(server.send(COMPLETIONS, body)):
+        # The chunks before the stop string are 15 MB, which is more than the socket's buffers take.
+        server.wait_log("finish_reason=stop .* completion_tokens=300")
 
 
 def test_a_low_limit_on_open_files_does_not_keep_the_queue_from_filling():

@@ -6,11 +6,10 @@ import signal
 
 import pytest
 
-from deepseek import LANES, mtp
+from deepseek import LANES, NGRAM, mtp
 from harness import COMPLETIONS, TINY, Server, events, refusal
 from test_same_tokens import REQUESTS, alone, crowded
 
-NGRAM = ["--speculative-config", '{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}']
 LONG = {"prompt": REQUESTS[4]["prompt"], "max_tokens": 300, "ignore_eos": True, "return_token_ids": True}
 
 

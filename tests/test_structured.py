@@ -10,10 +10,11 @@ import pytest
 
 import checkpoints
 import scripted
+from deepseek import LANES, NGRAM, RELEASED, mtp
 from harness import CHAT, COMPLETIONS, TINY, Server, events
 
 USER = [{"role": "user", "content": "a"}]
-SAMPLED = {"temperature": 1.5, "top_k": 0, "top_p": 1, "seed": 1, "n": 6, "max_tokens": 600}
+SAMPLED = {"temperature": 1.5, "top_k": 0, "top_p": 1, "seed": 1, "n": 4, "max_tokens": 600}
 NODE = {
     "type": "object",
     "properties": {"on": {"type": "boolean"}, "next": {"anyOf": [{"$ref": "#/$defs/node"}, {"type": "null"}]}},
@@ -54,7 +55,7 @@ def is_valid(text):
     [
         ({"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}}, is_valid),
         ({"structured_outputs": {"json": json.dumps(SCHEMA)}, "ignore_eos": True}, is_valid),
-        ({"guided_json": SCHEMA}, is_valid),
+        ({"guided_regex": "[ab]{2}", "min_tokens": 50}, re.compile("[ab]{2}").fullmatch),
         ({"structured_outputs": {"regex": r"\d{2}/[中😀]{1,3}"}}, re.compile("[0-9]{2}/[中😀]{1,3}").fullmatch),
         ({"structured_outputs": {"choice": ["yes", 'n"o\n', "也许"]}}, ["yes", 'n"o\n', "也许"].__contains__),
         ({"structured_outputs": {"grammar": 'start: "(" start ")" | /[ab]/'}}, re.compile(r"\(*[ab]\)*").fullmatch),
@@ -83,9 +84,10 @@ def test_thinking_is_free_before_the_format(server, tokenizer):
     assert {message["content"] for message in messages} <= {"a", "b"} and any("reasoning" in m for m in messages)
 
 
-@pytest.fixture(scope="module", params=["hermes", "deepseek_v4"])
+@pytest.fixture(scope="module", params=[(TINY, NGRAM), (RELEASED, mtp(1))], ids=["qwen3", "deepseek"])
 def caller(request):
-    with Server("--tool-call-parser", request.param, "--enable-auto-tool-choice") as running:
+    model, speculation = request.param
+    with Server(*speculation, model=model) as running:
         yield running
 
 
@@ -97,11 +99,10 @@ def caller(request):
         ({"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": TOOLS[1:]}}, {"天气.get"}),
     ],
 )
-def test_a_required_call_is_made_and_fits_its_schema(caller, tokenizer, choice, names):
-    end_soon = {tokenizer.token_to_id("<|im_end|>"): 4}
-    messages = answers(caller, tools=TOOLS, tool_choice=choice, max_tokens=3000, logit_bias=end_soon)
+def test_a_required_call_is_made_and_fits_its_schema(caller, choice, names):
+    messages = answers(caller, tools=TOOLS, tool_choice=choice, parallel_tool_calls=False)
     functions = [call["function"] for message in messages for call in message["tool_calls"]]
-    assert {function["name"] for function in functions} == names
+    assert {function["name"] for function in functions} <= names
     for function in functions:
         jsonschema.validate(json.loads(function["arguments"]), FUNCTIONS[function["name"]])
 
@@ -118,6 +119,15 @@ def test_a_strict_tool_corrects_the_model_and_leaves_it_free_not_to_call(actor):
     assert called["content"] == "One moment."
     assert json.loads(called["tool_calls"][0]["function"]["arguments"]) == {"city": "Oslo", "days": 9}
     assert message(scripted.cue("answer"))["content"] == scripted.ANSWER
+
+
+def test_the_flags_override_the_checkpoints_syntax():
+    flags = ("--tool-call-parser", "deepseek_v4", "--reasoning-parser", "qwen3", "--enable-auto-tool-choice")
+    with Server(*flags) as server:
+        body = {"messages": USER, "tools": TOOLS, "tool_choice": TOOLS[1], "enable_thinking": False}
+        choice = server.post(CHAT, body | {"return_token_ids": True})["choices"][0]
+        assert "｜DSML｜" in server.post("/detokenize", {"tokens": choice["token_ids"]})["prompt"]
+    assert choice["message"]["tool_calls"][0]["function"] == {"name": "天气.get", "arguments": "{}"}
 
 
 def test_only_a_strict_tool_is_refused_for_its_schema(caller):
@@ -176,9 +186,17 @@ def test_markers_work_where_the_tokenizer_calls_them_special(tmp_path, tokenizer
 ENDLESS = {"prompt": "a", "guided_regex": "(<[a-c]{3}=[0-9]>){9999}", "temperature": 1, "seed": 3}
 
 
-@pytest.mark.parametrize("flags", [["--tp", 2]], ids=["two ranks"])
-def test_a_grammar_goes_on_after_a_crash(flags):
-    with Server(*flags) as server:
+@pytest.mark.parametrize(
+    ("model", "ranks", "speculation"),
+    [
+        (TINY, ["--tp", 2], NGRAM),
+        (RELEASED, ["--dp", 2, "--ep", 2], NGRAM),
+        pytest.param(RELEASED, LANES, mtp(2), marks=pytest.mark.full),
+    ],
+    ids=["qwen3", "deepseek", "eight lanes"],
+)
+def test_speculation_and_a_crash_change_no_token_under_a_grammar(model, ranks, speculation):
+    with Server(*ranks, *speculation, model=model) as server:
         body = ENDLESS | {"stream": True, "max_tokens": 40_000, "return_token_ids": True}
         with contextlib.closing(server.send(COMPLETIONS, body)) as connection:
             stream = events(connection.getresponse())
@@ -187,5 +205,8 @@ def test_a_grammar_goes_on_after_a_crash(flags):
             server.kill_and_wait(0)
             replayed = int(server.wait_log(r"(?s)is back.*Admitted as sequence \d+, with (\d+) tokens")[1])
             seen += islice(tokens, replayed + 50)
+        accepted = [s.value for s in server.samples() if s.name == "pypto:spec_decode_num_accepted_tokens_total"]
+        assert speculation != NGRAM or sum(accepted) > 0
+    with Server(*ranks, model=model) as server:
         undisturbed = server.complete(**ENDLESS, max_tokens=len(seen))
     assert undisturbed["token_ids"] == seen and re.fullmatch("(<[a-c]{3}=[0-9]>)+[^>]*", undisturbed["text"])

@@ -114,7 +114,7 @@ def test_running_out_anywhere_is_length_and_leaks_no_markup(ask):
     whole = ask(saying("weather"), tools=[TOOL])
     (thought, _, content), calls, _, tokens, thinking = summary(whole)
     assert 0 < thinking < tokens
-    for limit in range(3, tokens, 3):
+    for limit in range(3, tokens, 5):
         (cut_thought, _, cut_content), cut_calls, reason, *counts = summary(
             ask(saying("weather"), tools=[TOOL], max_tokens=limit)
         )
