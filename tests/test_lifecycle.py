@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import checkpoints
+from deepseek import LANES, RELEASED
 from harness import COMPLETIONS, SMOLLM2, TINY, Server, events, is_alive, run, wait_for
 
 STREAM = {"prompt": "a", "max_tokens": 20, "ignore_eos": True, "stream": True}
@@ -116,6 +117,16 @@ def test_ten_killed_routers_leave_nothing_and_block_nothing(tmp_path_factory):
             server.process.kill()
             wait_for(lambda workers=workers: not any(map(is_alive, workers)), "the workers to exit")
     assert list(folder.iterdir()) == [] and set(os.listdir("/dev/shm")) <= shared
+
+
+def test_eight_lanes_that_end_normally_in_a_task_leave_nothing(tmp_path):
+    shared, env = set(os.listdir("/dev/shm")), {"TMPDIR": str(tmp_path), "TASKQUEUE_INSIDE": "1"}
+    with Server(*LANES, model=RELEASED, env=env) as server:
+        workers = server.workers()
+        assert server.complete("a", max_tokens=2, ignore_eos=True)["finish_reason"] == "length"
+        server.process.terminate()
+        assert server.process.wait() == 0 and len(workers) == 8 and not any(map(is_alive, workers))
+    assert list(tmp_path.iterdir()) == [] and set(os.listdir("/dev/shm")) <= shared
 
 
 def test_all_processes_hold_at_most_the_weights_the_cache_and_150_mib():

@@ -77,6 +77,25 @@ def test_any_json_object(server, tokenizer):
     assert all(isinstance(json.loads(message["content"]), dict) for message in messages)
 
 
+@pytest.mark.parametrize(
+    ("name", "good", "bad"),
+    [
+        ("date", ["2024-02-29", "2000-02-29", "0001-12-31", "2023-02-28"], ["2023-02-29", "1900-02-29", "0000-01-01"]),
+        ("time", ["23:59:59Z"], ["12:00:60Z"]),
+        ("date-time", ["2024-02-29T01:02:03.5+08:00"], ["2023-02-29T01:02:03Z", "2024-01-01T01:02:60Z"]),
+    ],
+)
+def test_only_dates_and_times_that_exist(server, name, good, bad):
+    for value in good + bad:
+        properties = {"enum": {"type": "string", "format": name, "const": value}, "b": {"const": {"format": name}}}
+        schema = {"type": "object", "properties": properties, "required": ["enum", "b"], "additionalProperties": False}
+        status, reply = server.call(COMPLETIONS, {"prompt": "a", "guided_json": schema})
+        if value in bad:
+            assert status == 400, value
+        else:
+            assert json.loads(reply["choices"][0]["text"]) == {"enum": value, "b": {"format": name}}
+
+
 def test_thinking_is_free_before_the_format(server, tokenizer):
     bias = {tokenizer.token_to_id("<think>"): 100, tokenizer.token_to_id("</think>"): 100}
     fields = {"guided_choice": ["a", "b"], "logit_bias": bias, "enable_thinking": True, "temperature": 20}

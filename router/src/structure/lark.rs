@@ -30,6 +30,7 @@ impl Lark {
     /// JSON that matches `schema`. Unless `exact`, keywords that cannot be enforced are passed over.
     pub fn json(&mut self, schema: Value, exact: bool) -> String {
         let mut schema = if schema.is_object() { schema } else { json!({"allOf": [schema]}) };
+        super::calendar::narrow(&mut schema);
         schema["x-guidance"] = json!({"whitespace_pattern": JSON_WHITESPACE, "lenient": !exact});
         self.nest("json_schema", schema)
     }

@@ -1,6 +1,7 @@
 //! Structured output: one grammar for all that a request's output must be, from its thinking to its
 //! answer's format and its tool calls. It is written in llguidance's Lark, and followed by the worker.
 
+mod calendar;
 mod calls;
 mod gbnf;
 mod lark;
