@@ -6,6 +6,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 import checkpoints
+from checkpoints import ABSENT
 from harness import FIXTURES
 
 W8A8 = FIXTURES / "qwen3-tiny-w8a8"
@@ -65,3 +66,16 @@ def qwen3(folder, kind, older=False, down="W8A8_DYNAMIC"):
         parts = layer(kinds[module], weight, scales, -(weight * scales) @ shift, 5.0, older)
         tensors |= {f"{module}.{end}": tensor for end, tensor in parts.items()}
     return save(model, tensors, kinds, f"quant_model_weight{'_w8a8' if older else 's'}.safetensors")
+
+
+def deepseek(folder, w8a8):
+    """The same model. Its draft layer's last norm and head are both negated, so the model's head would not do."""
+    model = checkpoints.copy(folder, w8a8, quantization_config=ABSENT)
+    tensors, kinds = checkpoints.read_tensors(model), {}
+    for module in [name.removesuffix(".scale") for name in tensors if name.endswith(".scale")]:
+        scales, kinds[module] = tensors.pop(f"{module}.scale")[:, None], "W8A8_DYNAMIC"
+        tensors |= {f"{module}.weight_scale": scales, f"{module}.weight_offset": np.zeros_like(scales)}
+    tensors["mtp.0.emb.tok_emb.weight"] = tensors["embed.weight"]
+    tensors["mtp.0.head.weight"] = -tensors["head.weight"]
+    tensors["mtp.0.norm.weight"] = -tensors["mtp.0.norm.weight"]
+    return save(model, tensors, kinds)

@@ -8,9 +8,11 @@ from safetensors.numpy import save_file
 
 import checkpoints
 import msmodelslim
+from deepseek import mtp
 from harness import Server, refusal
 from msmodelslim import DESCRIPTION, W8A8
 from test_reference import assert_matches
+from test_speculation import total
 
 LAYER = "model.layers.1.self_attn.o_proj"
 
@@ -31,6 +33,17 @@ def test_kinds(tmp_path, layout, args, tier):
         assert_matches(server, W8A8 / "expected.json", tier)
         assert ("int8" in server.log()) == (tier == "int8")
         assert "no use for" not in server.log()
+
+
+def test_deepseek_and_its_draft_layers_own_head(tmp_path, deepseek_w8a8):
+    def outcome(model):
+        with Server("--dtype", "float32", "--tp", 2, *mtp(2), model=model) as server:
+            answer = server.complete(checkpoints.VARIANT_PROMPT, logprobs=0, max_tokens=40, ignore_eos=True)
+            assert "no use for" not in server.log()
+            return answer, total(server, "spec_decode_num_accepted_tokens")
+
+    answer, accepted = outcome(msmodelslim.deepseek(tmp_path, deepseek_w8a8))
+    assert (answer, accepted) == outcome(deepseek_w8a8) and accepted > 0
 
 
 def test_an_index_names_the_shards(tmp_path):

@@ -113,6 +113,10 @@ impl Calibrated {
 }
 
 impl Checkpoint {
+    pub fn is_msmodelslim(&self) -> bool {
+        self.description.is_some()
+    }
+
     /// The part of an int8 layer that is msModelSlim's own. A dynamic one keeps its `weight_scale` for the caller.
     pub(super) fn take_calibrated(&mut self, module: &str, rows: usize) -> Result<Option<Calibrated>> {
         let Some(description) = &self.description else { return Ok(None) };
@@ -166,14 +170,14 @@ impl Checkpoint {
 
     /// Smoothing can give a bias to a module that config.json says has none.
     pub(super) fn has_smoothing_bias(&self, module: &str) -> bool {
-        self.description.is_some() && self.has(&format!("{module}.bias"))
+        self.is_msmodelslim() && self.has(&format!("{module}.bias"))
     }
 
     /// An RMS norm's weights, and the bias that smoothing may have given it.
     pub fn norm(&mut self, module: &str, len: usize) -> Result<NormTensors> {
         let mut module = module.to_owned();
         // Older releases keep the original weights, and put the smoothed ones a level down.
-        if self.description.is_some() && self.has(&format!("{module}.module.weight")) {
+        if self.is_msmodelslim() && self.has(&format!("{module}.module.weight")) {
             self.tensors.remove(&format!("{module}.weight"));
             module += ".module";
         }

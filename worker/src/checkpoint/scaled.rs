@@ -62,7 +62,7 @@ impl Checkpoint {
         [rows, columns]: [usize; 2],
     ) -> Result<Format> {
         let module = name.strip_suffix(".weight").unwrap_or(name);
-        let name = format!("{module}.scale");
+        let name = format!("{module}.{}", if self.is_msmodelslim() { "weight_scale" } else { "scale" });
         let scale = self.take_stored(&name)?;
         Ok(match (weight.dtype, scale.dtype) {
             (Dtype::F8_E4M3, Dtype::F8_E8M0 | Dtype::F32) => {

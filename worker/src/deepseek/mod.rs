@@ -53,10 +53,12 @@ impl<D: Deepseek> Model<D> for DeepseekV4<D> {
     }
 
     fn logits(&mut self, device: &mut D, rows: Range<usize>) -> Result<&D::Rows> {
-        let Scratch { input, output: selected, logits, .. } = &mut self.scratch;
-        device.copy_rows(input, rows, selected)?;
-        device.linear(&self.weights.head, selected, logits)?;
-        Ok(logits)
+        self.scratch.logits(device, &self.weights.head, rows)
+    }
+
+    fn draft_logits(&mut self, device: &mut D, rows: Range<usize>) -> Result<&D::Rows> {
+        let own = self.weights.drafter.as_ref().and_then(|drafter| drafter.head.as_ref());
+        self.scratch.logits(device, own.unwrap_or(&self.weights.head), rows)
     }
 }
 
@@ -179,5 +181,11 @@ impl<D: Deepseek> Scratch<D> {
     fn exit(&mut self, device: &mut D, batch: &D::Batch, reader: &Reader<D>) -> Result<()> {
         self.read(device, reader)?;
         device.keep_wanted(&mut self.input, batch)
+    }
+
+    fn logits(&mut self, device: &mut D, head: &D::Linear, rows: Range<usize>) -> Result<&D::Rows> {
+        device.copy_rows(&self.input, rows, &mut self.output)?;
+        device.linear(head, &self.output, &mut self.logits)?;
+        Ok(&self.logits)
     }
 }

@@ -100,6 +100,8 @@ pub struct DrafterTensors {
     pub stream_projection: Weight,
     pub layer: LayerTensors,
     pub exit: ExitTensors,
+    /// msModelSlim folds each last norm into a head of its own. Other checkpoints share one.
+    pub head: Option<Weight>,
 }
 
 pub struct Tensors {
@@ -149,7 +151,7 @@ impl Tensors {
 
 impl DrafterTensors {
     pub fn weights(&self) -> impl Iterator<Item = &Weight> {
-        self.layer.weights().chain([
+        self.layer.weights().chain(&self.head).chain([
             &self.token_projection,
             &self.stream_projection,
             &self.exit.connection.mix,
@@ -217,7 +219,11 @@ impl Taker<'_> {
     }
 
     fn drafter(&mut self) -> Result<DrafterTensors> {
-        let hidden = self.config.shape.hidden;
+        let (hidden, vocab) = (self.config.shape.hidden, self.config.vocab);
+        let head = self
+            .checkpoint
+            .is_msmodelslim()
+            .then(|| self.floats(&format!("{DRAFTER}head.weight"), [vocab, hidden]));
         Ok(DrafterTensors {
             token_norm: self.norm(&format!("{DRAFTER}enorm"), hidden)?,
             token_projection: self.integers(&format!("{DRAFTER}e_proj.weight"), [hidden, hidden])?,
@@ -225,6 +231,7 @@ impl Taker<'_> {
             stream_projection: self.integers(&format!("{DRAFTER}h_proj.weight"), [hidden, hidden])?,
             layer: self.layer(DRAFTER, LayerKind::DRAFTER)?,
             exit: self.exit(DRAFTER)?,
+            head: head.transpose()?.map(|head| head.outputs(self.share.of(vocab))),
         })
     }
 

@@ -47,6 +47,8 @@ pub struct Drafter<D: Deepseek> {
     pub stream_projection: D::Linear,
     pub layer: Layer<D>,
     pub exit: Reader<D>,
+    /// Absent if it shares the model's.
+    pub head: Option<D::Linear>,
 }
 
 pub struct Weights<D: Deepseek> {
@@ -130,6 +132,7 @@ impl<D: Deepseek> Loader<'_, D> {
             stream_projection: self.linear(&tensors.stream_projection)?,
             layer: self.layer(&tensors.layer)?,
             exit: self.exit(&tensors.exit)?,
+            head: tensors.head.as_ref().map(|head| self.linear(head)).transpose()?,
         })
     }
 

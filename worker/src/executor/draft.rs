@@ -52,7 +52,7 @@ impl<D: Device, M: Model<D>> OnDevice<D, M> {
     fn best_tokens(&mut self, rows: usize) -> Result<Vec<u32>> {
         let mut tokens = vec![0; rows];
         for (first, tokens) in (0..).step_by(D::LOGIT_ROWS).zip(tokens.chunks_mut(D::LOGIT_ROWS)) {
-            let part = self.model.logits(&mut self.device, first..first + tokens.len())?;
+            let part = self.model.draft_logits(&mut self.device, first..first + tokens.len())?;
             let (vocab, wants) = (self.limits.vocab_size as usize, vec![Want::Best(1); tokens.len()]);
             self.device.read_logits(part, vocab, &wants, |row, logits| tokens[row] = logits.best[0].0)?;
         }

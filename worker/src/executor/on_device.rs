@@ -25,6 +25,10 @@ pub trait Model<D: Device> {
     }
     /// This rank's part of the logits, for up to [`Device::LOGIT_ROWS`] of the rows that were kept.
     fn logits(&mut self, device: &mut D, rows: Range<usize>) -> pypto_kernels::Result<&D::Rows>;
+    /// The same after a draft pass.
+    fn draft_logits(&mut self, device: &mut D, rows: Range<usize>) -> pypto_kernels::Result<&D::Rows> {
+        self.logits(device, rows)
+    }
 }
 
 pub struct OnDevice<D: Device, M> {

@@ -100,7 +100,7 @@ impl Rig {
 
     /// Of the last draft pass.
     fn logprob(&mut self, token: u32) -> f32 {
-        let logits = self.0.model.logits(&mut self.0.device, 0..1).unwrap().values(0);
+        let logits = self.0.model.draft_logits(&mut self.0.device, 0..1).unwrap().values(0);
         logits[token as usize] - logits.iter().map(|logit| logit.exp()).sum::<f32>().ln()
     }
 }
