@@ -76,6 +76,7 @@ def failed_assertions(source: str, vendor: Path, include: Path) -> list[str]:
         meta.parent.mkdir()
         types = "".join(f"struct {name};\n" for name in OPAQUE_TYPES.split())
         meta.write_text(f"#pragma once\n#include <acl/acl.h>\nusing aclnnStatus = int32_t;\n{types}")
+        meta.with_name("aclnn_base.h").write_text('#include "acl_meta.h"\n')
         folders = [include, vendor / INCLUDE, vendor / INCLUDE / "third_party/acl/inc", fallback]
         command = ["c++", "-std=c++17", "-fsyntax-only", "-w", *(f"-I{folder}" for folder in folders), "-xc++", "-"]
         result = subprocess.run(command, input=PRELUDE + source, capture_output=True, text=True)

@@ -17,7 +17,7 @@ digest() {
 
 # A build is named after its sources and this CPU, so that a new one never changes under a running test.
 build=$cache/$({
-  find "$root/tests/standin" -name '*.rs' -o -name Cargo.toml | sort | xargs -d '\n' cat "$0"
+  find "$root/tests/standin" -name '*.rs' -o -name '*.h' -o -name Cargo.toml | sort | xargs -d '\n' cat "$0"
   grep -m1 -iE '^(flags|features)' /proc/cpuinfo || true
 } | digest)
 home=$build/cann-$(echo "${STANDIN_WITHOUT:-} ${STANDIN_SPLIT_LIBRARIES:-}" | digest)
@@ -62,6 +62,7 @@ install_home() {
     library "$new/lib64/libhccl.so" 'hccl|hcomm'
   fi
   library "$new/$package/op_api/lib/libcust_opapi.so" custom
+  install -D -m 644 -t "$new/$package/op_api/include/aclnnop" "$root/tests/standin/src/ops/package/prototypes.h"
   cat >"$new/set_env.sh" <<END
 export ASCEND_HOME_PATH=$(printf %q "$home")
 export LD_LIBRARY_PATH=\$ASCEND_HOME_PATH/lib64\${LD_LIBRARY_PATH:+:\$LD_LIBRARY_PATH}

@@ -1,11 +1,15 @@
 """The Ascend back end's foreign declarations agree with the vendor's headers and libraries."""
 
 import copy
+import shutil
+from pathlib import Path
 
 import pytest
 
-from check_declarations import check, declarations
+import standin
+from check_declarations import PACKAGE, check, declarations, vendor_files
 from harness import BINARY, ROOT
+from test_ascend_deepseek import NARROW, random_model
 
 
 @pytest.fixture(scope="module")
@@ -44,3 +48,22 @@ def test_an_installed_toolkit_covers_the_stock_operators(declared, tmp_path):
     )
     (mistake,), uncovered = check(declared, tmp_path)
     assert "aclnnSoftmax" in mistake and "aclnnRelu" not in uncovered
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        (("", ""), "runs on the fused operators"),
+        (("double normEps,", ""), "slow path.*another version of aclnnCompressor"),
+    ],
+)
+def test_the_package_for_deepseek_is_identified_by_its_headers(tmp_path, change, expected):
+    """The vendor's headers, beside the stand-in's library."""
+    package = shutil.copytree(vendor_files() / PACKAGE / "include", tmp_path / "package/op_api/include").parent.parent
+    standins = Path(standin.environment(STANDIN_CUSTOM_OPS=1)["ASCEND_CUSTOM_OPP_PATH"])
+    (package / "op_api/lib").symlink_to(standins / "op_api/lib")
+    header = package / "op_api/include/aclnnop/aclnn_compressor.h"
+    header.write_text(header.read_text().replace(*change))
+    model = random_model(tmp_path / "model", sparse=True, **NARROW)
+    with standin.server(model=model, ready=False, ASCEND_CUSTOM_OPP_PATH=f"{tmp_path}:{package}") as server:
+        server.wait_log(expected)

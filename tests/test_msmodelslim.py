@@ -8,6 +8,7 @@ from safetensors.numpy import save_file
 
 import checkpoints
 import msmodelslim
+import standin
 from deepseek import mtp
 from harness import Server, refusal
 from msmodelslim import DESCRIPTION, W8A8
@@ -33,6 +34,14 @@ def test_kinds(tmp_path, layout, args, tier):
         assert_matches(server, W8A8 / "expected.json", tier)
         assert ("int8" in server.log()) == (tier == "int8")
         assert "no use for" not in server.log()
+
+
+@pytest.mark.parametrize(("kind", "ranks"), [("W8A8", 2), pytest.param("W8A8_MIX", 1, marks=pytest.mark.full)])
+def test_on_cards(tmp_path, kind, ranks):
+    model, log = msmodelslim.qwen3(tmp_path, kind), tmp_path / "calls"
+    with standin.server("--tp", ranks, model=model, STANDIN_CALL_LOG=log) as server:
+        assert_matches(server, W8A8 / "expected.json", "int8")
+    assert bool(standin.calls(log)["aclnnAscendQuantV3"]) == (kind == "W8A8")
 
 
 def test_deepseek_and_its_draft_layers_own_head(tmp_path, deepseek_w8a8):

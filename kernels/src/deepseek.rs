@@ -52,6 +52,13 @@ pub struct Shape {
     pub swiglu_limit: f32,
 }
 
+impl Shape {
+    /// How many values at the end of a head are rotated.
+    pub fn rotated(&self) -> usize {
+        2 * self.window_rotary.frequencies.len()
+    }
+}
+
 /// The most that a pass can hold.
 #[derive(Clone, Copy, Debug)]
 pub struct Capacity {

@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use super::Ascend;
 use super::cann::{Card, Dtype, Pinned, Tensor, padded};
-use super::graphs::{Bucket, PADDING_TOKENS};
+use super::graphs::{BUCKET_STEP, Bucket, PADDING_TOKENS};
 use crate::{Result, Span};
 
 /// What an input is made from.
@@ -15,6 +15,8 @@ pub struct StepShape<'a> {
     pub spans: &'a [Span<'a>],
     /// No span goes past this position. Steps that share a graph have the same reach.
     pub reach: usize,
+    /// The most rows that any lane has.
+    pub lane_rows: usize,
 }
 
 impl StepShape<'_> {
@@ -44,7 +46,8 @@ pub struct Inputs {
     extras: Vec<Fill>,
     words: Vec<i32>,
     pinned: Pinned,
-    uploaded: Tensor,
+    /// For eager steps, and for padded ones. Graphs are lost when theirs grows, which must happen in all lanes alike.
+    uploaded: [Tensor; 2],
 }
 
 impl Inputs {
@@ -55,7 +58,7 @@ impl Inputs {
             extras,
             words,
             pinned: Pinned::new(card, 0)?,
-            uploaded: Tensor::new(card, Dtype::I32, &[0])?,
+            uploaded: [Tensor::new(card, Dtype::I32, &[0])?, Tensor::new(card, Dtype::I32, &[0])?],
         })
     }
 
@@ -100,6 +103,7 @@ pub struct Batch {
     pub(super) row_ends: Vec<i64>,
     pub(super) contexts: Vec<i64>,
     pub(super) reach: usize,
+    pub(super) lane_rows: usize,
     /// Set if the step has been padded to a shape that graphs have. Operators may then take only that
     /// shape from the host, and nothing else that changes from step to step.
     pub(super) bucket: Option<Bucket>,
@@ -156,21 +160,24 @@ impl Ascend {
 
     pub(super) fn upload_step(&mut self, spans: &[Span], wanted: &[usize], batch: &mut Batch) -> Result<()> {
         let reach = spans.iter().map(|span| span.position + span.tokens.len()).max().unwrap_or(0);
-        batch.bucket = self.graphs.bucket(spans, wanted.len(), reach);
+        batch.bucket =
+            self.agree_on_bucket(self.graphs.bucket(spans, wanted.len(), reach), spans.is_empty())?;
 
-        let (spare, every_row): (Vec<_>, Vec<_>);
+        let (spare, padded_wanted): (Vec<_>, Vec<_>);
         let (mut spans, mut wanted) = (spans.to_vec(), wanted);
-        if let Some(Bucket { spans: count, span_tokens, .. }) = batch.bucket {
+        if let Some(Bucket { spans: count, span_tokens, span_wanted, .. }) = batch.bucket {
             spare = self.inputs.groups.iter().map(|group| group.spare.clone()).collect();
             let tokens = &[0; PADDING_TOKENS][..span_tokens];
             let padding = (0..count - spans.len()).map(|index| Span {
                 tokens,
-                position: index * span_tokens,
+                position: index % BUCKET_STEP * span_tokens,
                 pages: &spare,
             });
+            let padding_wanted =
+                (spans.len()..count).flat_map(|span| (span * span_tokens..).take(span_wanted));
+            padded_wanted = wanted.iter().copied().chain(padding_wanted).collect();
             spans.extend(padding);
-            every_row = (0..count * span_tokens).collect();
-            wanted = &every_row;
+            wanted = &padded_wanted;
         }
         batch.reach = batch.bucket.map_or(reach, |bucket| bucket.reach);
         batch.contexts = spans.iter().map(|span| (span.position + span.tokens.len()) as i64).collect();
@@ -180,12 +187,19 @@ impl Ascend {
         });
         batch.row_ends = row_ends.collect();
 
-        let lists = self.inputs.pack(&StepShape { spans: &spans, reach: batch.reach }, wanted);
+        let rows = batch.row_ends.last().map_or(0, |&rows| rows as usize);
+        batch.lane_rows = if batch.bucket.is_some() { rows } else { rows.max(self.lane_rows) };
+
+        let step = StepShape { spans: &spans, reach: batch.reach, lane_rows: batch.lane_rows };
+        let lists = self.inputs.pack(&step, wanted);
         let Inputs { groups, words, pinned, uploaded, .. } = &mut self.inputs;
+        let uploaded = &mut uploaded[usize::from(batch.bucket.is_some())];
         if uploaded.elements() < words.len() {
-            self.graphs.forget();
+            if batch.bucket.is_some() {
+                self.graphs.forget();
+            }
             *uploaded = Tensor::new(&self.card, Dtype::I32, &[2 * words.len()])?;
-            *pinned = Pinned::new(&self.card, uploaded.bytes())?;
+            pinned.grow(uploaded.bytes())?;
         }
         batch.groups = groups.len();
         batch.lists =

@@ -13,7 +13,7 @@ use super::{Ascend, Batch};
 use crate::{Decoding, Device, Result, Span};
 
 /// Buckets double up to this many spans, and then grow by it.
-const BUCKET_STEP: usize = 16;
+pub const BUCKET_STEP: usize = 16;
 const MAX_SPAN_TOKENS: usize = 8;
 /// Padding rows have positions below this.
 pub const PADDING_TOKENS: usize = BUCKET_STEP * MAX_SPAN_TOKENS;
@@ -27,6 +27,8 @@ const MAX_GRAPHS: usize = 128;
 pub struct Bucket {
     pub spans: usize,
     pub span_tokens: usize,
+    /// All of a span's rows, or one if they are for a draft.
+    pub span_wanted: usize,
     pub reach: usize,
 }
 
@@ -75,19 +77,28 @@ impl Graphs {
         sizes
     }
 
+    pub fn is_on(&self) -> bool {
+        self.decoding.is_some() && !(self.has_failed && self.recorded.is_empty())
+    }
+
     /// The shape to pad a step to, if it is a decode step. All ranks come to the same answer.
     pub fn bucket(&self, spans: &[Span], wanted: usize, reach: usize) -> Option<Bucket> {
-        let decoding = self.decoding.filter(|_| !(self.has_failed && self.recorded.is_empty()))?;
+        let decoding = self.decoding.filter(|_| self.is_on())?;
         let (size, span_tokens) = (bucket_size(spans.len(), decoding), spans.first()?.tokens.len());
         let is_decode = spans.iter().all(|span| span.tokens.len() == span_tokens)
             && span_tokens <= decoding.span_tokens.min(MAX_SPAN_TOKENS)
-            && wanted == spans.len() * span_tokens;
+            && [spans.len(), spans.len() * span_tokens].contains(&wanted);
         let fits = spans.len() <= size
             && size * span_tokens <= decoding.step_tokens
             && reach <= decoding.sequence_tokens;
         let reach = if self.follow_reach { reach.next_power_of_two() } else { usize::MAX };
         let reach = reach.min(decoding.sequence_tokens).max(PADDING_TOKENS);
-        (is_decode && fits).then_some(Bucket { spans: size, span_tokens, reach })
+        (is_decode && fits).then_some(Bucket {
+            spans: size,
+            span_tokens,
+            span_wanted: wanted / spans.len(),
+            reach,
+        })
     }
 
     /// For when memory that they read has moved. They are recorded again as they are needed.

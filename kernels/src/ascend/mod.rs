@@ -7,11 +7,13 @@ mod attention;
 mod batch;
 mod calibrated;
 pub mod cann;
+mod deepseek;
 mod graphs;
 mod linear;
 mod logits;
 mod norm;
 mod options;
+mod pace;
 mod rotary;
 mod rows;
 mod weights;
@@ -40,6 +42,10 @@ pub struct Ascend {
     stream: Rc<Stream>,
     options: Options,
     share: Share,
+    /// Among the ranks that it meets in collectives. It differs from the share for a lane.
+    group: Share,
+    /// The most rows that any lane has in the next pass.
+    lane_rows: usize,
     communicator: Option<Communicator>,
     inputs: Inputs,
     readback: Pinned,
@@ -58,6 +64,8 @@ impl Ascend {
             stream: Rc::new(Stream::new(card)?),
             options: options.installed(),
             share,
+            group: share,
+            lane_rows: 0,
             communicator: None,
             inputs: Inputs::new(card)?,
             readback: Pinned::new(card, 0)?,
@@ -166,7 +174,7 @@ impl Device for Ascend {
     }
 
     fn join(&mut self, invitation: &[u8]) -> Result<()> {
-        self.communicator = Some(Communicator::join(&self.card, self.share, invitation)?);
+        self.communicator = Some(Communicator::join(&self.card, self.group, invitation)?);
         Ok(())
     }
 
@@ -179,6 +187,10 @@ impl Device for Ascend {
 
     fn start_capturing(&mut self, decoding: Decoding) -> Vec<usize> {
         if self.options.graphs { self.graphs.start(decoding) } else { Vec::new() }
+    }
+
+    fn keep_pace(&mut self, tokens: usize, _: usize) {
+        self.lane_rows = tokens;
     }
 
     fn upload(&mut self, spans: &[Span], wanted: &[usize], batch: &mut Batch) -> Result<()> {
@@ -200,7 +212,7 @@ impl Device for Ascend {
 
     fn embed(&mut self, table: &Embedding, batch: &Batch, out: &mut Rows) -> Result<()> {
         let out = self.resize(out, batch.rows());
-        table.look_up(&self.stream, batch, &out)
+        if out.elements() == 0 { Ok(()) } else { table.look_up(&self.stream, batch, &out) }
     }
 
     fn angles(&mut self, table: &Tensor, batch: &Batch, out: &mut Rows) -> Result<()> {

@@ -17,11 +17,20 @@ pub enum Fusion {
     Swiglu,
     /// Greedy picks and top-k candidates on the device.
     Picks,
+    /// All of the vendor's package for that model.
+    Deepseek,
 }
 
 impl Fusion {
-    pub const ALL: [Self; 6] =
-        [Self::AddNorm, Self::Rotary, Self::CacheWrite, Self::Attention, Self::Swiglu, Self::Picks];
+    pub const ALL: [Self; 7] = [
+        Self::AddNorm,
+        Self::Rotary,
+        Self::CacheWrite,
+        Self::Attention,
+        Self::Swiglu,
+        Self::Picks,
+        Self::Deepseek,
+    ];
 
     /// As the command line spells it.
     pub fn name(self) -> &'static str {
@@ -32,6 +41,7 @@ impl Fusion {
             Self::Attention => "attention",
             Self::Swiglu => "swiglu",
             Self::Picks => "picks",
+            Self::Deepseek => "deepseek",
         }
     }
 
@@ -45,6 +55,8 @@ impl Fusion {
             }
             Self::Swiglu => SwiGlu.is_present(),
             Self::Picks => ArgMax.is_present() && Topk.is_present(),
+            // The package is looked for only when that model needs it.
+            Self::Deepseek => true,
         }
     }
 }

@@ -13,6 +13,8 @@ use crate::blueprint::{Blueprint, Order, Outline, Pool};
 use crate::budget::Limits;
 use crate::checkpoint::Checkpoint;
 
+pub const FAMILY: &str = "DeepSeek V4";
+
 pub struct DeepseekBlueprint {
     config: Config,
     /// This rank's.
@@ -56,7 +58,7 @@ impl<D: Deepseek> Blueprint<D> for DeepseekBlueprint {
 
     fn outline(&self) -> Outline {
         Outline {
-            family: "DeepSeek V4".into(),
+            family: FAMILY.into(),
             layers: self.config.layers.len(),
             vocab: self.config.vocab,
             max_positions: self.config.max_positions,

@@ -14,7 +14,7 @@ use std::ops::Range;
 use pypto_kernels::Result;
 use pypto_kernels::deepseek::{Attend, Capacity, Deepseek, Index, Shape};
 
-pub use self::blueprint::DeepseekBlueprint;
+pub use self::blueprint::{DeepseekBlueprint, FAMILY};
 use self::cache::{Compressed, Stores};
 pub use self::config::{ARCHITECTURE, Config};
 pub use self::tensors::{Tensors, Weight};

@@ -8,8 +8,11 @@ use anyhow::{Context, Result, anyhow, ensure};
 use pypto_common::log::Bytes;
 use pypto_kernels::ascend::cann::{self, Installation, Library};
 use pypto_kernels::ascend::{Ascend, Fusion, Options, WeightFormat};
+use pypto_kernels::cpu::{Cpu, Isa};
 use pypto_kernels::{Device, Precision, Share};
+use tracing::subscriber::NoSubscriber;
 
+use super::deepseek::Part;
 use super::operations::{Bench, Operation, Outcome, matrix};
 use super::report::Report;
 
@@ -99,6 +102,36 @@ pub fn check(report: &mut Report, cann: &Installation, card: u32, operation: Ope
     if let (Operation::Linear(_), [Some(one), Some(other)]) = (operation, &results[..]) {
         report.agree(&format!("{}, NZ against ND", operation.name()), one, other, LAYOUT_TOLERANCE);
     }
+}
+
+/// Compares DeepSeek V4's fused and stock operators with the CPU and with each other. Without the fused ones, it
+/// does so only if that model `is_wanted`.
+pub fn deepseek(report: &mut Report, cann: &Installation, card: u32, is_wanted: bool) -> Result<()> {
+    report.section(format!("DeepSeek V4 on card {card}"));
+    let package = cann::package::open();
+    report.fact(
+        "fused operators",
+        package.as_ref().map_or_else(Clone::clone, |folder| folder.display().to_string()),
+    );
+    let ways = [("stock", vec![Fusion::Deepseek]), ("fused", vec![])];
+    for part in Part::ALL.into_iter().filter(|_| is_wanted || package.is_ok()) {
+        let expected = part.run(&mut Cpu::new(Isa::best(), super::cores())?, true)?.values;
+        let run = |(way, unfused): &(&str, Vec<Fusion>)| {
+            report.compare(&format!("{}, {way}", part.name()), &expected, part.tolerance(), || {
+                let (card, options) =
+                    (cann.card(card)?, Options { unfused: unfused.clone(), ..Options::default() });
+                card.set_deadline(Instant::now() + PATIENCE);
+                let mut device = Ascend::new(&card, Share::WHOLE, options)?;
+                // The report already says which way is taken.
+                Ok(tracing::subscriber::with_default(NoSubscriber::new(), || part.run(&mut device, false))?)
+            })
+        };
+        let results: Vec<_> = ways.iter().take(if package.is_ok() { 2 } else { 1 }).map(run).collect();
+        if let [Some(stock), Some(fused)] = &results[..] {
+            report.agree(&format!("{}, fused against stock", part.name()), fused, stock, part.tolerance());
+        }
+    }
+    Ok(())
 }
 
 /// Sums 1 MB over the cards, with a thread for each. The numbers are small, so BF16 holds the sums exactly.

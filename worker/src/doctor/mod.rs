@@ -1,6 +1,7 @@
 //! `pypto-serving doctor`: one report on whether this host can serve, to read or to paste into a bug.
 
 mod cards;
+mod deepseek;
 mod model;
 mod operations;
 mod report;
@@ -35,12 +36,12 @@ impl Examination {
         describe_host(&report);
         report.section("CANN");
         cards::libraries(&report);
-        model::plan(&report, &self.ranks)?;
+        let is_deepseek = model::plan(&report, &self.ranks)?.as_deref() == Some(crate::deepseek::FAMILY);
         match &self.cards {
             None => self.check_cpu(&mut report)?,
             Some(named) => match Installation::open(false) {
                 Ok(cann) => {
-                    check_cards(&mut report, &cann, named)?;
+                    check_cards(&mut report, &cann, named, is_deepseek)?;
                     cann.close()?;
                 }
                 Err(error) => report.failure("cards", error),
@@ -62,7 +63,7 @@ impl Examination {
     }
 }
 
-fn check_cards(report: &mut Report, cann: &Installation, named: &[u32]) -> Result<()> {
+fn check_cards(report: &mut Report, cann: &Installation, named: &[u32], is_deepseek: bool) -> Result<()> {
     let cards = if named.is_empty() { (0..cann.cards).collect() } else { named.to_vec() };
     report.section("Cards");
     cards::describe(report, cann, &cards);
@@ -73,7 +74,7 @@ fn check_cards(report: &mut Report, cann: &Installation, named: &[u32]) -> Resul
     if cards.len() > 1 {
         cards::all_reduce(report, cann, &cards);
     }
-    Ok(())
+    cards::deepseek(report, cann, cards[0], is_deepseek)
 }
 
 fn expected(operation: Operation) -> Result<Vec<f32>> {

@@ -11,8 +11,9 @@ use tracing::subscriber::{NoSubscriber, with_default};
 use super::report::Report;
 use crate::startup::{self, Plan};
 
-/// Fails as the server would.
-pub fn plan(report: &Report, ranks: &[LoadRequest]) -> Result<()> {
+/// Fails as the server would. Returns the model's family.
+pub fn plan(report: &Report, ranks: &[LoadRequest]) -> Result<Option<String>> {
+    let mut family = None;
     for (rank, request) in ranks.iter().enumerate() {
         let name = match request.placement.as_ref().and_then(|placement| placement.card) {
             Some(card) => format!("rank {rank}, card {card}"),
@@ -38,8 +39,9 @@ pub fn plan(report: &Report, ranks: &[LoadRequest]) -> Result<()> {
             );
         }
         report.fact(name, format!("fits in {}: {plan}", Bytes(plan.memory.free)));
+        family = Some(plan.outline.family);
     }
-    Ok(())
+    Ok(family)
 }
 
 /// The rank's peers never come, which a plan does not notice.

@@ -96,7 +96,7 @@ impl Operation {
 }
 
 /// The same numbers every time, spread evenly within `bound` of zero.
-fn uniform(seed: u64, bound: f32) -> impl Iterator<Item = f32> {
+pub fn uniform(seed: u64, bound: f32) -> impl Iterator<Item = f32> {
     let next = |state: &u64| Some(state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1));
     let value = move |state: u64| ((state >> 40) as f32 / (1 << 23) as f32 - 1.0) * bound;
     std::iter::successors(Some(seed), next).skip(2).map(value)
@@ -116,7 +116,7 @@ pub fn matrix(rows: usize, columns: usize, values: impl Iterator<Item = f32>) ->
 }
 
 /// It repeats, which is quicker to make. The period is a prime, so no mistake in a layout can hide in it.
-fn noise(seed: u64, rows: usize, columns: usize, bound: f32) -> Matrix {
+pub fn noise(seed: u64, rows: usize, columns: usize, bound: f32) -> Matrix {
     const PERIOD: usize = 65521;
     let period: Vec<_> = uniform(seed, bound).take(PERIOD).flat_map(bf16_bytes).collect();
     let storage = Arc::new(period.repeat((rows * columns).div_ceil(PERIOD)));

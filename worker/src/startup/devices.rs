@@ -36,7 +36,7 @@ pub fn open(request: &mut LoadRequest, isa: Isa, order: &Order) -> Result<Opened
     if !["Ascend910B", "Ascend910_93"].iter().any(|family| card.soc.starts_with(family)) {
         tracing::warn!("Card {index} is {}, but this back end is written for Atlas A2 and A3", card.soc);
     }
-    let device = Ascend::new(&card, order.attention, options(npu))?;
+    let device = Ascend::new(&card, order.attention, options(npu))?.in_group(order.experts);
     follow_card(request, card.memory()?.total, order.attention.ranks);
     Ok(Opened::Npu(device.into()))
 }

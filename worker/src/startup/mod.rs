@@ -9,8 +9,8 @@ use std::path::Path;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
+use pypto_common::OrRefuse;
 use pypto_common::log::Bytes;
-use pypto_common::{OrRefuse, refuse};
 use pypto_grammar::Vocabulary;
 use pypto_kernels::Device;
 use pypto_kernels::cpu::Isa;
@@ -65,7 +65,7 @@ pub fn start(request: &LoadRequest, report: &dyn Fn(Progress), meet: Meet) -> Re
         (Opened::Cpu(cpu), Family::Dense(blueprint)) => start.load(*cpu, &*blueprint).map(boxed),
         (Opened::Cpu(cpu), Family::Deepseek(blueprint)) => start.load(*cpu, &*blueprint).map(boxed),
         (Opened::Npu(npu), Family::Dense(blueprint)) => start.load_on_card(*npu, &*blueprint, meet),
-        (Opened::Npu(_), Family::Deepseek(_)) => refuse!("DeepSeek V4 runs only on the CPU"),
+        (Opened::Npu(npu), Family::Deepseek(blueprint)) => start.load_on_card(*npu, &*blueprint, meet),
     })
 }
 
@@ -76,7 +76,7 @@ pub fn plan(request: &LoadRequest) -> Result<Plan> {
             (Opened::Cpu(mut cpu), Family::Dense(blueprint)) => start.plan(&mut *cpu, &*blueprint)?.0,
             (Opened::Cpu(mut cpu), Family::Deepseek(blueprint)) => start.plan(&mut *cpu, &*blueprint)?.0,
             (Opened::Npu(mut npu), Family::Dense(blueprint)) => start.plan(&mut *npu, &*blueprint)?.0,
-            (Opened::Npu(_), Family::Deepseek(_)) => refuse!("DeepSeek V4 runs only on the CPU"),
+            (Opened::Npu(mut npu), Family::Deepseek(blueprint)) => start.plan(&mut *npu, &*blueprint)?.0,
         })
     })
 }

@@ -125,6 +125,10 @@ functions! {
             from: *mut c_void, to: *mut c_void, count: u64, dtype: HcclDataType, op: HcclReduceOp, comm: Handle,
             stream: Handle,
         ) -> HcclResult;
+        fn HcclReduceScatter(
+            from: *mut c_void, to: *mut c_void, count: u64, dtype: HcclDataType, op: HcclReduceOp, comm: Handle,
+            stream: Handle,
+        ) -> HcclResult;
         fn HcclBroadcast(
             values: *mut c_void, count: u64, dtype: HcclDataType, root: u32, comm: Handle, stream: Handle,
         ) -> HcclResult;

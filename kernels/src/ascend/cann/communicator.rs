@@ -61,6 +61,15 @@ impl Communicator {
         unsafe { acl::HcclBroadcast(data, count, data_type(tensor), 0, self.handle, stream.queue()) }
     }
 
+    /// Sums `whole` over the ranks, and gives each its own `part` of that. Both are dense.
+    pub fn reduce_scatter(&self, stream: &Stream, whole: &Tensor, part: &Tensor) -> Result<()> {
+        assert_eq!(part.bytes() * self.share.ranks, whole.bytes());
+        let (from, to, count) = (whole.address(), part.address(), part.elements() as u64);
+        let (dtype, sum) = (data_type(part), acl::HCCL_REDUCE_SUM);
+        // SAFETY: the sizes were checked, and both outlive queued work.
+        unsafe { acl::HcclReduceScatter(from, to, count, dtype, sum, self.handle, stream.queue()) }
+    }
+
     /// Puts each rank's `part` into `whole`, in rank order. Both are dense.
     pub fn all_gather(&self, stream: &Stream, part: &Tensor, whole: &Tensor) -> Result<()> {
         assert_eq!(part.bytes() * self.share.ranks, whole.bytes());

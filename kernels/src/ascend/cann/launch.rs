@@ -19,6 +19,10 @@ use crate::{Error, Result};
 #[derive(Clone, Copy, Debug)]
 pub struct Scalar(pub f32);
 
+/// The same, for a tensor of integers.
+#[derive(Clone, Copy, Debug)]
+pub struct Integer(pub i32);
+
 enum Descriptor {
     Tensor(*mut aclTensor),
     List(*mut aclTensorList),
@@ -126,6 +130,16 @@ impl Argument for Scalar {
     fn raw(mut self, descriptors: &mut Descriptors) -> Result<Self::Raw> {
         // SAFETY: the value has the stated type, and is copied.
         let scalar = unsafe { acl::aclCreateScalar((&raw mut self.0).cast(), acl::ACL_FLOAT) }?;
+        Ok(descriptors.keep(scalar, Descriptor::Scalar))
+    }
+}
+
+impl Argument for Integer {
+    type Raw = *const aclScalar;
+
+    fn raw(mut self, descriptors: &mut Descriptors) -> Result<Self::Raw> {
+        // SAFETY: the value has the stated type, and is copied.
+        let scalar = unsafe { acl::aclCreateScalar((&raw mut self.0).cast(), acl::ACL_INT32) }?;
         Ok(descriptors.keep(scalar, Descriptor::Scalar))
     }
 }

@@ -5,6 +5,8 @@ use std::error::Error as _;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
+use super::package;
+
 /// Where the installer puts the script that sets the library path, now and formerly.
 const SET_ENV: [&str; 2] =
     ["/usr/local/Ascend/cann/set_env.sh", "/usr/local/Ascend/ascend-toolkit/set_env.sh"];
@@ -16,6 +18,8 @@ pub enum Library {
     Descriptors,
     Operators,
     Collectives,
+    /// The fused operators of [`package`], which is no part of CANN.
+    Package,
 }
 
 /// One of the files that may hold a library's symbols.
@@ -26,6 +30,7 @@ struct File {
 }
 
 impl Library {
+    /// CANN's own.
     pub const ALL: [Self; 4] = [Self::Runtime, Self::Descriptors, Self::Operators, Self::Collectives];
 
     /// In the order in which they are searched.
@@ -41,12 +46,14 @@ impl Library {
                 "libopapi_legacy.so",
             ],
             Self::Collectives => &["libhccl.so", "libhcomm.so"],
+            Self::Package => &["libcust_opapi.so"],
         }
     }
 
     fn files(self) -> &'static [File] {
-        static FILES: [OnceLock<Vec<File>>; Library::ALL.len()] = [const { OnceLock::new() }; _];
-        FILES[self as usize].get_or_init(|| self.file_names().iter().map(|name| File::named(name)).collect())
+        static FILES: [OnceLock<Vec<File>>; Library::ALL.len() + 1] = [const { OnceLock::new() }; _];
+        let file = if self == Self::Package { File::in_package } else { File::named };
+        FILES[self as usize].get_or_init(|| self.file_names().iter().map(|name| file(name)).collect())
     }
 
     /// The addresses of `names`, all from one file.
@@ -65,15 +72,16 @@ impl Library {
         if let Some(index) = files.iter().position(|file| file.open().is_ok()) {
             return Ok(names[index]);
         }
+        let reason = files[0].open().err().unwrap_or_default();
         let package = match self {
+            Self::Package => return Err(format!("cannot load {} ({reason})", names[0])),
             Self::Runtime | Self::Descriptors => "the Ascend driver and the CANN 9.1 toolkit",
             Self::Operators | Self::Collectives => "the CANN 9.1 ops package for this card",
         };
         let script = SET_ENV.into_iter().find(|path| Path::new(path).exists()).unwrap_or(SET_ENV[0]);
         Err(format!(
-            "cannot load {} ({}); install {package} from https://www.hiascend.com, and run `source {script}` first",
+            "cannot load {} ({reason}); install {package} from https://www.hiascend.com, and run `source {script}` first",
             names[0],
-            files[0].open().err().unwrap_or_default(),
         ))
     }
 }
@@ -84,6 +92,11 @@ impl File {
         let installed = env::var_os("ASCEND_HOME_PATH").map(|home| Path::new(&home).join("lib64").join(name));
         let paths = [PathBuf::from(name)].into_iter().chain(installed.filter(|path| path.exists()));
         Self { paths: paths.collect(), opened: OnceLock::new() }
+    }
+
+    fn in_package(name: &str) -> Self {
+        let path = package::folder().map(|folder| folder.join("op_api/lib").join(name));
+        Self { paths: path.into_iter().collect(), opened: OnceLock::new() }
     }
 
     fn open(&self) -> Result<&libloading::Library, &str> {

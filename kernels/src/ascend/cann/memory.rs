@@ -112,6 +112,14 @@ impl Pinned {
         }
         Ok(Self { card: Rc::clone(card), address, bytes })
     }
+
+    /// What it holds may be lost.
+    pub fn grow(&mut self, bytes: usize) -> Result<()> {
+        if self.bytes < bytes {
+            *self = Self::new(&self.card, bytes.next_power_of_two())?;
+        }
+        Ok(())
+    }
 }
 
 impl Drop for Pinned {

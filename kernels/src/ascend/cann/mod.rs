@@ -9,11 +9,13 @@ mod acl;
 mod capture;
 mod card;
 mod communicator;
+pub mod deepseek_operators;
 mod foreign;
 mod launch;
 mod library;
 mod memory;
 pub mod operators;
+pub mod package;
 mod status;
 mod stream;
 mod tensor;
@@ -22,7 +24,7 @@ pub use self::capture::{Graph, TaskGroup};
 pub use self::card::{Card, CardMemory, Installation};
 pub use self::communicator::{Communicator, Reduce};
 pub use self::foreign::{Constant, Function};
-pub use self::launch::Scalar;
+pub use self::launch::{Integer, Scalar};
 pub use self::library::Library;
 pub use self::memory::{Pinned, padded};
 pub use self::status::Failure;
@@ -31,7 +33,10 @@ pub use self::tensor::{Dtype, Tensor};
 
 /// Every foreign function that this program can call. A new table is added here.
 pub fn functions() -> impl Iterator<Item = &'static Function> {
-    [acl::FUNCTIONS, operators::FUNCTIONS].into_iter().flatten().copied()
+    [acl::FUNCTIONS, operators::FUNCTIONS, deepseek_operators::FUNCTIONS, package::FUNCTIONS]
+        .into_iter()
+        .flatten()
+        .copied()
 }
 
 /// Every number that this program takes from the vendor's headers.

@@ -97,9 +97,7 @@ impl Stream {
     /// Waits for the stream, and returns the bytes of a dense tensor. `via` grows if it must.
     pub fn receive<'a>(&self, from: &Tensor, via: &'a mut Pinned) -> Result<&'a [u8]> {
         let bytes = from.bytes();
-        if via.bytes < bytes {
-            *via = Pinned::new(&self.card, bytes.next_power_of_two())?;
-        }
+        via.grow(bytes)?;
         // SAFETY: both have that many bytes, and the copy has ended before the host reads them.
         unsafe {
             self.transfer(from.address(), via.address, bytes, acl::ACL_MEMCPY_DEVICE_TO_HOST)?;

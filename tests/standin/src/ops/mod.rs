@@ -11,6 +11,7 @@ mod math;
 mod matmul;
 mod matrix;
 mod norm;
+mod package;
 mod quantize;
 mod reduce;
 mod rotary;
