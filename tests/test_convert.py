@@ -49,8 +49,24 @@ def test_resuming_writes_only_what_is_missing_or_cut(tmp_path, deepseek_w8a8):
     os.truncate(output / "model-00002-of-00003.safetensors", 100_000)
     assert "1 of 3 shards to write" in convert(output, "--resume")
     assert digests(output) == EXPECTED
-    other = checkpoints.copy(tmp_path, RELEASED, swiglu_limit=7.0)
-    assert "another checkpoint" in refused(other, output, "--resume")
+
+    source = checkpoints.copy(tmp_path, RELEASED)
+    os.utime(source / "model-00003-of-00003.safetensors")
+    (output / "generation_config.json").write_text("{}")
+    assert "1 of 3 shards to write" in convert(output, "--resume", source=source)
+    assert (output / "generation_config.json").read_text() == "{}"
+    checkpoints.edit_json(source / "config.json", swiglu_limit=7.0)
+    assert "another checkpoint" in refused(source, output, "--resume")
+
+
+def test_a_large_stray_file_is_left_behind_and_a_broken_link_is_named(tmp_path):
+    source = checkpoints.copy(tmp_path, RELEASED)
+    with (source / "core").open("wb") as stray:
+        stray.truncate(1 << 30)
+    assert '"core" is too large' in convert(tmp_path / "out", "--dry-run", source=source)
+    (source / "tokenizer.json").unlink()
+    (source / "tokenizer.json").symlink_to("gone")
+    assert "tokenizer.json" in refused(source, tmp_path / "out")
 
 
 def test_the_input_is_never_written_to(tmp_path, deepseek_w8a8):

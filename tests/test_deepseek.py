@@ -70,6 +70,12 @@ def test_a_config_as_transformers_saves_it_means_the_same(tmp_path):
     assert answer(model) == answer(RELEASED)
 
 
+def test_one_set_of_rope_parameters_leaves_the_compressed_layers_their_theta(tmp_path):
+    flat = json.loads((RELEASED / "config.json").read_text())["rope_scaling"] | {"rope_theta": 10000}
+    model = checkpoints.copy(tmp_path, RELEASED, rope_parameters=flat, rope_scaling=ABSENT, rope_theta=ABSENT)
+    assert answer(model) == answer(RELEASED)
+
+
 def test_loading_reports_each_layer():
     log = run("--model", RELEASED, "--prompt", "a", "--max-new-tokens", 1).stderr
     assert re.findall(r"DeepSeekV4 weight load progress: layer (\d)/5", log) == list("12345")
@@ -82,6 +88,7 @@ def test_loading_reports_each_layer():
         ("layers.1.attn.indexer.wq_b.weight", lambda _, shape, data: ("BOOL", shape, data), "has the type BOOL"),
         ("mtp.0.e_proj.scale", lambda _, shape, data: ("U8", shape, data), "has the type U8"),
         ("layers.2.attn.compressor.ape", lambda dtype, shape, data: (dtype, shape[::-1], data), "has the shape"),
+        ("layers.3.ffn.gate.bias", lambda dtype, shape, data: (dtype, shape, b"\xff" * len(data)), "holds NaN"),
         ("layers.0.ffn.gate.tid2eid", lambda dtype, shape, data: (dtype, shape, b"\x10" + data[1:]), "holds 16"),
     ],
 )
@@ -99,6 +106,9 @@ def test_a_bad_tensor_is_named(tmp_path, name, change, cause):
         ({"compress_ratios": [0, 4, 64, 4, 128]}, [], "compress_ratios has 64"),
         ({"compress_ratios": [0]}, [], "1 entries for 5 layers"),
         ({"num_nextn_predict_layers": 0}, mtp(1), "needs the draft layer"),
+        ({"compress_ratios": [0, 4, 128, 4, 128, 4]}, mtp(1), "needs the draft layer"),
+        ({"rope_scaling": {"type": "yarn", "factor": 16, "attention_factor": 2}}, [], "attention_factor is 2"),
+        ({}, ["--max-num-seqs", 1 << 24], "--max-num-seqs"),
         ({}, ["--block-size", 32], "kernels require --block-size 128"),
         ({}, ["--tp", 3], "these sizes do: 1, 2, 4, 8"),
         ({}, ["--dp", 3, "--ep", 3], "--ep 3 does not divide"),

@@ -70,13 +70,15 @@ impl Limits {
         ensure!(
             room > 0,
             "the model is too large for memory: a rank's weights need {}, scratch for steps of {} tokens {} and the \
-             least cache {}, but it has {}{}; --quantization w8a8, more ranks or a lower --max-num-batched-tokens needs less",
+             least cache {}, but it has {}{}; --quantization w8a8, more ranks or a lower \
+             --max-num-batched-tokens{} needs less",
             Bytes(memory.weights),
             self.step_tokens,
             Bytes(memory.scratch),
             Bytes(memory.windows.saturating_add(memory.page)),
             Bytes(memory.free),
             if request.npu.is_some() { " under --npu-memory-utilization" } else { "" },
+            if memory.windows > 0 { " or --max-num-seqs" } else { "" },
         );
         let pages = match request.pages {
             Some(pages) => {

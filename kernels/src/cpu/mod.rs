@@ -255,12 +255,7 @@ impl Device for Cpu {
     }
 
     fn keep_wanted(&mut self, rows: &mut Rows, batch: &Batch) -> Result<()> {
-        let (keep, blocks) = (&batch.wanted, rows.blocks());
-        let all = rows.resize(rows.len());
-        for (to, from) in keep.iter().enumerate() {
-            all.copy_within(from * blocks..(from + 1) * blocks, to * blocks);
-        }
-        rows.resize(keep.len());
+        rows.keep(&batch.wanted, 1);
         Ok(())
     }
 

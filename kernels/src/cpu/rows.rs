@@ -56,6 +56,16 @@ impl Rows {
         &self.all()[row * self.blocks()..][..self.blocks()]
     }
 
+    /// Keeps some runs of `run_rows` rows. `runs` is strictly increasing.
+    pub(super) fn keep(&mut self, runs: &[usize], run_rows: usize) {
+        let blocks = run_rows * self.blocks();
+        let all = self.resize(self.len);
+        for (to, from) in runs.iter().enumerate() {
+            all.copy_within(from * blocks..(from + 1) * blocks, to * blocks);
+        }
+        self.len = runs.len() * run_rows;
+    }
+
     /// Empties it, for rows of another width. That must be whole vectors, and no more than it was made for.
     pub(super) fn reshape(&mut self, width: usize) {
         (self.len, self.width) = (0, width);

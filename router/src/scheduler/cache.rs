@@ -98,10 +98,14 @@ impl Cache {
         History::new(tokens, self.boundaries, salt)
     }
 
-    /// The share of the fullest pool that sequences hold.
+    /// The share of the full history's pages that sequences hold. Windows are sized to be filled.
     pub fn usage(&self) -> f64 {
         let usage = |pool: &Pool| pool.held() as f64 / (pool.held() + pool.available()) as f64;
-        self.groups.iter().map(|group| usage(&group.pool)).fold(0.0, f64::max)
+        self.groups
+            .iter()
+            .filter(|group| group.window.is_none())
+            .map(|group| usage(&group.pool))
+            .fold(0.0, f64::max)
     }
 
     /// Starts a sequence from the longest cached prefix of at most `limit` tokens. Returns its length.

@@ -202,6 +202,22 @@ impl Scheduler {
         let mut budget = self.step_tokens;
         let pages_to_spare = self.continue_running(step, &mut budget, false);
         while pages_to_spare && self.admit_next(step, &mut budget, false) {}
+        self.allow_drafts(step, budget);
+    }
+
+    /// Drafts get only the tokens and pages that nothing else needs.
+    fn allow_drafts(&mut self, step: &mut Step, mut budget: usize) {
+        for work in &mut step.work {
+            let sequence = self.running.get_mut(&SequenceId(work.sequence)).expect("the sequence is running");
+            let Sequence { job, tables, planned, drafts, admitted_len, .. } = sequence;
+            let count = job.room(*planned).min(self.max_drafts).min(budget);
+            if count > 0 && planned > admitted_len && self.cache.reserve(tables, *planned + count, job.len())
+            {
+                *drafts.back_mut().expect("it has work") = count;
+                (*planned, budget, work.drafts) = (*planned + count, budget - count, count as u32);
+                work.pages.extend(tables.take_news());
+            }
+        }
     }
 
     /// Plans for the suspects, or for the others. Returns whether each got its pages without preempting.
@@ -215,13 +231,9 @@ impl Scheduler {
             if tokens == 0 || sequence.job.record.is_suspect() != suspects {
                 continue;
             }
-            // Drafts take only what the sequences that follow can spare.
-            let spare = (*budget - tokens).saturating_sub(order.len());
-            let drafts = sequence.room_for_drafts().min(self.max_drafts).min(spare);
-            let end = sequence.planned + tokens + drafts;
-            if self.cache.reserve(&mut sequence.tables, end, sequence.job.len()) {
-                step.work.push(sequence.advance(id, tokens, drafts, &mut self.tally));
-                *budget -= tokens + drafts;
+            if self.cache.reserve(&mut sequence.tables, sequence.planned + tokens, sequence.job.len()) {
+                step.work.push(sequence.advance(id, tokens, &mut self.tally));
+                *budget -= tokens;
             } else {
                 pages_to_spare = false;
                 // The last itself just waits, keeping what it has for as long as it can.
@@ -266,7 +278,7 @@ impl Scheduler {
         step.admitted.push(job.admit(id, cached));
         let (admitted_len, drafts) = (job.len(), VecDeque::new());
         let mut sequence = Sequence { job, tables, planned: cached, drafts, computed: cached, admitted_len };
-        step.work.push(sequence.advance(id, tokens, 0, &mut self.tally));
+        step.work.push(sequence.advance(id, tokens, &mut self.tally));
         *budget -= tokens;
         self.running.insert(id, sequence);
         true
@@ -281,14 +293,10 @@ impl Scheduler {
 }
 
 impl Sequence {
-    fn room_for_drafts(&self) -> usize {
-        if self.planned < self.admitted_len { 0 } else { self.job.room(self.planned) - 1 }
-    }
-
-    fn advance(&mut self, id: SequenceId, tokens: usize, drafts: usize, tally: &mut Tally) -> Work {
+    fn advance(&mut self, id: SequenceId, tokens: usize, tally: &mut Tally) -> Work {
         tally.prefilled += tokens.min(self.admitted_len.saturating_sub(self.planned)) as u64;
-        self.planned += tokens + drafts;
-        self.drafts.push_back(drafts);
-        Work { sequence: id.0, tokens: tokens as u32, drafts: drafts as u32, pages: self.tables.take_news() }
+        self.planned += tokens;
+        self.drafts.push_back(0);
+        Work { sequence: id.0, tokens: tokens as u32, drafts: 0, pages: self.tables.take_news() }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use pypto_common::files::{is_present, read_json};
 use serde::{Deserialize, Serialize};
 
@@ -43,11 +43,9 @@ impl Marker {
     }
 
     pub fn check_finished(dir: &Path) -> Result<()> {
-        ensure!(
-            Self::read(dir)?.is_none_or(|marker| marker.complete),
-            "{} holds an unfinished conversion; finish it with `pypto-serving convert --resume`",
-            dir.display()
-        );
-        Ok(())
+        let Some(marker) = Self::read(dir)?.filter(|marker| !marker.complete) else { return Ok(()) };
+        let converter =
+            if marker.version.is_some() { "pypto-serving convert" } else { "the script that began it" };
+        bail!("{} holds an unfinished conversion; finish it with {converter} and --resume", dir.display())
     }
 }

@@ -18,8 +18,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use pypto_common::Refusal;
 use pypto_common::files::{is_present, read_json};
+use pypto_common::{Refusal, refuse};
 use pypto_kernels::Element;
 use serde::Deserialize;
 
@@ -120,7 +120,7 @@ impl Checkpoint {
             bail!("{}; expected BF16, F16 or F32, or I8 for a W8A8 weight", stored.describe_type(name))
         };
         stored.check_shape(name, shapes)?;
-        Ok(Tensor { element, stored })
+        Ok(Tensor { name: name.into(), element, stored })
     }
 }
 
@@ -174,6 +174,7 @@ pub fn refuse_bad_values(error: anyhow::Error) -> anyhow::Error {
 
 /// A tensor that has passed its checks.
 pub struct Tensor {
+    name: String,
     element: Element,
     stored: Stored,
 }
@@ -182,6 +183,9 @@ impl Tensor {
     pub fn read(&self) -> Result<Vec<f32>> {
         let mut values = vec![0.0; self.stored.shape.iter().product()];
         self.element.read_floats(&self.stored, 0, &mut values)?;
+        if values.iter().any(|value| value.is_nan()) {
+            refuse!("tensor {} in {} holds NaN", self.name, self.stored.path().display());
+        }
         Ok(values)
     }
 }

@@ -31,7 +31,8 @@ impl Conversion {
         let began = Instant::now();
         let plan = Plan::new(&self.input).or_refuse()?;
         let folder = Folder::inspect(self, plan.fingerprint).or_refuse()?;
-        let pending: Vec<_> = plan.shards.iter().filter(|shard| !shard.is_in(&self.output)).collect();
+        let pending: Vec<_> =
+            plan.shards.iter().filter(|shard| !shard.is_in(&self.output, &self.input)).collect();
         let total = pending.iter().map(|shard| shard.bytes()).sum();
         tracing::info!(
             "{}; {} of {} shards to write, {}",
@@ -49,7 +50,9 @@ impl Conversion {
         let folder = folder.claim()?;
         // These go first, so that a server gets as far as the marker, and names the real cause.
         for (name, contents) in &plan.small_files {
-            folder.write_bytes(name, contents)?;
+            if !self.output.join(name).is_file() {
+                folder.write_bytes(name, contents)?;
+            }
         }
         let written = std::sync::Mutex::new(0);
         let wrote = |bytes: u64| {

@@ -16,6 +16,8 @@ use crate::deepseek::{Config, Tensors, Weight};
 
 /// Files of these kinds are copied: the tokenizer, its settings and the licence, but no other weights.
 const COPIED_EXTENSIONS: [&str; 7] = ["json", "jinja", "txt", "md", "model", "py", ""];
+/// Several times the largest tokenizer.
+const MAX_COPIED_BYTES: u64 = 64 << 20;
 
 pub struct Plan {
     pub shards: Vec<Shard>,
@@ -95,7 +97,13 @@ fn copied_files(input: &Path) -> Result<Vec<(OsString, Vec<u8>)>> {
         let is_small = COPIED_EXTENSIONS.iter().any(|&kind| path.extension().unwrap_or_default() == kind);
         let is_ours =
             name == INDEX_FILE || name == "config.json" || name.as_encoded_bytes().starts_with(b".");
-        if is_small && !is_ours && path.is_file() {
+        let metadata = path.metadata().ok();
+        if !is_small || is_ours || metadata.as_ref().is_some_and(|metadata| !metadata.is_file()) {
+            continue;
+        }
+        if metadata.is_some_and(|metadata| metadata.len() > MAX_COPIED_BYTES) {
+            tracing::warn!("{name:?} is too large to be a tokenizer or its settings, and is not copied");
+        } else {
             files.push((name, fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?));
         }
     }

@@ -81,12 +81,15 @@ impl Shard {
         self.header.len() as u64 + self.data_bytes()
     }
 
-    /// Whether an earlier run has left it there, and nothing has cut it since.
-    pub fn is_in(&self, folder: &Path) -> bool {
+    /// Whether an earlier run has left it there, and since then nothing has cut it or replaced its source.
+    pub fn is_in(&self, folder: &Path, input: &Path) -> bool {
         let check = || -> io::Result<bool> {
             let (mut file, mut header) = (File::open(folder.join(&self.name))?, vec![0; self.header.len()]);
             file.read_exact(&mut header)?;
-            Ok(header == self.header && file.metadata()?.len() == self.bytes())
+            let (made, source) = (file.metadata()?, input.join(&self.name).metadata()?);
+            Ok(header == self.header
+                && made.len() == self.bytes()
+                && made.modified()? >= source.modified()?)
         };
         check().unwrap_or(false)
     }

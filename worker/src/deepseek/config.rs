@@ -141,6 +141,7 @@ impl Config {
             query_rank: size("q_lora_rank", keys.q_lora_rank, MAX_COUNT)?,
             layers: keys.layers()?,
             has_drafter: keys.num_nextn_predict_layers != Some(0)
+                && json["compress_ratios"][keys.num_hidden_layers].as_u64().unwrap_or(0) == 0
                 && json["dspark_target_layer_ids"].is_null(),
             max_positions,
         })
@@ -203,19 +204,31 @@ fn check_fixed_keys(json: &Value) -> Result<()> {
 
 /// For layers without entries, and with them. YaRN changes only the frequencies of the second.
 fn rotaries(json: &Value, dim: usize, max_positions: usize) -> Result<(Rotary, Rotary)> {
-    let rotary = |theta: &str, parameters: &Value| {
+    let rotary = |theta: &str, parameters: &Value, is_its_own: bool| {
+        for key in ["attention_factor", "mscale", "mscale_all_dim"] {
+            let value = &parameters[key];
+            ensure!(value.is_null() || *value == 1.0, "{key} is {value}; only 1 is supported");
+        }
         let mut parameters = parameters.clone();
-        parameters.as_object_mut().and_then(|keys| keys.remove("partial_rotary_factor"));
+        if let Some(keys) = parameters.as_object_mut() {
+            keys.retain(|key, _| key != "partial_rotary_factor" && (key != "rope_theta" || is_its_own));
+        }
         ensure!(!(json[theta].is_null() && parameters["rope_theta"].is_null()), "{theta} is missing");
         let keys = json!({"rope_theta": json[theta], "rope_parameters": parameters});
         Ok(Rotary { scale: 1.0, ..Rope::parse(&keys, dim, max_positions)?.rotary })
     };
-    let newer = &json["rope_parameters"];
-    let scaling = [&newer["compress"], &json["rope_scaling"], newer].into_iter().find(|keys| !keys.is_null());
-    Ok((
-        rotary("rope_theta", &newer["main"])?,
-        rotary("compress_rope_theta", scaling.unwrap_or(&Value::Null))?,
-    ))
+    // One set of parameters for both has the theta of the first, and the scaling of the second.
+    let (newer, older) = (&json["rope_parameters"], &json["rope_scaling"]);
+    let window = match &newer["main"] {
+        Value::Null if newer["rope_theta"].is_null() => Value::Null,
+        Value::Null => json!({"rope_theta": newer["rope_theta"]}),
+        own => own.clone(),
+    };
+    let entries = match &newer["compress"] {
+        Value::Null => rotary("compress_rope_theta", if older.is_null() { newer } else { older }, false)?,
+        own => rotary("compress_rope_theta", own, true)?,
+    };
+    Ok((rotary("rope_theta", &window, true)?, entries))
 }
 
 impl Keys {

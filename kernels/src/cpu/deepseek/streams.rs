@@ -103,12 +103,7 @@ impl Streams {
     }
 
     pub fn keep(&mut self, tokens: &[usize]) {
-        let blocks = self.token_blocks();
-        let all = self.rows.resize(self.rows.len());
-        for (to, from) in tokens.iter().enumerate() {
-            all.copy_within(from * blocks..(from + 1) * blocks, to * blocks);
-        }
-        self.rows.resize(tokens.len() * self.count);
+        self.rows.keep(tokens, self.count);
     }
 
     pub fn project(

@@ -174,10 +174,12 @@ fn drafts_are_planned_ahead_of_results_and_never_past_the_last_token() {
 }
 
 #[test]
-fn drafts_leave_every_sequence_its_token() {
+fn drafts_take_nothing_from_other_sequences_or_the_queue() {
     let mut rig = drafting(7);
     (0..3).for_each(|first| rig.add(request(first..first + 2, 20)));
     assert_eq!([rig.plan().unwrap(), rig.plan().unwrap()], [[2, 2, 2], [4, 2, 1]]);
+    rig.add(request(0..7, 1));
+    assert_eq!([rig.plan().unwrap(), rig.plan().unwrap()], [[1, 1, 1, 4], [2, 1, 1, 3]]);
     rig.finish();
 }
 
@@ -185,4 +187,12 @@ fn drafts_leave_every_sequence_its_token() {
 fn a_draft_layers_pages_are_shared_only_if_the_next_token_is_too() {
     let prompts = [request(0..10, 1), request(0..9, 1), request((0..8).chain([0]), 1)];
     assert_eq!(hits(drafting(10), prompts), [0, 8, 4]);
+}
+
+#[test]
+fn usage_is_that_of_the_full_history() {
+    let mut rig = Rig::new(vec![group(4, 100, None), group(4, 4, Some(3))], 8, 10, USUAL);
+    rig.add(request(0..8, 1));
+    rig.plan();
+    assert_eq!(rig.scheduler.cache_usage(), 0.02);
 }
