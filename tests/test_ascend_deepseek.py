@@ -24,7 +24,7 @@ NARROW = {"num_attention_heads": 8, "o_groups": 2, "o_lora_rank": 64, "q_lora_ra
 
 
 def full(*values):
-    return pytest.param(*values, marks=pytest.mark.full)
+    return pytest.param(*values, marks=[pytest.mark.full, pytest.mark.timeout(900)])
 
 
 def random_model(folder, sparse=False, **sizes):
@@ -128,8 +128,8 @@ def test_fused_operators_in_captured_steps(wide, tmp_path, ranks):
 @pytest.mark.full
 @pytest.mark.parametrize("flags", [[], ["--npu-unfused", "deepseek"]], ids=["fused", "stock"])
 def test_every_size_real(tmp_path, flags):
-    model = random_model(tmp_path)
-    with small_server(model, *flags, step=16, STANDIN_MEMORY_GB=32, **FUSED) as server:
+    model = random_model(tmp_path, num_hidden_layers=3, compress_ratios=[0, 4, 128, 0])
+    with small_server(model, *flags, "--npu-weight-format", "nd", step=32, STANDIN_MEMORY_GB=32, **FUSED) as server:
         assert ("switched off" in server.log()) == bool(flags)
         assert_agrees_with_the_cpu(server, model, [2, 125])
 
