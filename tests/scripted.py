@@ -9,6 +9,7 @@ import json
 import shutil
 
 import numpy as np
+import pydantic
 
 import checkpoints
 from deepseek import RELEASED
@@ -31,8 +32,17 @@ SCHEMA = {
 }
 
 
+class Weather(pydantic.BaseModel):
+    city: str
+    days: int
+
+
 def cue(name, times=1):
     return f"[[{name}]]" * times
+
+
+def saying(name):
+    return [{"role": "user", "content": cue(name)}]
 
 
 def hermes(calls):

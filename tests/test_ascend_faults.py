@@ -97,7 +97,11 @@ def test_a_restarted_rank_gets_the_cache_that_it_had():
 
 @pytest.mark.parametrize(
     ("fault", "expected"),
-    [("kernel,card=1,nth=30", "507018"), ("die,card=1", "rank 1 exited")],
+    [
+        ("kernel,card=1,nth=30", "507018"),
+        ("die,card=1", "rank 1 exited"),
+        ("error,call=HcclCommInitRootInfo,code=11", "HCCL_IF_BASE_PORT (60000)"),
+    ],
 )
 def test_a_fault_at_start_up_is_reported(fault, expected):
     result = run(*SMALL, "--tp", 2, env=standin.environment(STANDIN_FAULT=fault))

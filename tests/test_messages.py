@@ -1,23 +1,13 @@
 """/v1/messages, through Anthropic's client, in each dialect."""
 
 import anthropic
-import pydantic
 import pytest
 
-from scripted import ANSWER, CALLS, REPORT, SCHEMA, THOUGHT, cue
+from scripted import ANSWER, CALLS, REPORT, SCHEMA, THOUGHT, Weather, cue, saying
 
 TOOL = {"name": "weather", "description": "Looks outside.", "input_schema": SCHEMA}
 THINKING = {"model": "actor", "thinking": {"type": "adaptive"}}
 LIMITED = THINKING | {"max_tokens": 1000}
-
-
-class Weather(pydantic.BaseModel):
-    city: str
-    days: int
-
-
-def saying(name):
-    return [{"role": "user", "content": cue(name)}]
 
 
 def said(message):

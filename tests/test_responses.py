@@ -8,16 +8,11 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
 from harness import CHAT
-from scripted import ANSWER, CALLS, REPORT, SCHEMA, THOUGHT, cue
+from scripted import ANSWER, CALLS, REPORT, SCHEMA, THOUGHT, Weather, cue
 
 TOOL = {"type": "function", "name": "weather", "parameters": SCHEMA, "strict": False}
 THINKING = {"model": "actor", "reasoning": {"effort": "high"}}
 EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
-
-
-class Weather(pydantic.BaseModel):
-    city: str
-    days: int
 
 
 def said(response):

@@ -3,23 +3,13 @@
 import json
 
 import openai
-import pydantic
 import pytest
 
 from harness import CHAT
-from scripted import ANSWER, CALLS, REPORT, SCHEMA, THOUGHT, cue
+from scripted import ANSWER, CALLS, REPORT, SCHEMA, THOUGHT, Weather, cue, saying
 
 TOOL = {"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}
 THINKING = {"model": "actor", "reasoning_effort": "high"}
-
-
-class Weather(pydantic.BaseModel):
-    city: str
-    days: int
-
-
-def saying(name):
-    return [{"role": "user", "content": cue(name)}]
 
 
 def calls_of(message):
