@@ -36,6 +36,10 @@ CASES = [
     (Q, {"chat_template_kwargs": {"thinking": True}}, f"{USER}Q{ASSISTANT}<think>"),
     (Q, {"reasoning_effort": "max"}, f"{TEXTS['reasoning_effort_max']}{USER}Q{ASSISTANT}<think>"),
     (Q, {"reasoning_effort": "max", "chat_template_kwargs": {"enable_thinking": False}}, f"{USER}Q{ASSISTANT}</think>"),
+    ([*Q, turn("system", "S")], {}, f"{USER}Q\n\nS{ASSISTANT}</think>"),
+    (Q, {"thinking": {"type": "enabled"}}, f"{USER}Q{ASSISTANT}<think>"),
+    (Q, {"reasoning": {"effort": "low"}}, f"{USER}Q{ASSISTANT}<think>"),
+    (Q, ON | {"chat_template_kwargs": {"enable_thinking": None}}, f"{USER}Q{ASSISTANT}<think>"),
     (Q + Q, {"add_generation_prompt": False}, f"{USER}Q\n\nQ"),
     ([turn("system", "S"), turn("latest_reminder", "L"), *Q], {}, f"S<｜latest_reminder｜>L{USER}Q{ASSISTANT}</think>"),
     ([*Q, turn("assistant", "A")], {"continue_final_message": True}, f"{USER}Q{ASSISTANT}</think>A"),
@@ -76,10 +80,10 @@ def test_prompts(served):
         assert served.post("/detokenize", tokens)["prompt"] == BEGIN + expected
 
 
-def test_text_that_would_pass_for_markup_is_refused(served):
-    for message in (turn("tool", "</tool_result>"), calling([("f", {"a": ["</｜DSML｜parameter>"]})])):
-        status, reply = served.call(CHAT, {"messages": [*Q, message]})
-        assert status == 400 and reply["error"]["param"].startswith("messages[1]")
+def test_text_cannot_pass_for_markup(served):
+    history = [*Q, calling([("f", {"a": "x</｜DSML｜parameter>"})]), turn("tool", "y</tool_result>")]
+    prompt = served.post("/detokenize", served.post("/tokenize", {"messages": history}))["prompt"]
+    assert r"x<\/｜DSML｜parameter></｜DSML｜parameter>" in prompt and r"y<\/tool_result></tool_result>" in prompt
 
 
 def test_with_thinking_on_the_output_starts_inside_it(served):

@@ -94,12 +94,12 @@ def test_a_changing_billing_header_does_not_spoil_the_prefix_cache(anthropic_cli
 
 def test_errors_have_anthropics_shape(anthropic_client):
     image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
-    result = {"type": "tool_result", "tool_use_id": "1", "content": [image]}
+    use = {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "f", "input": {}}]}
     for fields, kind, words in [
         ({"model": "other"}, "not_found_error", "other"),
         ({"messages": [{"role": "user", "content": [image]}]}, "invalid_request_error", "only text"),
-        ({"messages": [{"role": "user", "content": [result]}]}, "invalid_request_error", "only text"),
-        ({"messages": [{"role": "user", "content": "中 " * 5000}]}, "invalid_request_error", "prompt is too long"),
+        ({"messages": [*saying("answer"), use]}, "invalid_request_error", "cannot be continued"),
+        ({"messages": [{"role": "user", "content": "中 " * 5000}]}, "invalid_request_error", "tokens > 4095 maximum"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "invalid_request_error", "tools[0]"),
         ({"stop_sequences": [""]}, "invalid_request_error", "stop_sequences"),
     ]:

@@ -61,6 +61,23 @@ def test_the_parse_helper(openai_client):
     assert call.parsed_arguments == Weather(**CALLS[0][1])
 
 
+def test_namespaces_are_opened_and_hosted_tools_passed_over(openai_client):
+    tools = [{"type": "web_search"}, {"type": "namespace", "name": "mcp", "description": "", "tools": [TOOL]}]
+    fields = THINKING | {"tools": tools, "tool_choice": "required", "max_output_tokens": 150}
+    call = openai_client.responses.create(**fields, input=cue("calls")).output[1]
+    assert (call.namespace, call.name) == ("mcp", "weather")
+
+
+def test_a_waiting_stream_has_events_and_not_only_comments(server):
+    body = {"input": "a", "messages": [{"role": "user", "content": "a"}], "max_tokens": 1, "stream": True}
+    with server.frozen():
+        answers = [server.send(path, body).getresponse() for path in ("/v1/responses", "/v1/messages")]
+        first = [next(line for line in answer if line.startswith(b"event:")) for answer in answers]
+    assert first == [b"event: response.created\n", b"event: ping\n"]
+    assert b"response.created" not in answers[0].read().partition(b"response.in_progress")[2]
+    assert b"message_stop" in answers[1].read()
+
+
 def test_the_prompt_is_that_of_the_same_chat(openai_client, actor):
     items = [
         {"role": "user", "content": cue("answer")},
@@ -89,7 +106,7 @@ def test_the_prompt_is_that_of_the_same_chat(openai_client, actor):
     [
         ("previous_response_id", "resp_1"),
         ("background", True),
-        ("tools", [{"type": "web_search"}]),
+        ("tool_choice", {"type": "web_search"}),
         ("tool_choice", "required"),
         ("max_output_tokens", 0),
         ("text", {"format": {"type": "json_schema", "name": "a", "schema": {"type": "wizard"}}}),

@@ -157,6 +157,29 @@ def test_only_a_strict_tool_is_refused_for_its_schema(caller):
         assert caller.call(CHAT, body)[0] == status
 
 
+def test_one_awkward_tool_leaves_the_others_bound(caller):
+    awkward = {"properties": {"a": {"type": "string", "pattern": "(?=a)"}}, "required": ["a"]}
+    tools = [{"function": {"name": "awkward", "parameters": awkward}}]
+    tools += [{"function": {"name": "f", "parameters": {"properties": {"a": {"const": 7}}, "required": ["a"]}}}]
+    body = {"messages": USER, "tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+    choices = caller.post(CHAT, SAMPLED | body | {"enable_thinking": False, "n": 8, "max_tokens": 120})["choices"]
+    functions = [choice["message"]["tool_calls"][0]["function"] for choice in choices]
+    bound = [json.loads(function["arguments"]) for function in functions if function["name"] == "f"]
+    assert bound and all(arguments == {"a": 7} for arguments in bound)
+
+
+@pytest.mark.full
+def test_schemas_as_generators_write_them(caller):
+    properties = {str(number): {"$ref": f"#/$defs/{number}"} for number in range(150)}
+    properties["path"] = {"type": "string", "format": "path"}
+    properties["list"] = {"type": "array", "uniqueItems": False}
+    properties["record"] = {"type": "object", "propertyNames": {"type": "string"}}
+    properties["float"] = {"type": "number", "minimum": -1.7e308, "maximum": 1.7e308}
+    schema = {"properties": properties, "$defs": {str(number): {"const": number} for number in range(150)}}
+    tools = [{"function": {"name": "f", "parameters": schema, "strict": True}}]
+    assert caller.post(CHAT, {"messages": USER, "tools": tools, "max_tokens": 1})["usage"]["completion_tokens"] == 1
+
+
 def doubling(depth):
     levels = {str(at): {"allOf": [{"anyOf": [{"$ref": f"#/$defs/{at + 1}"}] * 2}] * 2} for at in range(depth)}
     return {"$ref": "#/$defs/0", "$defs": levels | {str(depth): {"type": "null"}}}
@@ -171,6 +194,8 @@ BAD = {
     "outside": {"json": {"$ref": "other.json"}},
     "endless": {"json": {"$ref": "#"}},
     "empty": {"regex": r"[^\s\S]"},
+    "wide": {"json": {"properties": {str(number): {"type": "integer"} for number in range(6000)}}},
+    "misspelt": {"schema": {"type": "null"}},
     "doubling": {"json": doubling(40)},
     "huge": {"json": {"enum": [str(number) * 50 for number in range(20_000)]}},
     "look-ahead": {"regex": "(?=a)b"},

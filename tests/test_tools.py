@@ -148,6 +148,8 @@ def test_whitespace_is_bounded_under_a_schema(actor):
         (None, [{"type": "text", "text": "fine"}]),
         ('{"city": "cut sh', {"degrees": 3}),
         ({"city": "Paris"}, ""),
+        ("{}", [{"type": "image"}, {"type": "tool_reference", "tool_name": "weather"}]),
+        ("{}", [{"degrees": 3}, 4]),
     ],
 )
 def test_histories_as_agents_send_them(ask, arguments, result):

@@ -70,6 +70,12 @@ impl Guide {
         self.pending += 1;
     }
 
+    /// Waits until its thread has stopped working, even if that is long after a mask was given up on.
+    pub fn end(self) {
+        drop(self.tokens);
+        while self.masks.recv().is_ok() {}
+    }
+
     /// Waits for the mask that follows the last token.
     pub fn mask(&mut self, patience: Duration) -> Result<&Mask, &str> {
         while self.pending > 0 && !matches!(self.latest, Some(Err(_))) {

@@ -72,7 +72,7 @@ pub enum Content {
     Parts(Vec<Part>),
     /// A tool's result that its caller has not turned into text.
     #[schema(value_type = Object)]
-    Data(Map<String, Value>),
+    Data(Value),
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -80,15 +80,23 @@ pub struct Part {
     r#type: String,
     #[serde(alias = "refusal")]
     text: Option<String>,
+    /// Of a reference to a tool.
+    tool_name: Option<String>,
 }
 
 impl Content {
     /// `field` is where it is in the request. Parts are joined by newlines.
     pub fn text(self, field: &str, role: Role) -> Result<String, RequestError> {
-        let text = |(index, Part { r#type: kind, text })| {
+        let text = |(index, Part { r#type: kind, text, tool_name })| {
             let field = format!("{field}[{index}]");
             if !TEXT_PARTS.contains(&kind.as_str()) {
-                return Err(Self::not_text(field, &kind));
+                // An agent sends its history again and again, so refusing a result would end its session.
+                let note = || format!("[{} left out: this model takes only text]", brief(&kind));
+                return if role == Role::Tool {
+                    Ok(tool_name.unwrap_or_else(note))
+                } else {
+                    Err(Self::not_text(field, &kind))
+                };
             }
             text.ok_or_else(|| invalid(field, "expected `text`"))
         };
@@ -97,7 +105,7 @@ impl Content {
             Self::Parts(parts) => {
                 Ok(parts.into_iter().enumerate().map(text).collect::<Result<Vec<_>, _>>()?.join("\n"))
             }
-            Self::Data(data) if role == Role::Tool => Ok(dumps(&data.into())),
+            Self::Data(data) if role == Role::Tool => Ok(dumps(&data)),
             Self::Data(_) => Err(invalid(field, "expected a string or a list of text parts")),
         }
     }

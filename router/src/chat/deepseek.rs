@@ -7,7 +7,6 @@ use serde_json::Value;
 
 use super::conversation::{Conversation, Ending};
 use super::python::dumps;
-use crate::error::{RequestError, invalid};
 
 const BEGIN: &str = "<｜begin▁of▁sentence｜>";
 pub const END: &str = "<｜end▁of▁sentence｜>";
@@ -45,7 +44,7 @@ impl Turn<'_> {
     }
 }
 
-pub fn render(conversation: &Conversation, schema: Option<&Value>) -> Result<String, RequestError> {
+pub fn render(conversation: &Conversation, schema: Option<&Value>) -> String {
     let variable = |name| conversation.variables.get(name).filter(|value| !value.is_null());
     let effort = variable("reasoning_effort").and_then(Value::as_str);
     let thinking =
@@ -54,7 +53,7 @@ pub fn render(conversation: &Conversation, schema: Option<&Value>) -> Result<Str
     let keeps_all = !conversation.tools.shown.is_empty()
         || conversation.messages.iter().any(|each| !tools_of(each).is_empty());
 
-    let mut turns = turns(conversation, schema)?;
+    let mut turns = turns(conversation, schema);
     if thinking && !keeps_all {
         let recent = turns.split_off(turns.iter().rposition(Turn::asks).unwrap_or(0));
         turns.retain(|turn| !matches!(turn, Turn::Developer(_)));
@@ -89,10 +88,10 @@ pub fn render(conversation: &Conversation, schema: Option<&Value>) -> Result<Str
             prompt.extend([ASSISTANT, if thinks { "<think>" } else { "</think>" }]);
         }
     }
-    Ok(prompt)
+    prompt
 }
 
-fn turns<'a>(conversation: &'a Conversation, schema: Option<&Value>) -> Result<Vec<Turn<'a>>, RequestError> {
+fn turns<'a>(conversation: &'a Conversation, schema: Option<&Value>) -> Vec<Turn<'a>> {
     let (mut turns, mut last_calls) = (Vec::new(), &[][..]);
     let Conversation { messages, tools, .. } = conversation;
     // The request's own tools and format go on a leading system message.
@@ -101,9 +100,12 @@ fn turns<'a>(conversation: &'a Conversation, schema: Option<&Value>) -> Result<V
     }
     for (index, message) in messages.iter().enumerate() {
         let (role, content) = (text(&message["role"]), text(&message["content"]));
-        let field = |key| format!("messages[{index}].{key}");
         let turn = match role {
             "system" if index == 0 => Turn::System(instructions(message, &tools.shown, schema)),
+            // Agents put reminders there. As a turn of its own, it would leave the question without an answer's marker.
+            "system" if turns.last().is_some_and(Turn::asks) => {
+                Turn::User(vec![(None, instructions(message, &[], None))])
+            }
             "system" => Turn::System(instructions(message, &[], None)),
             "developer" => Turn::Developer(instructions(message, &[], None)),
             "latest_reminder" => Turn::Reminder(content),
@@ -112,12 +114,12 @@ fn turns<'a>(conversation: &'a Conversation, schema: Option<&Value>) -> Result<V
                 if !calls.is_empty() {
                     last_calls = calls;
                 }
-                let said = content.to_owned() + &call_block(calls, &field("tool_calls"))?;
+                let said = content.to_owned() + &call_block(calls);
                 Turn::Assistant { reasoning: text(&message["reasoning_content"]), said }
             }
             "tool" => {
                 let place = last_calls.iter().position(|call| call["id"] == message["tool_call_id"]);
-                let result = enclose("<tool_result>", content, "</tool_result>", &field("content"))?;
+                let result = enclose("<tool_result>", content, "</tool_result>");
                 Turn::User(vec![(place.or(Some(0)), result)])
             }
             _ => Turn::User(vec![(None, content.into())]),
@@ -127,7 +129,7 @@ fn turns<'a>(conversation: &'a Conversation, schema: Option<&Value>) -> Result<V
             (_, turn) => turns.push(turn),
         }
     }
-    Ok(turns)
+    turns
 }
 
 /// A message's content, tools and format. Those of the request win over its own.
@@ -144,38 +146,32 @@ fn instructions(message: &Value, tools: &[Value], schema: Option<&Value>) -> Str
     out
 }
 
-fn call_block(calls: &[Value], field: &str) -> Result<String, RequestError> {
+fn call_block(calls: &[Value]) -> String {
     if calls.is_empty() {
-        return Ok(String::new());
+        return String::new();
     }
     let parameter = |(name, value): (&str, &Value)| {
         let opening = format!("<｜DSML｜parameter name=\"{name}\" string=\"{}\">", value.is_string());
         let value = value.as_str().map_or_else(|| dumps(value), String::from);
-        enclose(&opening, &value, "</｜DSML｜parameter>", field)
+        enclose(&opening, &value, "</｜DSML｜parameter>")
     };
     let mut block = String::from("\n\n<｜DSML｜tool_calls>\n");
     for function in calls.iter().map(|call| &call["function"]) {
-        let parameters: Result<Vec<_>, _> = match &function["arguments"] {
+        let parameters: Vec<_> = match &function["arguments"] {
             Value::Object(arguments) => {
                 arguments.iter().map(|(name, value)| parameter((name, value))).collect()
             }
-            unparsed => parameter(("arguments", unparsed)).map(|only| vec![only]),
+            unparsed => vec![parameter(("arguments", unparsed))],
         };
-        let (name, parameters) = (text(&function["name"]), parameters?.join("\n"));
+        let (name, parameters) = (text(&function["name"]), parameters.join("\n"));
         block += &format!("<｜DSML｜invoke name=\"{name}\">\n{parameters}\n</｜DSML｜invoke>\n");
     }
-    Ok(block + "</｜DSML｜tool_calls>")
+    block + "</｜DSML｜tool_calls>"
 }
 
-/// The format has no escapes, so a text that holds its own closing tag could pass for more markup.
-fn enclose(opening: &str, text: &str, closing: &str, field: &str) -> Result<String, RequestError> {
-    if text.contains(closing) {
-        return Err(invalid(
-            field,
-            format!("it holds {closing}, which this model's prompt format cannot escape"),
-        ));
-    }
-    Ok([opening, text, closing].concat())
+/// The format has no escapes, so a text's own closing tag is spoilt, or it could pass for more markup.
+fn enclose(opening: &str, text: &str, closing: &str) -> String {
+    format!("{opening}{}{closing}", text.replace(closing, &closing.replace('/', "\\/")))
 }
 
 /// Results change places among themselves, and the user's own words stay where they are.

@@ -89,9 +89,13 @@ impl Dialect {
         conversation: &Conversation,
         schema: Option<&Value>,
     ) -> Result<String, RequestError> {
+        let ends_with_calls = conversation.messages.last().is_some_and(|last| last["tool_calls"].is_array());
+        if conversation.ending == Ending::Continue && ends_with_calls {
+            return Err(invalid("messages", "the last one has tool calls, so it cannot be continued"));
+        }
         match &self.prompter {
             Prompter::Template(template) => template.render(conversation),
-            Prompter::DeepSeek => deepseek::render(conversation, schema),
+            Prompter::DeepSeek => Ok(deepseek::render(conversation, schema)),
             Prompter::Missing(reason) => Err(invalid("messages", reason)),
         }
     }

@@ -7,6 +7,7 @@ use crate::error::{RequestError, brief, invalid};
 const MAX_TOOLS: usize = 1024;
 const MAX_NAME_BYTES: usize = 256;
 
+#[derive(Clone)]
 pub struct Tool {
     pub name: String,
     /// The JSON schema of its arguments, or null.

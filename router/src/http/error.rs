@@ -9,13 +9,14 @@ use utoipa::ToSchema;
 
 use crate::error::{RequestError, brief};
 
-const TOO_LONG: &str = "context_length_exceeded";
-
 #[derive(Clone, Serialize, ToSchema)]
 pub struct ApiError {
     #[serde(skip)]
     pub status: StatusCode,
     pub error: ErrorDetails,
+    /// The message in Anthropic's words, where agents read numbers from those.
+    #[serde(skip)]
+    anthropic_message: Option<String>,
 }
 
 #[derive(Clone, Serialize, ToSchema)]
@@ -35,7 +36,11 @@ impl ApiError {
             _ => "server_error",
         };
         let code = (status == StatusCode::UNAUTHORIZED).then_some("invalid_api_key");
-        Self { status, error: ErrorDetails { message, r#type: kind, param: None, code } }
+        Self {
+            status,
+            error: ErrorDetails { message, r#type: kind, param: None, code },
+            anthropic_message: None,
+        }
     }
 
     pub fn anthropic_body(&self) -> Value {
@@ -48,9 +53,8 @@ impl ApiError {
             status if status.is_server_error() => "api_error",
             _ => self.error.r#type,
         };
-        // Agents look for these words, and then shorten their history.
-        let lead = if self.error.code == Some(TOO_LONG) { "prompt is too long: " } else { "" };
-        json!({"type": "error", "error": {"type": kind, "message": format!("{lead}{}", self.error.message)}})
+        let message = self.anthropic_message.as_ref().unwrap_or(&self.error.message);
+        json!({"type": "error", "error": {"type": kind, "message": message}})
     }
 
     /// Rewrites the body of a response that is one of these errors.
@@ -66,10 +70,17 @@ impl ApiError {
 impl From<RequestError> for ApiError {
     fn from(error: RequestError) -> Self {
         let message = error.to_string();
+        let anthropic_message = match &error {
+            RequestError::TooLong { tokens, limit, .. } => {
+                let tokens: usize = tokens.parse().unwrap_or(limit + 1);
+                Some(format!("prompt is too long: {tokens} tokens > {} maximum", limit - 1))
+            }
+            _ => None,
+        };
         let (status, param, code) = match error {
             RequestError::Invalid { field, .. } => (StatusCode::BAD_REQUEST, Some(field), None),
             RequestError::TooLong { field, .. } => {
-                (StatusCode::BAD_REQUEST, Some(field.into()), Some(TOO_LONG))
+                (StatusCode::BAD_REQUEST, Some(field.into()), Some("context_length_exceeded"))
             }
             RequestError::Malformed(_) => (StatusCode::BAD_REQUEST, None, None),
             RequestError::Grammar(_) => (StatusCode::BAD_REQUEST, None, Some("grammar_failed")),
@@ -84,7 +95,11 @@ impl From<RequestError> for ApiError {
             RequestError::Unavailable(_) => (StatusCode::SERVICE_UNAVAILABLE, None, None),
             RequestError::Failed(_) => (StatusCode::INTERNAL_SERVER_ERROR, None, None),
         };
-        Self { status, error: ErrorDetails { param, code, ..Self::new(status, message).error } }
+        Self {
+            status,
+            anthropic_message,
+            error: ErrorDetails { param, code, ..Self::new(status, message).error },
+        }
     }
 }
 

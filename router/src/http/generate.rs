@@ -46,6 +46,11 @@ pub trait Route: Sized + Send + 'static {
     fn whole(self, answers: Vec<Delta>, usage: Usage) -> Self::Whole;
     fn events(&mut self, delta: Delta) -> Vec<Event>;
     fn last_events(&mut self, outcome: Result<Usage, ApiError>) -> Vec<Event>;
+
+    /// For clients whose idle timers count events, and not the comments that keep proxies waiting.
+    fn idle_events(&mut self) -> Vec<Event> {
+        Vec::new()
+    }
 }
 
 /// What an answer says about itself.
@@ -111,6 +116,10 @@ async fn stream<R: Route>(mut route: R, mut generation: Generation, outbox: mpsc
         let next = tokio::select! {
             next = generation.next() => next,
             () = outbox.closed() => return,
+            () = tokio::time::sleep(KEEP_ALIVE) => {
+                send(route.idle_events());
+                continue;
+            }
         };
         match next {
             Ok(Some(delta)) if delta.echoed.is_empty() => send(route.events(delta)),

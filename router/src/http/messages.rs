@@ -183,6 +183,10 @@ impl Route for Messages {
         events
     }
 
+    fn idle_events(&mut self) -> Vec<Event> {
+        vec![named_event("ping", json!({}))]
+    }
+
     fn last_events(&mut self, outcome: Result<Usage, ApiError>) -> Vec<Event> {
         let delta =
             json!({"stop_reason": self.message.stop_reason, "stop_sequence": self.message.stop_sequence});

@@ -15,7 +15,7 @@ use crate::engine::{Delta, Finish, Usage};
 use crate::error::RequestError;
 use crate::request::Ask;
 use crate::request::chat::TemplateFields;
-use crate::request::responses::ResponsesFields;
+use crate::request::responses::{ResponsesFields, unqualified};
 
 pub struct Responses {
     response: ResponseObject,
@@ -63,9 +63,21 @@ struct Item {
 #[derive(Serialize, ToSchema)]
 #[serde(tag = "type", rename_all = "snake_case")]
 enum ItemKind {
-    Reasoning { summary: Vec<Value>, content: Vec<OutputPart> },
-    Message { role: &'static str, content: Vec<OutputPart> },
-    FunctionCall { call_id: String, name: String, arguments: String },
+    Reasoning {
+        summary: Vec<Value>,
+        content: Vec<OutputPart>,
+    },
+    Message {
+        role: &'static str,
+        content: Vec<OutputPart>,
+    },
+    FunctionCall {
+        call_id: String,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        namespace: Option<String>,
+        name: String,
+        arguments: String,
+    },
 }
 
 #[derive(Serialize, ToSchema)]
@@ -162,11 +174,14 @@ impl Responses {
                 let part = OutputPart::OutputText { text, annotations: Vec::new(), logprobs: Vec::new() };
                 self.open("msg", ItemKind::Message { role: "assistant", content }, Some(part));
             }
-            (Piece::Call { name, .. }, _) => self.open(
-                "fc",
-                ItemKind::FunctionCall { call_id: fresh_id("call"), name: name.clone(), arguments: text },
-                None,
-            ),
+            (Piece::Call { name, .. }, _) => {
+                let (namespace, name) = unqualified(&self.response.settings["tools"], name);
+                self.open(
+                    "fc",
+                    ItemKind::FunctionCall { call_id: fresh_id("call"), namespace, name, arguments: text },
+                    None,
+                );
+            }
         }
         if let Piece::Reasoning(more) | Piece::Text(more) | Piece::Arguments { text: more, .. } = piece {
             let (name, text, mut fields) = self.last_kind().text();
@@ -188,7 +203,12 @@ impl Responses {
 
     fn close(&mut self, status: Status) {
         let Some(item) = self.response.output.last_mut() else { return };
-        item.status = status;
+        item.status = match &item.kind {
+            ItemKind::FunctionCall { arguments, .. } if arguments.parse::<Value>().is_err() => {
+                Status::Incomplete
+            }
+            _ => status,
+        };
         let part = item.kind.parts().map(|parts| json!({"content_index": 0, "part": parts[0]}));
         let (name, text, mut fields) = item.kind.text();
         fields[if part.is_some() { "text" } else { "arguments" }] = text.clone().into();
@@ -248,6 +268,15 @@ impl Route for Responses {
             self.response.status = if is_cut { Status::Incomplete } else { Status::Completed };
             self.response.incomplete_details = is_cut.then(|| json!({"reason": "max_output_tokens"}));
             self.close(self.response.status);
+        }
+        std::mem::take(&mut self.events)
+    }
+
+    fn idle_events(&mut self) -> Vec<Event> {
+        if self.sequence_number == 0 {
+            self.begin();
+        } else {
+            self.emit_response("in_progress");
         }
         std::mem::take(&mut self.events)
     }

@@ -30,6 +30,11 @@ pub struct TemplateFields {
     chat_template_kwargs: Option<Map<String, Value>>,
     reasoning_effort: Option<Effort>,
     enable_thinking: Option<bool>,
+    /// DeepSeek's API has the switch here, and OpenRouter's the effort in the next.
+    #[schema(ignore)]
+    thinking: Option<Value>,
+    #[schema(ignore)]
+    reasoning: Option<Value>,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize, Serialize, ToSchema)]
@@ -115,7 +120,10 @@ impl TemplateFields {
     /// more it counts.
     pub fn variables(self, thinking: Option<bool>, effort: Option<Effort>) -> Map<String, Value> {
         let mut variables = self.chat_template_kwargs.unwrap_or_default();
-        let effort = effort.or(self.reasoning_effort);
+        variables.retain(|key, value| key != "enable_thinking" || !value.is_null());
+        let (switch, reasoning) = (self.thinking.unwrap_or_default(), self.reasoning.unwrap_or_default());
+        let thinking = thinking.or(switch["type"].as_str().map(|kind| kind != "disabled"));
+        let effort = effort.or(self.reasoning_effort).or(Effort::deserialize(&reasoning["effort"]).ok());
         // DeepSeek's name for the switch.
         let alias = variables.get("thinking").and_then(Value::as_bool);
         let switches = [alias, self.enable_thinking, thinking, effort.map(|effort| effort != Effort::None)];
@@ -136,9 +144,8 @@ pub fn not_a_function(index: usize, kind: &str) -> RequestError {
 
 pub fn conversation(body: &Value) -> Result<Conversation, RequestError> {
     let own: ConversationFields = fields(body)?;
-    ["functions", "function_call", "chat_template", "documents"]
-        .into_iter()
-        .try_for_each(|field| refuse_unless(body, field, &[]))?;
+    ["function_call", "chat_template"].into_iter().try_for_each(|field| refuse_unless(body, field, &[]))?;
+    ["functions", "documents"].into_iter().try_for_each(|field| refuse_unless(body, field, &[json!([])]))?;
     let messages = own.messages.into_iter().enumerate();
     let messages = messages
         .map(|(index, message)| message.normalise(&format!("messages[{index}]"), &body["messages"][index]));

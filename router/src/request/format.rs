@@ -67,13 +67,9 @@ impl ResponseFormat {
 
 impl FormatFields {
     pub fn format(self) -> Result<Option<Format>, RequestError> {
+        let has_outputs = self.structured_outputs.is_some();
         let outputs = self.structured_outputs.unwrap_or_default();
-        if outputs.structural_tag.is_some() || outputs.whitespace_pattern.is_some() {
-            return Err(invalid(
-                "structured_outputs",
-                "this server supports json, json_object, regex, choice and grammar",
-            ));
-        }
+        let is_unsupported = outputs.structural_tag.is_some() || outputs.whitespace_pattern.is_some();
         let shapes = [
             ("structured_outputs.json", outputs.json.map(schema)),
             ("structured_outputs.json_object", (outputs.json_object == Some(true)).then_some(Shape::Object)),
@@ -85,6 +81,12 @@ impl FormatFields {
             ("guided_choice", self.guided_choice.map(Shape::Choice)),
             ("guided_grammar", self.guided_grammar.map(Shape::Grammar)),
         ];
+        if is_unsupported || has_outputs && shapes.iter().all(|(_, shape)| shape.is_none()) {
+            return Err(invalid(
+                "structured_outputs",
+                "expected one of json, json_object, regex, choice and grammar",
+            ));
+        }
         let first = self.response_format.map_or(Ok(None), |format| format.format("response_format"))?;
         shapes.into_iter().try_fold(first, |known, (field, shape)| {
             only_one(known, shape.map(|shape| Format { field, shape }))

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use utoipa::ToSchema;
 
 use super::ask::{Ask, Prompt, fields, refuse_unless};
-use super::chat::{AssistantTurn, Effort, OpenAiToolChoice, TemplateFields, not_a_function};
+use super::chat::{AssistantTurn, Effort, OpenAiToolChoice, TemplateFields};
 use super::format::{ResponseFormat, only_one};
 use crate::chat::{Content, Conversation, Ending, Role, Tool, Tools};
 use crate::error::{RequestError, brief, invalid};
@@ -41,6 +41,7 @@ struct InputItem {
     content: Option<Content>,
     summary: Option<Content>,
     call_id: Option<String>,
+    namespace: Option<String>,
     name: Option<String>,
     arguments: Option<Value>,
     output: Option<Content>,
@@ -54,6 +55,44 @@ struct ResponsesTool {
     /// A JSON schema.
     parameters: Option<Value>,
     strict: Option<bool>,
+    /// Those of a namespace.
+    #[schema(value_type = Option<Vec<Object>>)]
+    tools: Option<Vec<ResponsesTool>>,
+}
+
+impl ResponsesTool {
+    /// Agents list hosted tools unasked, so any that is not a function is passed over and not refused.
+    fn add_to(self, namespace: Option<&str>, shown: &mut Vec<Value>, tools: &mut Vec<Tool>) {
+        let name = qualified(namespace, self.name.unwrap_or_default());
+        if self.r#type == "namespace" {
+            self.tools.into_iter().flatten().for_each(|tool| tool.add_to(Some(&name), shown, tools));
+        } else if self.r#type == "function" {
+            let tool = Tool {
+                name,
+                parameters: self.parameters.unwrap_or_default(),
+                strict: self.strict == Some(true),
+            };
+            shown.push(tool.shown(self.description));
+            tools.push(tool);
+        }
+    }
+}
+
+/// What the model calls a function.
+fn qualified(namespace: Option<&str>, name: String) -> String {
+    match namespace {
+        Some(namespace) => format!("{namespace}.{name}"),
+        None => name,
+    }
+}
+
+/// The namespace among a request's `tools` that the model has named, if any, and the function's own name.
+pub fn unqualified(tools: &Value, called: &str) -> (Option<String>, String) {
+    let split = |tool: &Value| {
+        let namespace = tool["name"].as_str().filter(|_| tool["type"] == "namespace")?;
+        Some((Some(namespace.to_owned()), called.strip_prefix(namespace)?.strip_prefix('.')?.to_owned()))
+    };
+    tools.as_array().into_iter().flatten().find_map(split).unwrap_or((None, called.to_owned()))
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -86,14 +125,7 @@ impl Ask {
             return Err(invalid("max_output_tokens", "expected at least 1"));
         }
         let (mut shown, mut tools) = (Vec::new(), Vec::new());
-        for (index, tool) in own.tools.into_iter().flatten().enumerate() {
-            if tool.r#type != "function" {
-                return Err(not_a_function(index, &tool.r#type));
-            }
-            let (name, parameters) = (tool.name.unwrap_or_default(), tool.parameters.unwrap_or_default());
-            tools.push(Tool { name, parameters, strict: tool.strict == Some(true) });
-            shown.push(tools[index].shown(tool.description));
-        }
+        own.tools.into_iter().flatten().for_each(|tool| tool.add_to(None, &mut shown, &mut tools));
         let effort = own.reasoning.and_then(|reasoning| reasoning.effort);
         let conversation = Conversation {
             messages: messages(own.instructions, own.input)?,
@@ -146,7 +178,7 @@ fn messages(instructions: Option<String>, input: Input) -> Result<Vec<Value>, Re
             (Some("function_call"), _) => {
                 turn.get_or_insert_default().call(
                     item.call_id,
-                    item.name.ok_or_else(|| required(".name"))?,
+                    qualified(item.namespace.as_deref(), item.name.ok_or_else(|| required(".name"))?),
                     item.arguments,
                 );
                 continue;

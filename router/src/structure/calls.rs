@@ -28,22 +28,17 @@ const BEYOND_PROPERTIES: [&str; 15] = [
     "dependencies",
 ];
 
-/// A tool that is not strict is held to its schema only when a call is required, and `with_loose_schemas`.
-pub fn write(
-    lark: &mut Lark,
-    syntax: CallSyntax,
-    tools: &Tools,
-    with_loose_schemas: bool,
-) -> Result<String, String> {
+/// A tool that is not strict is held to its schema only when a call is required.
+pub fn write(lark: &mut Lark, syntax: CallSyntax, tools: &Tools) -> Result<String, String> {
     let mut calls = Vec::new();
     for tool in &tools.callable {
-        let is_held = tool.strict || tools.required && with_loose_schemas;
+        let is_held = tool.strict || tools.required;
         let schema = if is_held { object_schema(tool)? } else { json!({"type": "object"}) };
         let name = literal(&format!("\"{}\"", tool.name));
         calls.push(match syntax {
             CallSyntax::Hermes => {
                 let head = lark.terminal(&format!(r#"{SPACE} /\{{"name": ?/ {name} /, ?"arguments": ?/"#));
-                format!("{head} {}", lark.json(schema, tool.strict))
+                format!("{head} {}", lark.json(schema, tool.strict)?)
             }
             CallSyntax::Dsml => {
                 let head = lark.terminal(&format!(r#"{SPACE} "<｜DSML｜invoke name=" {name} ">""#));
@@ -109,23 +104,24 @@ fn parameters(lark: &mut Lark, root: &Value, exact: bool) -> Result<String, Stri
 
     let mut tag = |name: &str, property: &Value| {
         let head = lark.terminal(&format!(r#"{SPACE} "<｜DSML｜parameter name=\"" {name} "\" string=\"""#));
-        format!("({head} ({}))", value(lark, root, property, exact))
+        value(lark, root, property, exact).map(|value| format!("({head} ({value}))"))
     };
     if properties.is_empty() && others != false {
-        return Ok(tag(r#"/[^"\n]{1,64}/"#, others) + "*");
+        return Ok(tag(r#"/[^"\n]{1,64}/"#, others)? + "*");
     }
     let tags = properties.into_iter().filter(|(_, property)| *property != false).map(|(name, property)| {
         if name.contains('"') {
             return Err("this model's call syntax cannot have a quote in a parameter's name".into());
         }
-        Ok(tag(&literal(name), property) + if required(schema).any(|each| each == name) { " " } else { "? " })
+        Ok(tag(&literal(name), property)?
+            + if required(schema).any(|each| each == name) { " " } else { "? " })
     });
     tags.collect()
 }
 
 /// From inside the `string` attribute to the closing tag. A string that raw text cannot be held to, such
 /// as one with a pattern, is written as JSON.
-fn value(lark: &mut Lark, root: &Value, property: &Value, exact: bool) -> String {
+fn value(lark: &mut Lark, root: &Value, property: &Value, exact: bool) -> Result<String, String> {
     let resolved = resolve(root, property);
     let variants = resolved["anyOf"].as_array().filter(|_| has_only(resolved, &["anyOf"]));
     let variants = variants.map_or(std::slice::from_ref(resolved), Vec::as_slice);
@@ -134,9 +130,10 @@ fn value(lark: &mut Lark, root: &Value, property: &Value, exact: bool) -> String
         forms.push(format!(r#""true\">" {}"#, lark.lazy(&format!("({text}) {END_PARAMETER}"))));
     }
     if forms.is_empty() || resolved["type"] != "string" {
-        forms.push(format!(r#""false\">" {} {END_PARAMETER}"#, lark.json(standalone(root, property), exact)));
+        forms
+            .push(format!(r#""false\">" {} {END_PARAMETER}"#, lark.json(standalone(root, property), exact)?));
     }
-    forms.join(" | ")
+    Ok(forms.join(" | "))
 }
 
 /// The lexeme for the strings that `schema` admits, if it is simple enough to have one.
@@ -182,26 +179,34 @@ fn resolve<'a>(root: &'a Value, schema: &'a Value) -> &'a Value {
 
 /// `part` of the schema `root`, with whatever its references point to.
 fn standalone(root: &Value, part: &Value) -> Value {
-    /// Returns whether there was a reference.
-    fn repoint(value: &mut Value) -> bool {
+    fn repoint(value: &mut Value, reached: &mut Vec<String>) {
         let here =
             value.get("$ref").and_then(Value::as_str).and_then(|to| to.strip_prefix('#')).map(String::from);
-        if let Some(pointer) = &here {
-            value["$ref"] = format!("#/$defs/root{pointer}").into();
+        if let Some(pointer) = here {
+            let index = reached.iter().position(|known| *known == pointer).unwrap_or(reached.len());
+            if index == reached.len() {
+                reached.push(pointer);
+            }
+            value["$ref"] = format!("#/$defs/{index}").into();
         }
-        let below = match value {
-            Value::Object(map) => map.values_mut().map(repoint).filter(|&found| found).count(),
-            Value::Array(items) => items.iter_mut().map(repoint).filter(|&found| found).count(),
-            _ => 0,
-        };
-        here.is_some() || below > 0
+        match value {
+            Value::Object(map) => map.values_mut().for_each(|below| repoint(below, reached)),
+            Value::Array(items) => items.iter_mut().for_each(|below| repoint(below, reached)),
+            _ => {}
+        }
     }
-    let mut part = part.clone();
-    if !repoint(&mut part) {
-        return part;
+    let (mut part, mut reached, mut definitions, mut index) = (part.clone(), Vec::new(), Map::new(), 0);
+    repoint(&mut part, &mut reached);
+    while index < reached.len() {
+        // A reference to nothing stays one.
+        if let Some(mut target) = root.pointer(&reached[index]).cloned() {
+            if let Some(keywords) = target.as_object_mut() {
+                keywords.retain(|key, _| !["$id", "$defs", "definitions"].contains(&key.as_str()));
+            }
+            repoint(&mut target, &mut reached);
+            definitions.insert(index.to_string(), target);
+        }
+        index += 1;
     }
-    let mut root = root.clone();
-    repoint(&mut root);
-    root.as_object_mut().and_then(|root| root.shift_remove("$id"));
-    json!({"allOf": [part], "$defs": {"root": root}})
+    if reached.is_empty() { part } else { json!({"allOf": [part], "$defs": definitions}) }
 }

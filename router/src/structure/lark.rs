@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+const MAX_GRAMMAR_BYTES: usize = 1 << 20;
 pub const ANY: &str = "/(?s:.*)/";
 /// What may stand between two JSON tokens. Unbounded, a model could write blanks until its tokens ran out.
 const JSON_WHITESPACE: &str = r" |\n[ \t]{0,12}";
@@ -10,6 +11,7 @@ const JSON_WHITESPACE: &str = r" |\n[ \t]{0,12}";
 pub struct Lark {
     rules: Vec<String>,
     nested: Vec<Value>,
+    bytes: usize,
 }
 
 impl Lark {
@@ -28,22 +30,31 @@ impl Lark {
     }
 
     /// JSON that matches `schema`. Unless `exact`, keywords that cannot be enforced are passed over.
-    pub fn json(&mut self, schema: Value, exact: bool) -> String {
+    pub fn json(&mut self, schema: Value, exact: bool) -> Result<String, String> {
         let mut schema = if schema.is_object() { schema } else { json!({"allOf": [schema]}) };
-        super::calendar::narrow(&mut schema);
+        super::schema::adjust(&mut schema)?;
         schema["x-guidance"] = json!({"whitespace_pattern": JSON_WHITESPACE, "lenient": !exact});
         self.nest("json_schema", schema)
     }
 
     /// A whole Lark grammar, with names of its own.
-    pub fn nested(&mut self, source: String) -> String {
+    pub fn nested(&mut self, source: String) -> Result<String, String> {
         self.nest("lark_grammar", source.into())
     }
 
-    pub fn finish(mut self, start: &str) -> String {
+    pub fn finish(mut self, start: &str) -> Result<String, String> {
         let main = json!({"lark_grammar": format!("start: {start}\n{}", self.rules.concat())});
+        self.count(&main)?;
         self.nested.insert(0, main);
-        json!({"grammars": self.nested}).to_string()
+        Ok(json!({"grammars": self.nested}).to_string())
+    }
+
+    fn count(&mut self, part: &Value) -> Result<(), String> {
+        self.bytes += part.to_string().len();
+        if self.bytes > MAX_GRAMMAR_BYTES {
+            return Err(format!("its grammar is over the limit of {} MiB", MAX_GRAMMAR_BYTES >> 20));
+        }
+        Ok(())
     }
 
     fn define(&mut self, prefix: &str, attribute: &str, body: &str) -> String {
@@ -52,12 +63,13 @@ impl Lark {
         name
     }
 
-    fn nest(&mut self, kind: &str, grammar: Value) -> String {
+    fn nest(&mut self, kind: &str, grammar: Value) -> Result<String, String> {
         let index = self.nested.iter().position(|known| known[kind] == grammar).unwrap_or(self.nested.len());
         if index == self.nested.len() {
+            self.count(&grammar)?;
             self.nested.push(json!({"name": format!("g{index}"), kind: grammar}));
         }
-        format!("@g{index}")
+        Ok(format!("@g{index}"))
     }
 }
 

@@ -3,6 +3,7 @@
 //! It counts as a call once the name is known and the arguments have begun, and from there they are
 //! passed on as they come. Whatever goes wrong before that is given back as text.
 
+use serde::de::IgnoredAny;
 use serde_json::{Map, Value};
 
 use super::Output;
@@ -19,11 +20,9 @@ pub struct Hermes {
 
 enum Phase {
     /// The object so far, and whether it is still worth looking for arguments to pass on.
-    Head {
-        object: String,
-        hopeful: bool,
-    },
-    Arguments,
+    Head { object: String, hopeful: bool },
+    /// Those that have been passed on.
+    Arguments(String),
     /// What has come since the arguments ended.
     Tail(String),
 }
@@ -49,12 +48,13 @@ impl Nesting {
         }
     }
 
-    /// Models put raw line breaks into strings, which JSON forbids.
+    /// Models put raw line breaks and lone backslashes into strings, which JSON forbids.
     fn repaired(&self, character: char) -> String {
-        match self.in_string && !self.escaped && character < ' ' {
+        let written: String = match self.in_string && character < ' ' {
             true => Value::from(character.to_string()).to_string().trim_matches('"').into(),
             false => character.into(),
-        }
+        };
+        if self.escaped && !"\"\\/bfnrtu".contains(character) { format!("\\{written}") } else { written }
     }
 }
 
@@ -84,7 +84,7 @@ impl Hermes {
                     if let Some(name) = name_before_arguments(object) {
                         out.begin_call(name);
                         out.arguments(character);
-                        self.phase = Phase::Arguments;
+                        self.phase = Phase::Arguments(character.into());
                     }
                 } else if character == '}' && self.json.depth == 0 {
                     let Some((name, arguments)) = whole_call(object) else {
@@ -98,20 +98,29 @@ impl Hermes {
                 }
             }
             // The model has left brackets open, so the call never becomes whole.
-            Phase::Arguments if is_tag => self.phase = Phase::Tail(written),
-            Phase::Arguments => {
+            Phase::Arguments(_) if is_tag => self.phase = Phase::Tail(written),
+            Phase::Arguments(arguments) => {
+                *arguments += &written;
                 out.arguments(written);
                 if self.json.depth == 1 {
-                    out.end_call();
+                    if serde_json::from_str::<IgnoredAny>(arguments).is_ok() {
+                        out.end_call();
+                    }
                     self.phase = Phase::Tail(String::new());
                 }
             }
+            Phase::Tail(tail) if character == '}' => tail.clear(),
             Phase::Tail(tail) => {
                 tail.push(character);
                 if tail.ends_with(CLOSING) {
                     return Some(String::new());
                 }
-                return tail.ends_with(OPENING).then(|| OPENING.into());
+                if tail.ends_with(OPENING) {
+                    return Some(OPENING.into());
+                }
+                // Without a closing tag, what follows the object is text again.
+                let may_be_tag = [OPENING, CLOSING].iter().any(|tag| tag.starts_with(tail.trim_start()));
+                return (self.json.depth == 0 && !may_be_tag).then(|| tail.clone());
             }
         }
         None

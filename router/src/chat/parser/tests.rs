@@ -95,6 +95,7 @@ fn hermes_calls_in_the_shapes_that_models_write() {
         (r#"{"name": "f", "x": {}, "arguments": {"a": 1}}"#, r#"{"a": 1}"#),
         ("{\"name\": \"f\", \"arguments\": {\"a\": \"x\ny\"}}", r#"{"a": "x\ny"}"#),
         (r#" {"name": "f"} "#, "{}"),
+        (r#"{"name": "f", "arguments": {"a": "\d\n"}}"#, r#"{"a": "\\d\n"}"#),
     ] {
         assert_parses(QWEN, &call(json), &["Cf", &format!("A{arguments}")]);
     }
@@ -106,7 +107,10 @@ fn hermes_calls_in_the_shapes_that_models_write() {
     assert_parses(QWEN, &two.replace("</tool_call>", ""), &["Cf", "A{}", "Cg", "A{}"]);
     assert_parses(Layout { one_call: true, ..QWEN }, &two, &["Cf", "A{}"]);
     assert_parses(Layout { formatted: true, ..QWEN }, &format!("[{two}"), &[&format!("T[{two}")]);
-    assert!(!parse(QWEN, &[&call(r#"{"name": "f", "arguments": {"a": [1}"#)], false).1);
+    assert_parses(QWEN, "<tool_call>{\"name\": \"f\"}\nBye", &["Cf", "A{}", "T\nBye"]);
+    for broken in [r#"{"a": [1}"#, r#"{"a": yes}}"#] {
+        assert!(!parse(QWEN, &[&call(&format!(r#"{{"name": "f", "arguments": {broken}"#))], false).1);
+    }
 }
 
 #[test]
