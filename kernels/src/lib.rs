@@ -6,6 +6,7 @@ pub mod cpu;
 pub mod deepseek;
 mod device;
 mod matrix;
+pub mod simpler;
 
 pub use device::{
     Attention, CacheShape, Decoding, Device, Error, Heads, Logits, Precision, Result, Rotary, Share, Span,

@@ -5,10 +5,11 @@ use std::path::Path;
 use anyhow::Result;
 use clap::value_parser;
 use pypto_common::refuse;
-use pypto_proto::Npu;
+use pypto_proto::{Npu, Pypto};
 
 use super::cards::{self, Named};
 use super::npu::NpuFlags;
+use super::pypto::PyptoFlags;
 use super::warn_unused;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -21,7 +22,7 @@ enum Backend {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Back end")]
 pub struct BackendFlags {
-    /// `auto` means the NPU when a card or platform is named or present
+    /// `auto` means the NPU when a card, platform or PyPTO bundle is named, or a card is present
     #[arg(long, value_enum, default_value = "auto")]
     backend: Backend,
     /// CPU compute threads in all, shared among the ranks [default: the cores that this process may use]
@@ -42,22 +43,17 @@ pub struct BackendFlags {
     #[arg(long, hide = true, value_parser = ["least_pending_tokens"])]
     data_parallel_routing: Option<String>,
     #[arg(long, hide = true)]
-    ring_heap: Option<String>,
-    #[arg(long, hide = true)]
-    ring_task_window: Option<String>,
-    #[arg(long, hide = true)]
-    ring_dep_pool: Option<String>,
-    #[arg(long, hide = true, alias = "no-use-compile-cache")]
-    use_compile_cache: bool,
-    #[arg(long, hide = true)]
     show_startup_logs: bool,
     #[command(flatten)]
     npu: NpuFlags,
+    #[command(flatten)]
+    pypto: PyptoFlags,
 }
 
 impl BackendFlags {
     fn is_npu(&self) -> bool {
         let is_called_for = self.platform.is_some()
+            || self.pypto.has_bundle()
             || !self.devices.is_empty()
             || has_task_cards()
             || Path::new("/dev/davinci_manager").exists();
@@ -81,35 +77,32 @@ impl BackendFlags {
     pub fn resolve(&self, ranks: usize) -> Result<(Option<Npu>, Vec<u32>)> {
         warn_unused("because start-up is always logged", [("--show-startup-logs", self.show_startup_logs)]);
         if !self.is_npu() {
+            if self.pypto.has_bundle() {
+                refuse!("--pypto-bundle holds programs for the NPU, so it cannot go with --backend cpu");
+            }
             let cards = [
                 ("--platform", self.platform.is_some()),
                 ("--devices", !self.devices.is_empty()),
                 ("TASK_DEVICE", has_task_cards()),
             ];
-            warn_unused("on the CPU", cards.into_iter().chain(self.npu.given()).chain(self.pypto_settings()));
+            warn_unused("on the CPU", cards.into_iter().chain(self.npu.given()).chain(self.pypto.unused()));
             return Ok((None, Vec::new()));
         }
-        if let Some(platform) = self.platform.as_deref().filter(|&platform| platform != "a2a3") {
+        if self.pypto.has_bundle() {
+            let [_memory, for_operators @ ..] = self.npu.given();
+            warn_unused("with PyPTO programs", for_operators.into_iter().chain(self.pypto.unused()));
+        } else if let Some(platform) = self.platform.as_deref().filter(|&platform| platform != "a2a3") {
             refuse!(
                 "--platform {platform} cannot run CANN's operators as this back end uses them; it needs a2a3"
             );
+        } else {
+            warn_unused("with CANN's operators", self.pypto.unused());
         }
-        warn_unused("with CANN's operators", self.pypto_settings());
         Ok((Some(self.npu.settings()), cards::assign(Named::find(&self.devices)?, ranks)?))
     }
 
-    /// Each of those for PyPTO's runtime, and whether it was given.
-    fn pypto_settings(&self) -> [(&'static str, bool); 7] {
-        let is_set = |variable| (variable, std::env::var_os(variable).is_some());
-        [
-            ("--ring-heap", self.ring_heap.is_some()),
-            ("--ring-task-window", self.ring_task_window.is_some()),
-            ("--ring-dep-pool", self.ring_dep_pool.is_some()),
-            ("--[no-]use-compile-cache", self.use_compile_cache),
-            is_set("PTO2_RING_HEAP"),
-            is_set("PTO2_RING_TASK_WINDOW"),
-            is_set("PTO2_RING_DEP_POOL"),
-        ]
+    pub fn pypto(&self) -> Result<Option<Pypto>> {
+        self.pypto.settings(self.platform.clone())
     }
 }
 

@@ -6,6 +6,7 @@ mod cards;
 mod dialect;
 mod logs;
 mod npu;
+mod pypto;
 mod seconds;
 mod speculation;
 mod topology;
@@ -190,6 +191,7 @@ impl EngineFlags {
                 speculation: self.speculation.resolve()?,
                 expert_parallel,
                 npu,
+                pypto: self.backend.pypto()?,
                 ..LoadRequest::default()
             },
             check_config: pypto_worker::check_config,

@@ -2,7 +2,7 @@
 //!
 //! `service` takes calls and hands them to the device thread. There `startup` turns a checkpoint into an
 //! `executor`, which runs a model (`dense` or `deepseek`) on a device and picks tokens with the `sampler`.
-//! `convert` shares the checkpoint readers, and needs no worker.
+//! `pypto` is another executor, for compiled programs. `convert` shares the checkpoint readers, and needs no worker.
 
 mod blueprint;
 mod budget;
@@ -13,6 +13,7 @@ mod dense;
 pub mod doctor;
 mod executor;
 mod family;
+mod pypto;
 mod rope;
 mod sampler;
 mod service;

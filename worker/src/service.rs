@@ -67,7 +67,7 @@ pub fn run(rank: u32) -> Result<()> {
 type Replies<T> = UnboundedSender<Result<T, Status>>;
 
 enum Call {
-    Load(LoadRequest, Replies<LoadEvent>),
+    Load(Box<LoadRequest>, Replies<LoadEvent>),
     Meet(Invitation),
     Step(Step, Replies<StepResult>),
 }
@@ -143,7 +143,7 @@ impl Worker for Service {
 
     async fn load(&self, request: Request<LoadRequest>) -> Result<Response<Self::LoadStream>, Status> {
         let (replies, events) = unbounded_channel();
-        let call = Call::Load(request.into_inner(), replies);
+        let call = Call::Load(request.into_inner().into(), replies);
         self.calls.send(call).map_err(|_| Status::internal("the device thread has ended"))?;
         Ok(Response::new(events.into()))
     }

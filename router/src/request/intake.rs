@@ -65,6 +65,12 @@ pub struct Intake {
 impl Intake {
     /// The choices of the first prompt, then those of the next.
     pub fn prepare(&self, ask: Ask) -> Result<Vec<Prepared>, RequestError> {
+        let score_prompt = ask.echo && ask.top_logprobs.is_some();
+        if score_prompt && self.worker.last_logits_only {
+            let reason =
+                "this server's executor gives no log-probabilities for a prompt; leave out echo or logprobs";
+            return Err(invalid("echo", reason));
+        }
         let options = ask.options.clone().or(&self.defaults);
         let stop: Arc<[String]> = options.stops().into();
         let limit = self.worker.max_sequence_tokens as usize;
@@ -105,7 +111,7 @@ impl Intake {
                 max_tokens: wanted.min((limit - ids.len()) as u64) as usize,
                 prompt: ids,
                 sampling,
-                score_prompt: ask.echo && ask.top_logprobs.is_some(),
+                score_prompt,
                 cache_salt: options.cache_salt.clone(),
                 priority: options.priority.unwrap_or(0),
                 choice: 0,

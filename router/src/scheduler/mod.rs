@@ -7,7 +7,8 @@
 //! always advances.
 //!
 //! A decoding sequence may be allowed *drafts*. They count as planned until the result says how many were
-//! right, so planning need not wait for that either.
+//! right, so planning need not wait for that either. For a worker that cannot mix prompts and generated tokens
+//! in a step, the two take turns.
 
 mod cache;
 mod job;
@@ -76,6 +77,27 @@ impl Tally {
     }
 }
 
+/// The running sequences that a step is for.
+#[derive(Clone, Copy, PartialEq)]
+enum Turn {
+    Everyone,
+    Prompts,
+    Generating,
+    Suspects,
+}
+
+impl Turn {
+    fn includes(self, sequence: &Sequence) -> bool {
+        match self {
+            _ if sequence.job.record.is_suspect() => self == Self::Suspects,
+            Self::Everyone => true,
+            Self::Prompts => sequence.planned < sequence.admitted_len,
+            Self::Generating => sequence.planned >= sequence.admitted_len,
+            Self::Suspects => false,
+        }
+    }
+}
+
 struct Sequence {
     job: Job,
     tables: Tables,
@@ -93,6 +115,8 @@ pub struct Scheduler {
     max_sequences: usize,
     step_tokens: usize,
     max_drafts: usize,
+    /// The one that has waited longest comes first.
+    turns: Vec<Turn>,
     cache: Cache,
     waiting: BTreeMap<(i64, RequestId), Job>,
     running: BTreeMap<SequenceId, Sequence>,
@@ -110,6 +134,11 @@ impl Scheduler {
             max_sequences: worker.max_sequences as usize,
             step_tokens: worker.max_step_tokens as usize,
             max_drafts: worker.max_drafts as usize,
+            turns: if worker.unmixed_steps {
+                vec![Turn::Prompts, Turn::Generating]
+            } else {
+                vec![Turn::Everyone]
+            },
             cache: Cache::new(worker, policy.prefix_caching),
             waiting: BTreeMap::new(),
             running: BTreeMap::new(),
@@ -199,10 +228,16 @@ impl Scheduler {
     }
 
     fn fill(&mut self, step: &mut Step) {
-        let mut budget = self.step_tokens;
-        let pages_to_spare = self.continue_running(step, &mut budget, false);
-        while pages_to_spare && self.admit_next(step, &mut budget, false) {}
-        self.allow_drafts(step, budget);
+        for _ in 0..self.turns.len() {
+            let (turn, mut budget) = (self.turns[0], self.step_tokens);
+            self.turns.rotate_left(1);
+            let admits = self.continue_running(step, &mut budget, turn) && turn != Turn::Generating;
+            while admits && self.admit_next(step, &mut budget, false) {}
+            if !step.work.is_empty() {
+                self.allow_drafts(step, budget);
+                break;
+            }
+        }
     }
 
     /// Drafts get only the tokens and pages that nothing else needs.
@@ -220,15 +255,15 @@ impl Scheduler {
         }
     }
 
-    /// Plans for the suspects, or for the others. Returns whether each got its pages without preempting.
-    fn continue_running(&mut self, step: &mut Step, budget: &mut usize, suspects: bool) -> bool {
+    /// Returns whether each sequence whose turn it is got its pages without preempting.
+    fn continue_running(&mut self, step: &mut Step, budget: &mut usize, turn: Turn) -> bool {
         let mut pages_to_spare = true;
         let mut order: VecDeque<_> = self.running.keys().copied().collect();
         order.make_contiguous().sort_by_key(|id| self.running[id].job.priority);
         while let Some(id) = order.pop_front() {
             let sequence = self.running.get_mut(&id).expect("the sequence is running");
             let tokens = self.policy.chunking.cut(sequence.job.pending(sequence.planned), *budget);
-            if tokens == 0 || sequence.job.record.is_suspect() != suspects {
+            if tokens == 0 || !turn.includes(sequence) {
                 continue;
             }
             if self.cache.reserve(&mut sequence.tables, sequence.planned + tokens, sequence.job.len()) {

@@ -11,7 +11,7 @@ use std::mem::take;
 
 use pypto_proto::Step;
 
-use super::{Job, Scheduler, Sequence};
+use super::{Job, Scheduler, Sequence, Turn};
 
 const SUSPECT_STRIKES: usize = 2;
 const GUILTY_STRIKES: usize = 4;
@@ -97,7 +97,7 @@ impl Scheduler {
     /// Gives `step` to one suspect, if one can run.
     pub(super) fn plan_suspect(&mut self, step: &mut Step) {
         let mut budget = self.step_tokens;
-        self.continue_running(step, &mut budget, true);
+        self.continue_running(step, &mut budget, Turn::Suspects);
         let none_running = self.running.values().all(|sequence| !sequence.job.record.is_suspect());
         if none_running {
             self.admit_next(step, &mut budget, true);

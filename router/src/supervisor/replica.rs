@@ -126,7 +126,10 @@ impl Replica {
         let load = async {
             let mut group = Group::new(try_join_all(loads).await?);
             if before.is_some_and(|before| *before != group.description) {
-                return Err(Fault { member: 0, cause: anyhow!("the checkpoint has changed since start-up") });
+                return Err(Fault {
+                    member: 0,
+                    cause: anyhow!("the checkpoint has changed since start-up, or the bundle has"),
+                });
             }
             let began = Instant::now();
             group.warm_up(init_timeout).await?;

@@ -10,9 +10,9 @@ use crate::budget::Limits;
 use crate::checkpoint::Checkpoint;
 
 pub struct DenseBlueprint {
-    config: Config,
+    pub config: Config,
     shard: Shard,
-    tensors: Tensors,
+    pub tensors: Tensors,
     cache_precision: Precision,
 }
 

@@ -12,9 +12,9 @@ use std::ops::Range;
 use pypto_kernels::{Attention, Device, Result};
 
 pub use self::blueprint::DenseBlueprint;
-pub use self::config::Config;
+pub use self::config::{Config, Family};
 pub use self::shard::Shard;
-pub use self::tensors::Tensors;
+pub use self::tensors::{LayerTensors, Tensors};
 pub use self::weights::Weights;
 use crate::executor::Model;
 

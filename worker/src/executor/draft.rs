@@ -20,12 +20,12 @@ impl<D: Device, M: Model<D>> OnDevice<D, M> {
                 break;
             } else {
                 self.keep_pace(busiest.map(|busiest| Workload { tokens: busiest.sequences, ..busiest }));
-                let spans: Vec<_> = guessing.iter().map(|id| self.sequences[id].last_guess()).collect();
+                let spans: Vec<_> = guessing.iter().map(|id| self.sequences[*id].last_guess()).collect();
                 self.device.upload(&spans, &Vec::from_iter(0..spans.len()), &mut self.batch)?;
             }
             self.device.run(pass, &self.batch, |device| self.model.draft(device, &self.batch))?;
             for (&id, guess) in guessing.iter().zip(self.best_tokens(guessing.len())?) {
-                self.sequence(id).guess(guess);
+                self.sequences[id].guess(guess);
             }
         }
         Ok(())
@@ -34,10 +34,10 @@ impl<D: Device, M: Model<D>> OnDevice<D, M> {
     /// Uploads the step's rows again, each with the token after it. Returns the sequences that have sampled.
     fn upload_step(&mut self, runs: &[Run]) -> Result<Vec<u64>> {
         let next_tokens: Vec<_> =
-            runs.iter().map(|run| self.sequences[&run.sequence].tokens_after(&run.positions)).collect();
+            runs.iter().map(|run| self.sequences[run.sequence].tokens_after(&run.positions)).collect();
         let (mut spans, mut wanted, mut guessing, mut first_row) = (Vec::new(), Vec::new(), Vec::new(), 0);
         for (run, tokens) in runs.iter().zip(&next_tokens) {
-            let sequence = &self.sequences[&run.sequence];
+            let sequence = &self.sequences[run.sequence];
             if sequence.is_decoding() {
                 wanted.push(first_row + sequence.computed() - 1 - run.positions.start);
                 guessing.push(run.sequence);

@@ -1,17 +1,16 @@
 //! The usual executor: a model running on a device, with sampling on the host.
 
-use std::collections::HashMap;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use pypto_kernels::{Device, Error};
 use pypto_proto::speculation::Method;
 use pypto_proto::{Description, Speculation, Step, StepResult, Work, WorkResult, Workload};
 
 use super::Executor;
 use super::predict::Prediction;
-use super::sequence::Sequence;
+use super::sequences::Sequences;
 use crate::sampler::Sampler;
 
 /// An architecture, with its weights and cache on a device.
@@ -36,7 +35,7 @@ pub struct OnDevice<D: Device, M> {
     pub(super) model: M,
     pub(super) limits: Description,
     pub(super) batch: D::Batch,
-    pub(super) sequences: HashMap<u64, Sequence>,
+    pub(super) sequences: Sequences,
     pub(super) sampler: Sampler,
     speculation: Option<Speculation>,
 }
@@ -64,49 +63,15 @@ impl<D: Device, M: Model<D>> OnDevice<D, M> {
         (self.device, self.model)
     }
 
-    pub(super) fn sequence(&mut self, id: u64) -> &mut Sequence {
-        self.sequences.get_mut(&id).expect("the step was checked")
-    }
-
     pub(super) fn keep_pace(&mut self, busiest: Option<Workload>) {
         if let Some(Workload { tokens, sequences }) = busiest {
             self.device.keep_pace(tokens as usize, sequences as usize);
         }
     }
 
-    fn apply_changes(&mut self, step: Step) -> Result<Vec<Work>> {
-        for id in step.released {
-            self.sequences
-                .remove(&id)
-                .with_context(|| format!("cannot release the unknown sequence {id}"))?;
-        }
-        for admission in step.admitted {
-            let id = admission.sequence;
-            if !admission.request_id.is_empty() {
-                let (tokens, cached) = (admission.tokens.len(), admission.cached_tokens);
-                tracing::info!(
-                    request_id = admission.request_id,
-                    "Admitted as sequence {id}, with {tokens} tokens, {cached} cached"
-                );
-            }
-            let sequence = Sequence::admit(admission, &self.limits, &self.sampler)
-                .with_context(|| format!("sequence {id}"))?;
-            self.sequences.insert(id, sequence);
-        }
-        for work in &step.work {
-            let id = work.sequence;
-            let sequence =
-                self.sequences.get_mut(&id).with_context(|| format!("sequence {id} is unknown"))?;
-            sequence.prepare(work, &self.limits).with_context(|| format!("sequence {id}"))?;
-        }
-        let tokens: u64 = step.work.iter().map(|work| u64::from(work.tokens) + u64::from(work.drafts)).sum();
-        ensure!(tokens <= self.limits.max_step_tokens.into(), "a step of {tokens} tokens is over the limit");
-        Ok(step.work)
-    }
-
     fn begin(&mut self, work: &Work) -> Run {
         let (allowed, speculation) = (work.drafts as usize, self.speculation);
-        let sequence = self.sequence(work.sequence);
+        let sequence = &mut self.sequences[work.sequence];
         if let Some(ngram) =
             speculation.filter(|speculation| speculation.method() == Method::Ngram && allowed > 0)
         {
@@ -120,7 +85,7 @@ impl<D: Device, M: Model<D>> OnDevice<D, M> {
         let (mut spans, mut rows, mut predictions) = (Vec::new(), Vec::new(), Vec::new());
         let mut first_row = 0;
         for (work, run) in runs.iter().enumerate() {
-            let sequence = &self.sequences[&run.sequence];
+            let sequence = &self.sequences[run.sequence];
             for (row, position) in (first_row..).zip(run.positions.start + 1..=run.positions.end) {
                 if sequence.needs(position) {
                     rows.push(row);
@@ -141,7 +106,8 @@ impl<D: Device, M: Model<D>> Executor for OnDevice<D, M> {
         self.device.set_deadline(Instant::now() + Duration::from_millis(step.timeout_ms));
         self.sampler.begin_step(Duration::from_millis(step.timeout_ms));
         let busiest = step.busiest;
-        let runs: Vec<_> = self.apply_changes(step)?.iter().map(|work| self.begin(work)).collect();
+        let work = self.sequences.apply(step, &self.limits, &self.sampler)?;
+        let runs: Vec<_> = work.iter().map(|work| self.begin(work)).collect();
         if runs.is_empty() && busiest.is_none_or(|busiest| busiest.tokens == 0) {
             return Ok(StepResult::default());
         }
@@ -159,7 +125,7 @@ impl<D: Device, M: Model<D>> Executor for OnDevice<D, M> {
         }
         self.device.finish()?;
         for result in &mut results {
-            result.computed_tokens = self.sequences[&result.sequence].computed() as u32;
+            result.computed_tokens = self.sequences[result.sequence].computed() as u32;
         }
         Ok(if self.device.share().leads() { StepResult { results } } else { StepResult::default() })
     }

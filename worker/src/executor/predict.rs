@@ -23,7 +23,7 @@ pub struct Prediction {
 impl<D: Device, M: Model<D>> OnDevice<D, M> {
     pub(super) fn predict(&mut self, predictions: &[Prediction], results: &mut [WorkResult]) -> Result<()> {
         // Only the first rank follows grammars. Anything else, ranks with the same logits draw alike.
-        let has_grammar = |result: &WorkResult| self.sequences[&result.sequence].chooser.has_grammar();
+        let has_grammar = |result: &WorkResult| self.sequences[result.sequence].chooser.has_grammar();
         let first_decides = !D::EVERY_RANK_SAMPLES || results.iter().any(has_grammar);
         let samples = !first_decides || self.device.share().leads();
 
@@ -33,7 +33,7 @@ impl<D: Device, M: Model<D>> OnDevice<D, M> {
             self.device.read_logits(part, self.limits.vocab_size as usize, &wants, |row, logits| {
                 let Prediction { work, position, .. } = predictions[row];
                 let result = &mut results[work];
-                let sequence = self.sequences.get_mut(&result.sequence).expect("the step was checked");
+                let sequence = &mut self.sequences[result.sequence];
                 // Rows that follow a wrong guess are beyond the cursor.
                 if samples && position <= sequence.computed() {
                     choose(&mut self.sampler, sequence, position, logits, result);
@@ -54,7 +54,7 @@ impl<D: Device, M: Model<D>> OnDevice<D, M> {
         self.device.broadcast(&mut tokens)?;
         if !self.device.share().leads() {
             for (tokens, result) in tokens.chunks(most).zip(results) {
-                let sequence = self.sequence(result.sequence);
+                let sequence = &mut self.sequences[result.sequence];
                 tokens.iter().filter(|&&token| token != NONE).for_each(|&token| sequence.push(token));
             }
         }
@@ -63,7 +63,7 @@ impl<D: Device, M: Model<D>> OnDevice<D, M> {
 }
 
 /// Adds the token at `position` to `result`: scored if the sequence has it, and sampled if not.
-fn choose(
+pub fn choose(
     sampler: &mut Sampler,
     sequence: &mut Sequence,
     position: usize,

@@ -72,7 +72,7 @@ impl Rig {
             sampling: Some(Sampling::greedy()),
             ..Admission::default()
         };
-        let released = self.0.sequences.keys().copied().collect();
+        let released = self.0.sequences.ids();
         self.0.step(Step { released, admitted: vec![admission], ..Step::default() }).unwrap();
         for chunk in tokens.chunks(90) {
             self.work(Work {
@@ -93,7 +93,7 @@ impl Rig {
 
     /// The position of the first guess, and the guesses.
     fn guesses(&self) -> (usize, &[u32]) {
-        let sequence = &self.0.sequences[&0];
+        let sequence = &self.0.sequences[0];
         let first = sequence.computed() + 1;
         (first, sequence.span(&(first..first + self.0.limits.max_drafts as usize)).tokens)
     }

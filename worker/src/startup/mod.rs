@@ -2,6 +2,7 @@
 
 mod devices;
 mod on_card;
+mod on_programs;
 mod rehearsal;
 
 use std::fmt;
@@ -61,7 +62,11 @@ impl fmt::Display for Plan {
 }
 
 pub fn start(request: &LoadRequest, report: &dyn Fn(Progress), meet: Meet) -> Result<Started> {
-    begin(request, report, |start, device, family| match (device, family) {
+    let (start, family) = check(request, report)?;
+    if let Some(flags) = &request.pypto {
+        return start.load_programs(flags, &family);
+    }
+    start.on_device(|start, device| match (device, family) {
         (Opened::Cpu(cpu), Family::Dense(blueprint)) => start.load(*cpu, &*blueprint).map(boxed),
         (Opened::Cpu(cpu), Family::Deepseek(blueprint)) => start.load(*cpu, &*blueprint).map(boxed),
         (Opened::Npu(npu), Family::Dense(blueprint)) => start.load_on_card(*npu, &*blueprint, meet),
@@ -71,7 +76,11 @@ pub fn start(request: &LoadRequest, report: &dyn Fn(Progress), meet: Meet) -> Re
 
 /// Goes as far as a start can without reading weights.
 pub fn plan(request: &LoadRequest) -> Result<Plan> {
-    begin(request, &drop, |start, device, family| {
+    let (start, family) = check(request, &drop)?;
+    if let Some(flags) = &request.pypto {
+        return start.plan_programs(flags, &family);
+    }
+    start.on_device(|start, device| {
         Ok(match (device, family) {
             (Opened::Cpu(mut cpu), Family::Dense(blueprint)) => start.plan(&mut *cpu, &*blueprint)?.0,
             (Opened::Cpu(mut cpu), Family::Deepseek(blueprint)) => start.plan(&mut *cpu, &*blueprint)?.0,
@@ -81,19 +90,14 @@ pub fn plan(request: &LoadRequest) -> Result<Plan> {
     })
 }
 
-/// Checks the checkpoint, and opens the device.
-fn begin<T>(
-    request: &LoadRequest,
-    report: &dyn Fn(Progress),
-    go_on: impl FnOnce(Start, Opened, Family) -> Result<T>,
-) -> Result<T> {
-    let (order, mut request) = (Order::new(request), request.clone());
+/// Checks the checkpoint.
+fn check<'a>(request: &'a LoadRequest, report: &'a dyn Fn(Progress)) -> Result<(Start<'a>, Family)> {
+    let order = Order::new(request);
     let (family, fingerprint) =
-        Family::check(&request, &order, &|| report(Progress::default())).or_refuse()?;
+        Family::check(request, &order, &|| report(Progress::default())).or_refuse()?;
     let isa = request.cpu_kernels.as_deref().map_or(Ok(Isa::best()), Isa::named);
     let isa = isa.context("--cpu-kernels").or_refuse()?;
-    let device = devices::open(&mut request, isa, &order)?;
-    go_on(Start { request: &request, report, order, isa, fingerprint }, device, family)
+    Ok((Start { request, report, order, isa, fingerprint }, family))
 }
 
 fn boxed((executor, description): (impl Executor + 'static, Description)) -> Started {
@@ -101,6 +105,13 @@ fn boxed((executor, description): (impl Executor + 'static, Description)) -> Sta
 }
 
 impl Start<'_> {
+    /// Opens the device, whose defaults then stand in the request.
+    fn on_device<T>(self, go_on: impl FnOnce(Start, Opened) -> Result<T>) -> Result<T> {
+        let mut request = self.request.clone();
+        let device = devices::open(&mut request, self.isa, &self.order)?;
+        go_on(Start { request: &request, ..self }, device)
+    }
+
     pub fn load<D: Device, B: Blueprint<D>>(
         &self,
         mut device: D,
@@ -167,11 +178,13 @@ impl Start<'_> {
         model: M,
         plan: &Plan,
     ) -> (OnDevice<D, M>, Description) {
-        let (request, description) = (self.request, self.describe(plan));
-        let vocabulary = Vocabulary::new(Path::new(&request.model_dir), description.vocab_size);
-        let sampler = Sampler::new(self.isa, plan.outline.vocab)
-            .with_grammars(device.share().leads().then_some(vocabulary));
-        (OnDevice::new(device, model, sampler, description.clone(), request.speculation), description)
+        let (sampler, description) = (self.sampler(plan, device.share().leads()), self.describe(plan));
+        (OnDevice::new(device, model, sampler, description.clone(), self.request.speculation), description)
+    }
+
+    fn sampler(&self, plan: &Plan, follows_grammars: bool) -> Sampler {
+        let vocabulary = Vocabulary::new(Path::new(&self.request.model_dir), plan.outline.vocab as u32);
+        Sampler::new(self.isa, plan.outline.vocab).with_grammars(follows_grammars.then_some(vocabulary))
     }
 
     fn describe(&self, Plan { outline, limits, pools, .. }: &Plan) -> Description {
@@ -186,6 +199,7 @@ impl Start<'_> {
             max_drafts: self.request.speculation.map_or(0, |speculation| speculation.drafts),
             caches_next_token: self.order.draft_passes > 0,
             lanes: lanes.map_or(0, |group| group.ranks),
+            ..Description::default()
         }
     }
 }

@@ -30,6 +30,18 @@ fn a_long_prompt_is_chunked_beside_a_decoding_sequence_without_waiting_for_resul
 }
 
 #[test]
+fn prompts_and_decoding_take_turns_on_a_worker_that_cannot_mix_them() {
+    let limits =
+        Description { max_sequences: 8, max_step_tokens: 10, unmixed_steps: true, ..Description::default() };
+    let mut rig = Rig::of(Description { cache_groups: vec![group(4, 100, None)], ..limits }, USUAL);
+    rig.add(request(0..3, 5));
+    rig.add(request(5..30, 2));
+    let steps: Vec<_> = std::iter::from_fn(|| rig.plan()).collect();
+    assert_eq!(steps, [&[3, 7][..], &[1], &[10], &[1], &[8], &[1, 1], &[1]]);
+    rig.finish();
+}
+
+#[test]
 fn a_chunk_limit_lets_a_short_prompt_pass_a_long_one() {
     let mut rig = Rig::new(vec![group(4, 100, None)], 8, 10, Policy { chunking: Chunking::UpTo(6), ..USUAL });
     rig.add(request(0..50, 1));

@@ -85,11 +85,12 @@ proptest! {
         max_sequences in 1..7_u32,
         max_drafts in prop_oneof![Just(0), 1..5_u32],
         caches_next_token: bool,
+        unmixed_steps in prop::bool::weighted(0.3),
         prefix_caching in prop::bool::weighted(0.8),
         events in vec(events(), 0..120),
     ) {
         let limits = Description { cache_groups, max_sequences, max_step_tokens, ..Description::default() };
-        let limits = Description { max_drafts, caches_next_token, ..limits };
+        let limits = Description { max_drafts, caches_next_token, unmixed_steps, ..limits };
         let mut rig = Rig::of(limits, Policy { prefix_caching, chunking });
         for event in events {
             match event {

@@ -27,6 +27,7 @@ fn slot_digest(limits: &Description, tokens: &[u32], position: usize) -> u64 {
 
 struct Sequence {
     admission: Admission,
+    admitted_len: usize,
     computed: usize,
     /// By group and index.
     pages: HashMap<(usize, usize), u32>,
@@ -68,7 +69,8 @@ impl Worker {
         step.released.iter().for_each(|id| assert!(self.sequences.remove(id).is_some()));
         for admission in step.admitted {
             let (id, computed) = (admission.sequence, admission.cached_tokens as usize);
-            let sequence = Sequence { admission, computed, pages: HashMap::new() };
+            let sequence =
+                Sequence { admitted_len: admission.tokens.len(), admission, computed, pages: HashMap::new() };
             assert!(self.sequences.insert(id, sequence).is_none());
         }
         assert!(self.sequences.len() <= self.limits.max_sequences as usize);
@@ -76,11 +78,14 @@ impl Worker {
             step.work.iter().map(|work| work.tokens + work.drafts).sum::<u32>()
                 <= self.limits.max_step_tokens
         );
+        let sequences = step.work.iter().map(|work| &self.sequences[&work.sequence]);
+        let prompts = sequences.filter(|sequence| sequence.computed < sequence.admitted_len).count();
+        assert!(!self.limits.unmixed_steps || prompts == 0 || prompts == step.work.len(), "a mixed step");
 
         // As on a device, all of a step's writes come before its reads.
         let (mut results, mut reads) = (Vec::new(), Vec::new());
         for work in step.work {
-            let Sequence { admission, computed, pages } = self.sequences.get_mut(&work.sequence).unwrap();
+            let Sequence { admission, computed, pages, .. } = self.sequences.get_mut(&work.sequence).unwrap();
             for new in work.pages {
                 assert!(
                     new.pages.iter().all(|&page| page < self.limits.cache_groups[new.group as usize].pages)

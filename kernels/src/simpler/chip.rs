@@ -1,0 +1,295 @@
+//! One open chip, its memory and its programs. The runtime ties a chip to the thread that opened it, so
+//! nothing here is `Send`.
+
+use std::cell::Cell;
+use std::ptr;
+use std::rc::Rc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::abi::{Api, CallConfig, Handle, MAX_PROGRAMS, MemoryInfo, RunDescriptor, TaskArgs};
+use super::callable::Callable;
+use super::error::{Error, Result, check, require};
+use super::library::RuntimeFiles;
+use super::tensor::{Argument, Data, Parameter};
+
+/// Sizes for the four rings, one for each depth of scope. 0 is the runtime's default.
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Deserialize)]
+pub struct Rings {
+    /// In bytes.
+    pub heap: [u64; 4],
+    pub task_window: [u64; 4],
+    pub dep_pool: [u64; 4],
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Setup {
+    pub card: u32,
+    /// 0 is the runtime's default.
+    pub aicpu_threads: u8,
+    pub sdma: bool,
+    /// Their memory is taken when the chip is opened, and every run uses the same.
+    pub rings: Rings,
+}
+
+/// Everything on a chip holds one of these, so the chip is closed last.
+struct Context {
+    api: Api,
+    handle: Handle,
+    programs: Cell<i32>,
+    /// The last run failed. Giving anything back might hang now, so that is left to the end of the process.
+    is_lost: Cell<bool>,
+}
+
+pub struct Chip {
+    context: Rc<Context>,
+    memory_info: Option<MemoryInfo>,
+    config: CallConfig,
+    arguments: Box<TaskArgs>,
+    /// The runtime's own state for a run. It starts zeroed and never moves.
+    run: *mut u8,
+}
+
+pub struct Program {
+    context: Rc<Context>,
+    id: i32,
+    name: String,
+    parameters: Vec<Parameter>,
+}
+
+/// Memory on a chip. It starts with arbitrary contents.
+pub struct Buffer {
+    context: Rc<Context>,
+    address: *mut u8,
+    bytes: usize,
+}
+
+impl Chip {
+    pub fn open(files: &RuntimeFiles, setup: Setup) -> Result<Self> {
+        let (api, memory_info) = files.open()?;
+        // SAFETY: none of them takes an argument.
+        let (run_bytes, alignment, handle) = unsafe {
+            ((api.get_runtime_size)(), (api.get_runtime_alignment)(), (api.create_device_context)())
+        };
+        check("create_device_context", -i32::from(handle.is_null()))?;
+        let context = Rc::new(Context { api, handle, programs: Cell::new(0), is_lost: Cell::new(true) });
+
+        let Rings { heap, task_window, dep_pool } = setup.rings;
+        let (aicpu_threads, diagnostics, output_prefix) = (setup.aicpu_threads.into(), [0; _], [0; _]);
+        let config = CallConfig { aicpu_threads, diagnostics, task_window, heap, dep_pool, output_prefix };
+        context.initialize(files, setup, &config)?;
+        context.is_lost.set(false);
+
+        // Leaked, since the runtime may look at it for as long as the context lives.
+        let run = vec![0_u8; run_bytes + alignment].leak().as_mut_ptr();
+        let run = run.wrapping_add(run.align_offset(alignment));
+        Ok(Self { context, memory_info, config, arguments: Box::new(bytemuck::Zeroable::zeroed()), run })
+    }
+
+    /// The card's free and total bytes. The simulator has no card to ask.
+    pub fn memory(&self) -> Result<Option<(u64, u64)>> {
+        const HBM: i32 = 1;
+        let Some(memory_info) = self.memory_info else { return Ok(None) };
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: it writes two numbers.
+        check("aclrtGetMemInfo", unsafe { memory_info(HBM, &raw mut free, &raw mut total) })?;
+        Ok(Some((free as u64, total as u64)))
+    }
+
+    /// Of buffers and rings.
+    pub fn committed_bytes(&self) -> u64 {
+        // SAFETY: the context is open.
+        unsafe { (self.context.api.committed_device_memory_ctx)(self.context.handle) as u64 }
+    }
+
+    pub fn allocate(&self, bytes: usize) -> Result<Buffer> {
+        // SAFETY: the context is open.
+        let address = unsafe { (self.context.api.device_malloc_ctx)(self.context.handle, bytes) };
+        if address.is_null() {
+            return Err(Error::OutOfMemory(bytes));
+        }
+        Ok(Buffer { context: Rc::clone(&self.context), address, bytes })
+    }
+
+    /// The program stays until the chip is closed.
+    pub fn register(&mut self, callable: Callable) -> Result<Program> {
+        let (context, id) = (Rc::clone(&self.context), self.context.programs.get());
+        require!(id < MAX_PROGRAMS, "a chip holds at most {MAX_PROGRAMS} programs");
+        // SAFETY: the container is aligned and has been checked. The runtime copies what it keeps.
+        let code = unsafe { (context.api.simpler_register_callable)(context.handle, id, callable.address()) };
+        check(&format!("registering {}", callable.name), code)?;
+        context.programs.set(id + 1);
+        Ok(Program { context, id, name: callable.name, parameters: callable.parameters })
+    }
+
+    /// Runs a program to its end. Arguments that it has no parameter for are left out. After
+    /// [`Error::Failed`] a card may be unusable, and only a new process can be sure to get it back.
+    pub fn run(&mut self, program: &Program, arguments: &mut [Argument]) -> Result<()> {
+        let descriptor = self.bind(program, arguments)?;
+        let Context { api, handle, .. } = &*self.context;
+        // SAFETY: every tensor lies in memory that `arguments` borrows until the call has returned.
+        let code = unsafe {
+            (api.simpler_run)(*handle, self.run, program.id, &*self.arguments, &self.config, &descriptor)
+        };
+        self.conclude(program, code)
+    }
+
+    /// Like [`Self::run`], but calls `meanwhile` while the chip is busy, for as long as it returns true.
+    pub fn run_polling(
+        &mut self,
+        program: &Program,
+        arguments: &mut [Argument],
+        mut meanwhile: impl FnMut() -> bool,
+    ) -> Result<()> {
+        let descriptor = self.bind(program, arguments)?;
+        let (Context { api, handle, is_lost, .. }, run) = (&*self.context, self.run);
+        // Should `meanwhile` panic, the run stays open, and its buffers must not be freed.
+        is_lost.set(true);
+        // SAFETY: as in `run`. Host memory is touched only in the first and the last of these calls, and a
+        // run that was prepared is finalized whatever happens to it.
+        let code = unsafe {
+            match (api.simpler_prepare_run)(
+                *handle,
+                run,
+                program.id,
+                &*self.arguments,
+                &self.config,
+                &descriptor,
+            ) {
+                0 => {
+                    let mut code = (api.simpler_launch_run)(*handle, run);
+                    if code == 0 {
+                        while (api.simpler_poll_run)(*handle, run) == 0 && meanwhile() {}
+                        code = (api.simpler_wait_run)(*handle, run);
+                    }
+                    let finalized = (api.simpler_finalize_run)(*handle, run);
+                    if code == 0 { finalized } else { code }
+                }
+                refused => refused,
+            }
+        };
+        self.conclude(program, code)
+    }
+
+    fn bind(&mut self, program: &Program, arguments: &mut [Argument]) -> Result<RunDescriptor> {
+        // The runtime wants an epoch that is unique in the process.
+        static RUNS: AtomicU64 = AtomicU64::new(1);
+        let is_ours = |context: &Rc<Context>| Rc::ptr_eq(context, &self.context);
+        let is_foreign =
+            |argument: &Argument| matches!(argument.data, Data::Device(b) if !is_ours(&b.context));
+        require!(
+            is_ours(&program.context) && !arguments.iter().any(is_foreign),
+            "{} or one of its buffers belongs to another chip",
+            program.name
+        );
+        for (tensor, parameter) in self.arguments.tensors.iter_mut().zip(&program.parameters) {
+            *tensor = parameter
+                .bind(arguments)
+                .map_err(|error| Error::Invalid(format!("{}: {error}", program.name)))?;
+        }
+        self.arguments.tensor_count = program.parameters.len() as i32;
+        Ok(RunDescriptor {
+            pipeline_slot: 0,
+            arena_bank: 0,
+            identity: [RUNS.fetch_add(1, Ordering::Relaxed); _],
+            accepted_state: ptr::null_mut(),
+            accepted_value: 0,
+        })
+    }
+
+    fn conclude(&self, program: &Program, code: i32) -> Result<()> {
+        self.context.is_lost.set(code != 0);
+        check(&program.name, code)
+    }
+}
+
+impl Context {
+    fn initialize(&self, files: &RuntimeFiles, setup: Setup, config: &CallConfig) -> Result<()> {
+        const SDMA: u32 = 1;
+        let parts =
+            |file: Option<&Vec<u8>>| file.map_or((ptr::null(), 0), |bytes| (bytes.as_ptr(), bytes.len()));
+        let [cpu, core, dispatcher, warmup] =
+            [Some(&files.aicpu), Some(&files.aicore), files.dispatcher.as_ref(), files.sdma_warmup.as_ref()]
+                .map(parts);
+        let (Self { api, handle, .. }, card) = (self, setup.card as i32);
+        // SAFETY: each pointer comes with its length, and the runtime copies what it keeps.
+        check("simpler_init", unsafe {
+            (api.simpler_init)(
+                *handle,
+                card,
+                cpu.0,
+                cpu.1,
+                core.0,
+                core.1,
+                dispatcher.0,
+                dispatcher.1,
+                config,
+            )
+        })?;
+        if setup.sdma {
+            // SAFETY: likewise.
+            let code =
+                unsafe { (api.simpler_provision_dma_workspace)(*handle, SDMA, warmup.0, warmup.1 as u64) };
+            check("simpler_provision_dma_workspace", code)?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        if self.is_lost.get() {
+            return;
+        }
+        // SAFETY: no buffer or program is left, or it would hold the context.
+        unsafe {
+            for id in 0..self.programs.get() {
+                (self.api.simpler_unregister_callable)(self.handle, id);
+            }
+            (self.api.finalize_device)(self.handle);
+            (self.api.destroy_device_context)(self.handle);
+        }
+    }
+}
+
+impl Buffer {
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub(super) fn address(&self) -> *mut u8 {
+        self.address
+    }
+
+    pub fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
+        let (Context { api, handle, .. }, to) = (&*self.context, self.locate(offset, bytes.len())?);
+        // SAFETY: both ranges are in bounds.
+        check("copy_to_device_ctx", unsafe {
+            (api.copy_to_device_ctx)(*handle, to, bytes.as_ptr(), bytes.len())
+        })
+    }
+
+    pub fn read(&self, offset: usize, out: &mut [u8]) -> Result<()> {
+        let (Context { api, handle, .. }, from) = (&*self.context, self.locate(offset, out.len())?);
+        // SAFETY: both ranges are in bounds.
+        let code = unsafe { (api.copy_from_device_ctx)(*handle, out.as_mut_ptr(), from, out.len()) };
+        check("copy_from_device_ctx", code)
+    }
+
+    fn locate(&self, offset: usize, len: usize) -> Result<*mut u8> {
+        let held = self.bytes;
+        require!(
+            offset <= held && len <= held - offset,
+            "{len} bytes at {offset} are outside a buffer of {held}"
+        );
+        Ok(self.address.wrapping_add(offset))
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        if !self.context.is_lost.get() {
+            // SAFETY: it came from this context, and no run is open.
+            unsafe { (self.context.api.device_free_ctx)(self.context.handle, self.address) };
+        }
+    }
+}

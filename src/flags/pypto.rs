@@ -1,0 +1,60 @@
+//! The flags for PyPTO programs. The worker checks the ring sizes, since a bundle has its own.
+
+use std::path::{self, PathBuf};
+
+use anyhow::{Context, Result};
+use pypto_common::OrRefuse;
+use pypto_proto::Pypto;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "PyPTO")]
+pub struct PyptoFlags {
+    /// Run the compiled Qwen3 programs in this folder, in place of CANN's operators
+    #[arg(long, value_name = "DIR")]
+    pypto_bundle: Option<PathBuf>,
+    /// Bytes in each of the runtime's four rings, as N or N,N,N,N [env: PTO2_RING_HEAP] [default: the bundle's]
+    #[arg(long, value_name = "SIZES")]
+    ring_heap: Option<String>,
+    /// Tasks in each ring, a power of two [env: PTO2_RING_TASK_WINDOW] [default: the bundle's]
+    #[arg(long, value_name = "SIZES")]
+    ring_task_window: Option<String>,
+    /// Dependencies in each ring [env: PTO2_RING_DEP_POOL] [default: the bundle's]
+    #[arg(long, value_name = "SIZES")]
+    ring_dep_pool: Option<String>,
+    #[arg(long, hide = true, alias = "no-use-compile-cache")]
+    use_compile_cache: bool,
+}
+
+impl PyptoFlags {
+    pub fn has_bundle(&self) -> bool {
+        self.pypto_bundle.is_some()
+    }
+
+    /// Absent without a bundle.
+    pub fn settings(&self, platform: Option<String>) -> Result<Option<Pypto>> {
+        let Some(bundle) = &self.pypto_bundle else { return Ok(None) };
+        let bundle = path::absolute(bundle).context("--pypto-bundle").or_refuse()?;
+        Ok(Some(Pypto {
+            bundle: bundle.to_str().context("--pypto-bundle is not UTF-8").or_refuse()?.into(),
+            platform,
+            ring_heap: self.ring_heap.clone(),
+            ring_task_window: self.ring_task_window.clone(),
+            ring_dep_pool: self.ring_dep_pool.clone(),
+        }))
+    }
+
+    /// Each setting that has no effect, and whether it was given.
+    pub fn unused(&self) -> impl Iterator<Item = (&'static str, bool)> {
+        let is_set = |variable| (variable, std::env::var_os(variable).is_some());
+        let rings = [
+            ("--ring-heap", self.ring_heap.is_some()),
+            ("--ring-task-window", self.ring_task_window.is_some()),
+            ("--ring-dep-pool", self.ring_dep_pool.is_some()),
+            is_set("PTO2_RING_HEAP"),
+            is_set("PTO2_RING_TASK_WINDOW"),
+            is_set("PTO2_RING_DEP_POOL"),
+        ];
+        let rings = rings.into_iter().filter(|_| !self.has_bundle());
+        rings.chain([("--[no-]use-compile-cache", self.use_compile_cache)])
+    }
+}

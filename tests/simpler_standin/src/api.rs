@@ -1,0 +1,321 @@
+//! The C functions, and the order in which they may be called.
+#![allow(clippy::missing_safety_doc, reason = "each has the contract of its namesake")]
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::ptr;
+
+use crate::faults;
+use crate::memory::{Block, Memory};
+use crate::programs::{self, Arguments};
+use crate::wire::{Foreign, Program, Rings, Tensor, read_tensors};
+
+type Handle = *mut u8;
+const HANDLE: Handle = ptr::without_provenance_mut(0x51_3131);
+const RUN_BYTES: usize = 48512;
+const RUN_ALIGNMENT: usize = 64;
+
+struct Context {
+    memory: Memory,
+    /// Present between `simpler_init` and `finalize_device`.
+    rings: Option<Rings>,
+    programs: HashMap<i32, Program>,
+    storage: Option<Handle>,
+    last_epoch: u64,
+    run: Option<Run>,
+    /// A run has failed on the card, which takes no more.
+    is_broken: bool,
+}
+
+struct Run {
+    program: i32,
+    /// Each host tensor with its staged copy.
+    tensors: Vec<(Tensor, Option<Block>)>,
+    /// Present once launched.
+    code: Option<i32>,
+}
+
+thread_local! {
+    /// A call from another thread finds nothing here.
+    static CONTEXT: RefCell<Option<Context>> = const { RefCell::new(None) };
+}
+
+fn with<T>(handle: Handle, call: impl FnOnce(&mut Context) -> T) -> T {
+    assert_eq!(handle, HANDLE, "not a context");
+    CONTEXT.with_borrow_mut(|context| call(context.as_mut().expect("this thread has no context")))
+}
+
+/// For calls that need an initialised card with no run open.
+fn with_idle<T>(handle: Handle, call: impl FnOnce(&mut Context) -> T) -> T {
+    with(handle, |context| {
+        assert!(context.rings.is_some() && context.run.is_none(), "the card is closed, or a run is open");
+        call(context)
+    })
+}
+
+fn with_run<T>(handle: Handle, storage: Handle, call: impl FnOnce(&mut Context) -> T) -> T {
+    with(handle, |context| {
+        assert!(context.storage == Some(storage) && context.run.is_some(), "that run is not open");
+        call(context)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn simpler_host_log_bind_state(state: *const u8) -> i32 {
+    // SAFETY: it is a `LogState`.
+    let [version, size, threshold, pid] = unsafe { Foreign::new(state, 4) }.at::<[i32; 4]>(0);
+    -i32::from(version != 1 || size != 16 || pid != 0 || ![10, 20, 25, 30, 40, 60].contains(&threshold))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn get_pipeline_contract() -> *const [u32; 36] {
+    static CONTRACT: [u32; 36] = {
+        let mut words = [0; 36];
+        (words[0], words[2]) = (1, 1);
+        words
+    };
+    &CONTRACT
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn get_runtime_size() -> usize {
+    RUN_BYTES
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn get_runtime_alignment() -> usize {
+    RUN_ALIGNMENT
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn create_device_context() -> Handle {
+    let (rings, programs, storage, last_epoch, run, is_broken) = Default::default();
+    let context = Context { memory: Memory::new(), rings, programs, storage, last_epoch, run, is_broken };
+    assert!(CONTEXT.replace(Some(context)).is_none(), "this thread has a context already");
+    HANDLE
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn destroy_device_context(handle: Handle) {
+    with(handle, |context| assert!(context.rings.is_none(), "the card is still open"));
+    CONTEXT.set(None);
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn simpler_init(
+    handle: Handle,
+    card: i32,
+    aicpu: *const u8,
+    aicpu_bytes: usize,
+    aicore: *const u8,
+    aicore_bytes: usize,
+    dispatcher: *const u8,
+    dispatcher_bytes: usize,
+    config: *const u8,
+) -> i32 {
+    // A stand-in bundle's files hold their own roles.
+    let files = [
+        (aicpu, aicpu_bytes, "aicpu"),
+        (aicore, aicore_bytes, "aicore"),
+        (dispatcher, dispatcher_bytes, "dispatcher"),
+    ];
+    for (address, len, role) in files {
+        // SAFETY: each comes with its length.
+        assert_eq!(unsafe { Foreign::new(address, 1) }.bytes(0, len), role.as_bytes());
+    }
+    // SAFETY: it is a `CallConfig`. The real runtime allows null, but then the first request takes the rings.
+    let Some(rings) = Rings::read(unsafe { Foreign::new(config, 1) }) else { return -1 };
+    let Rings { heap, task_window, dep_pool } = rings;
+    let details = format!(
+        r#""card": {card}, "heap": {heap:?}, "task_window": {task_window:?}, "dep_pool": {dep_pool:?}"#
+    );
+    faults::record("simpler_init", &details);
+    if let Some(code) = faults::due("simpler_init", &[]).or((!(0..8).contains(&card)).then_some(107_001)) {
+        return code;
+    }
+    with(handle, |context| assert!(context.rings.replace(rings).is_none(), "the card is open already"));
+    0
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn simpler_provision_dma_workspace(handle: Handle, mask: u32, _: *const u8, _: u64) -> i32 {
+    faults::record("simpler_provision_dma_workspace", &format!(r#""mask": {mask}"#));
+    with_idle(handle, |_| -i32::from(mask != 1))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn finalize_device(handle: Handle) -> i32 {
+    with_idle(handle, |context| {
+        assert!(context.memory.used == 0 && context.programs.is_empty(), "something is left on the card");
+        context.rings = None;
+        0
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn device_malloc_ctx(handle: Handle, bytes: usize) -> *mut u8 {
+    with_idle(handle, |context| context.memory.allocate(bytes))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn device_free_ctx(handle: Handle, address: *mut u8) {
+    with_idle(handle, |context| context.memory.free(address));
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn copy_to_device_ctx(
+    handle: Handle,
+    to: *mut u8,
+    from: *const u8,
+    bytes: usize,
+) -> i32 {
+    // SAFETY: the caller vouches for its side, and `locate` checks ours.
+    unsafe { ptr::copy(from, with_idle(handle, |context| context.memory.locate(to, bytes)), bytes) };
+    faults::due("copy_to_device_ctx", &[]).unwrap_or(0)
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn copy_from_device_ctx(
+    handle: Handle,
+    to: *mut u8,
+    from: *const u8,
+    bytes: usize,
+) -> i32 {
+    // SAFETY: the caller vouches for its side, and `locate` checks ours.
+    unsafe { ptr::copy(with_idle(handle, |context| context.memory.locate(from, bytes)), to, bytes) };
+    faults::record("copy_from_device_ctx", &format!(r#""bytes": {bytes}"#));
+    faults::due("copy_from_device_ctx", &[]).unwrap_or(0)
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn committed_device_memory_ctx(handle: Handle) -> usize {
+    with(handle, |context| context.memory.used)
+}
+
+/// CANN's, which the real runtime links.
+#[unsafe(no_mangle)]
+pub extern "C" fn aclrtGetMemInfo(kind: i32, free: &mut usize, total: &mut usize) -> i32 {
+    assert_eq!(kind, 1, "not HBM");
+    (*free, *total) = with_idle(HANDLE, |Context { memory, .. }| (memory.total - memory.used, memory.total));
+    0
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn simpler_register_callable(handle: Handle, id: i32, callable: *const u8) -> i32 {
+    // SAFETY: it is a `ChipCallable`.
+    let program = Program::read(unsafe { Foreign::new(callable, 16) });
+    with_idle(handle, |context| match program {
+        Some(program) if (0..64).contains(&id) && !context.programs.contains_key(&id) => {
+            context.programs.insert(id, program);
+            0
+        }
+        _ => -1,
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn simpler_unregister_callable(handle: Handle, id: i32) -> i32 {
+    with_idle(handle, |context| context.programs.remove(&id).map_or(-1, |_| 0))
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn simpler_run(
+    handle: Handle,
+    storage: Handle,
+    id: i32,
+    arguments: *const u8,
+    config: *const u8,
+    descriptor: *const u8,
+) -> i32 {
+    // SAFETY: the contracts are the same.
+    match unsafe { simpler_prepare_run(handle, storage, id, arguments, config, descriptor) } {
+        0 => {
+            simpler_launch_run(handle, storage);
+            simpler_finalize_run(handle, storage)
+        }
+        refused => refused,
+    }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn simpler_prepare_run(
+    handle: Handle,
+    storage: Handle,
+    id: i32,
+    arguments: *const u8,
+    config: *const u8,
+    descriptor: *const u8,
+) -> i32 {
+    let structs = [(storage.cast_const(), RUN_ALIGNMENT), (arguments, 64), (config, 1), (descriptor, 8)];
+    // SAFETY: they are the run's storage, a `TaskArgs`, a `CallConfig` and a `RunDescriptor`.
+    let [state, arguments, config, descriptor] =
+        structs.map(|(at, align)| unsafe { Foreign::new(at, align) });
+    with_idle(handle, |context| {
+        assert!(!context.is_broken, "a card is used after a run has failed on it");
+        assert_eq!(Rings::read(config), context.rings, "each sizing takes its own arenas");
+        assert!(*context.storage.get_or_insert(storage) == storage, "the run's storage has moved");
+        assert!(state.bytes(0, RUN_BYTES).iter().all(|&byte| byte == 0), "the run's storage is not zeroed");
+        assert!(descriptor.at::<u64>(0) == 0 && descriptor.at::<u64>(32) > context.last_epoch, "a stale run");
+        context.last_epoch = descriptor.at(32);
+
+        let Some(program) = context.programs.get(&id) else { return -1 };
+        let tensors = read_tensors(arguments);
+        assert_eq!(tensors.len(), program.parameters.len(), "the arguments of {}", program.name);
+        let stage = |(tensor, (_, direction)): (Tensor, &(String, i32))| {
+            let mut staged = (!tensor.on_device).then(|| Block::poisoned(tensor.bytes));
+            if let Some(block) = staged.as_mut().filter(|_| *direction != 2) {
+                // SAFETY: the caller vouches for a host tensor.
+                unsafe { ptr::copy(tensor.address, block.start(), tensor.bytes) };
+            }
+            (tensor, staged)
+        };
+        let tensors = tensors.into_iter().zip(&program.parameters).map(stage).collect();
+        context.run = Some(Run { program: id, tensors, code: None });
+        0
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn simpler_launch_run(handle: Handle, storage: Handle) -> i32 {
+    with_run(handle, storage, |Context { memory, rings, programs, run, .. }| {
+        let run = run.as_mut().filter(|run| run.code.is_none()).expect("a run is launched once");
+        let (program, mut arguments) = (&programs[&run.program], Arguments::default());
+        for ((tensor, staged), (name, _)) in run.tensors.iter_mut().zip(&program.parameters) {
+            let start =
+                staged.as_mut().map_or_else(|| memory.locate(tensor.address, tensor.bytes), Block::start);
+            // SAFETY: that memory is ours, and stays for the run.
+            unsafe { arguments.insert(name, tensor, start) };
+        }
+        run.code = Some(programs::run(program, arguments, rings.expect("it was open")).err().unwrap_or(0));
+        0
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn simpler_poll_run(handle: Handle, storage: Handle) -> i32 {
+    Some(simpler_wait_run(handle, storage)).filter(|&code| code < 0).unwrap_or(1)
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn simpler_wait_run(handle: Handle, storage: Handle) -> i32 {
+    with_run(handle, storage, |context| {
+        context.run.as_ref().and_then(|run| run.code).expect("a launched run")
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn simpler_finalize_run(handle: Handle, storage: Handle) -> i32 {
+    with_run(handle, storage, |context| {
+        let Some(Run { program, tensors, code: Some(code) }) = context.run.take() else { return 0 };
+        context.is_broken = code != 0;
+        for ((tensor, staged), (_, direction)) in
+            tensors.into_iter().zip(&context.programs[&program].parameters)
+        {
+            if let Some(mut block) = staged.filter(|_| code == 0 && *direction != 1) {
+                // SAFETY: the caller keeps a host tensor until now.
+                unsafe { ptr::copy(block.start(), tensor.address, tensor.bytes) };
+            }
+        }
+        code
+    })
+}
