@@ -14,7 +14,10 @@ import standin
 from harness import CHAT, COMPLETIONS, FIXTURES, TINY, Server, run
 from test_reference import W8A8, assert_matches
 
-LIMITS = json.loads((TINY / "expected.json").read_text())["tolerance"]
+LIMITS = {
+    tier: json.loads((model / "expected.json").read_text())["tolerance"][tier]
+    for tier, model in [("bfloat16", TINY), ("int8", W8A8)]
+}
 MATMULS = {
     ("bfloat16", "nd"): "aclnnMatmul",
     ("bfloat16", "nz"): "aclnnMatmulWeightNz",
@@ -45,14 +48,14 @@ def test_reference(tmp_path, tier, layout, ranks, decode):
     assert bool(calls["aclmdlRIExecuteAsync"]) == (decode == "captured")
 
 
-def like_qwen3_14b(folder, layers=2, heads=40):
+def like_qwen3_14b(folder, layers=2, heads=40, vocab=1024):
     """Random weights with its heads: 128 channels, and five to each key-value head."""
-    sizes = {"hidden_size": 64, "intermediate_size": 256, "head_dim": 128}
+    sizes = {"hidden_size": 64, "intermediate_size": 256, "head_dim": 128, "vocab_size": vocab}
     sizes |= {"num_attention_heads": heads, "num_key_value_heads": heads // 5}
     queries, keys = heads * 128, heads // 5 * 128
     model = checkpoints.copy(folder, num_hidden_layers=layers, **sizes)
     shapes = {"q": (queries, 64), "k": (keys, 64), "v": (keys, 64), "o": (64, queries)}
-    shapes |= {"gate": (256, 64), "up": (256, 64), "down": (64, 256), "embed": (1024, 64), "lm": (1024, 64)}
+    shapes |= {"gate": (256, 64), "up": (256, 64), "down": (64, 256), "embed": (vocab, 64), "lm": (vocab, 64)}
     random, tensors = np.random.default_rng(14), {}
     for name in checkpoints.read_tensors(model):
         *path, module, _ = name.split(".")
@@ -100,6 +103,30 @@ def test_the_operators_of_qwen3_14b_against_float32(tmp_path, real_heads, flags)
         assert "WARN" not in server.log()
     used = {name for name in FUSED if standin.calls(tmp_path / "calls")[f"aclnn{name}"]}
     assert used == (set() if "all" in flags else FUSED)
+
+
+def test_quantizing_a_head_that_is_too_wide_for_one_int8_product(tmp_path):
+    model = like_qwen3_14b(tmp_path, layers=1, heads=5, vocab=151936)
+    with Server("--dtype", "float32", model=model) as reference:
+        expected = reference.complete([5, 6, 7], max_tokens=1, logprobs=20, return_tokens_as_token_ids=True)
+    flags = ["--quantization", "w8a8", "--max-num-seqs", 2, "--max-num-batched-tokens", 4]
+    with standin.server(*flags, model=model) as server:
+        actual = server.complete([5, 6, 7], max_tokens=1, logprobs=20, return_tokens_as_token_ids=True)
+    actual, expected = (choice["logprobs"]["top_logprobs"][0] for choice in (actual, expected))
+    common = actual.keys() & expected.keys()
+    assert len(common) >= 17 and {int(token.split(":")[1]) // 65504 for token in common} == {0, 1, 2}
+    assert max(abs(actual[token] - expected[token]) for token in common) < LIMITS["int8"]["p90"]
+
+
+def test_grammars_drafts_and_a_tight_cache_on_two_cards(real_heads):
+    flags = ["--tp", 2, "--npu-graphs", "--max-num-seqs", 4, "--num-kv-blocks", 3, "--max-model-len", 256]
+    flags += ["--max-num-batched-tokens", 48, "--speculative-config", '{"method": "ngram", "prompt_lookup_min": 1}']
+    with standin.server(*flags, model=real_heads[0]) as server:
+        assert_agrees(server, real_heads[1])
+        repeating = server.complete([3] * 8, logit_bias={"3": 100}, max_tokens=12)
+        assert repeating["token_ids"] == [3] * 12 and server.metric("spec_decode_num_accepted_tokens_total") > 0
+        text = server.complete("a", max_tokens=20, structured_outputs={"regex": "[0-9]{5}x"})["text"]
+        assert re.fullmatch("[0-9]{5}x", text) and server.ranks()[0]["restarts"] == 0
 
 
 @pytest.mark.parametrize(("name", "flags"), [("llama-awkward", "--tp 3"), ("tied-f32", "--npu-weight-format nz")])

@@ -28,6 +28,7 @@ def test_without_cann_the_library_is_named_and_the_cpu_is_not_used():
         ("--tp 2 --devices 1", {}, "make 2 and --devices names 1"),
         ("--devices 0,1", {}, "make 1 and --devices names 2"),
         ("--tp 4", {"TASK_DEVICE": "1,3"}, "TASK_DEVICE names 2"),
+        ("", {"ASCEND_RT_VISIBLE_DEVICES": "3, 4"}, "ASCEND_RT_VISIBLE_DEVICES"),
         ("--platform a5", {}, "a2a3"),
         ("--dtype float32", {}, "float32"),
         ("--kv-cache-dtype float32", {}, "float32"),

@@ -16,7 +16,7 @@ pub struct Named {
 
 impl Named {
     pub fn find(flag: &[u32]) -> Result<Option<Self>> {
-        let granted = list("TASK_DEVICE")?;
+        let (granted, visible) = (list("TASK_DEVICE")?, list(VISIBLE)?);
         let (source, ids) = match (flag, &granted) {
             ([], None) => return Ok(None),
             ([], Some(granted)) => ("TASK_DEVICE", &granted[..]),
@@ -28,7 +28,7 @@ impl Named {
         if let Some(id) = granted.as_ref().and_then(|granted| ids.iter().find(|id| !granted.contains(id))) {
             tracing::warn!("--devices names card {id}, which is not among those granted in TASK_DEVICE");
         }
-        let cards = list(VISIBLE)?.and_then(|visible| positions(ids, &visible)).unwrap_or(ids.to_vec());
+        let cards = visible.and_then(|visible| positions(ids, &visible)).unwrap_or(ids.to_vec());
         Ok(Some(Self { source, cards }))
     }
 }
