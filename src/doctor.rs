@@ -39,14 +39,21 @@ impl Doctor {
         let isa = self.engine.backend.cpu_kernels.clone();
         if !self.engine.has_model() {
             self.engine.logs.start()?;
-            return Examination { cards: self.engine.backend.named_cards()?, isa, ranks: Vec::new() }.run();
+            return Examination {
+                cards: self.engine.backend.named_cards()?,
+                isa,
+                ranks: Vec::new(),
+                text_problem: None,
+            }
+            .run();
         }
         let settings = self.engine.start()?;
         let Source::Folder(dir) = &settings.source else {
             refuse!("doctor downloads nothing, so --model must be a folder");
         };
+        let text_problem = pypto_router::check_text_files(dir).err().map(|error| format!("{error:#}"));
         let cards = settings.ranks.cards.clone();
         let ranks = settings.ranks.requests(&settings.request(dir)?);
-        Examination { cards: (!cards.is_empty()).then_some(cards), isa, ranks }.run()
+        Examination { cards: (!cards.is_empty()).then_some(cards), isa, ranks, text_problem }.run()
     }
 }

@@ -7,6 +7,7 @@ import pytest
 
 import standin
 from harness import TINY, refusal, run
+from test_ascend import like_qwen3_14b
 
 SMALL = ["--model", TINY, "--backend", "npu", "--max-num-batched-tokens", 32, "--max-model-len", 256]
 SMALL += ["--prompt", "a", "--max-new-tokens", 2]
@@ -119,8 +120,12 @@ def test_a_failed_capture_falls_back_to_eager_on_every_rank(tmp_path, settings):
     assert not standin.calls(tmp_path / "calls")["aclmdlRIExecuteAsync"]
 
 
-def test_no_request_allocates_on_the_card(tmp_path):
-    with standin.server("--npu-graphs", "--max-num-seqs", 4, STANDIN_CALL_LOG=tmp_path / "calls") as server:
+@pytest.mark.parametrize("fused", [True, pytest.param(False, marks=pytest.mark.full)])
+def test_no_request_allocates_on_the_card(tmp_path, fused):
+    model = like_qwen3_14b(tmp_path, layers=1, heads=5) if fused else TINY
+    with standin.server(
+        "--npu-graphs", "--max-num-seqs", 4, model=model, STANDIN_CALL_LOG=tmp_path / "calls"
+    ) as server:
         (tmp_path / "calls").write_text("")
         server.complete([7] * 1000, echo=True, logprobs=1, max_tokens=3, ignore_eos=True)
         server.complete([[1], [2] * 200, [3]], temperature=1, top_k=256, max_tokens=3, ignore_eos=True)

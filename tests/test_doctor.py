@@ -2,6 +2,7 @@
 
 import re
 
+import checkpoints
 import standin
 from harness import TINY, refusal, run
 
@@ -12,8 +13,11 @@ def verdicts(report):
     return {line[1]: line[2] for line in lines if line}
 
 
-def test_on_a_cpu_host():
-    result = run("doctor", "--model", TINY, "--tp", 2)
+def test_on_a_cpu_host(tmp_path):
+    model = checkpoints.copy(tmp_path)
+    (model / "tokenizer.json").unlink()
+    result = run("doctor", "--model", model, "--tp", 2)
+    assert re.search("cannot be served yet: .*tokenizer.json", result.stdout)
     assert result.returncode == 0, result.stdout
     assert "cannot load libascendcl.so" in result.stdout
     assert re.search(r"rank 1, CPU +fits in .*: weights 3.1 MiB", result.stdout) and "Loaded" not in result.stderr
@@ -24,9 +28,9 @@ def test_every_path_on_eight_cards_and_nothing_leaks(tmp_path):
     env = standin.environment(STANDIN_LEAK_LOG=tmp_path / "leaks", STANDIN_CALL_LOG=tmp_path / "calls")
     result = run("doctor", "--model", TINY, "--tp", 8, env=env)
     assert result.returncode == 0 and "WARN" not in result.stderr, result.stdout
-    assert re.search(r"rank 7, card 7 +fits in 921.6 MiB: weights 800.0 KiB", result.stdout)
+    assert re.search(r"rank 7, card 7 +fits in 921.6 MiB: weights 800.0 KiB, scratch up to 41\d\.\d MiB", result.stdout)
     checks = verdicts(result.stdout)
-    assert set(checks.values()) == {"ok"}
+    assert set(checks.values()) == {"ok"} and "All checks passed" in result.stdout
     assert {"int8 linear, NZ against ND", "all-reduce of 1 MB over 8 cards"} <= checks.keys()
     assert re.search(r"runtime version +9\.1\.0", result.stdout) and "card 7" in result.stdout
     calls = standin.calls(tmp_path / "calls")

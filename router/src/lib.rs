@@ -30,7 +30,7 @@ mod text;
 pub use chat::{CallSyntax, ChatSettings};
 pub use engine::EngineSettings;
 pub use http::ApiSettings;
-pub use launch::{Settings, Source};
+pub use launch::{Settings, Source, check_text_files};
 pub use offline::{generate_batch, generate_prompts};
 pub use probes::probe;
 pub use progress::{Progress, Unit};

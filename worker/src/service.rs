@@ -32,6 +32,9 @@ use tonic_health::server::{HealthReporter, health_reporter};
 use crate::executor::Executor;
 use crate::startup;
 
+/// Twice a main thread's, which is where the vendor's libraries are usually called from.
+const DEVICE_STACK_BYTES: usize = 16 << 20;
+
 /// Serves the router, whose connection is standard input, until it hangs up.
 pub fn run(rank: u32) -> Result<()> {
     SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM]).thread_block()?;
@@ -48,7 +51,10 @@ pub fn run(rank: u32) -> Result<()> {
     runtime.block_on(health.set_service_status("", ServingStatus::NotServing));
     let (calls, inbox) = mpsc::channel();
     let handle = runtime.handle().clone();
-    thread::Builder::new().name("device".into()).spawn(move || drive(&inbox, &health, &handle))?;
+    thread::Builder::new()
+        .name("device".into())
+        .stack_size(DEVICE_STACK_BYTES)
+        .spawn(move || drive(&inbox, &health, &handle))?;
 
     runtime.block_on(async {
         let connection = std::os::unix::net::UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);

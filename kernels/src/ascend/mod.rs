@@ -122,7 +122,8 @@ impl Device for Ascend {
 
     /// A gated layer holds twice its output in a temporary, and as much again is allowed for workspace.
     fn scratch_bytes(&self) -> u64 {
-        (self.rows_bytes.iter().sum::<usize>() + 3 * self.rows_bytes.iter().max().unwrap_or(&0)) as u64
+        let rows = self.rows_bytes.iter().sum::<usize>() + 3 * self.rows_bytes.iter().max().unwrap_or(&0);
+        rows as u64 + if self.share.ranks > 1 { Communicator::bytes() } else { 0 }
     }
 
     fn page_bytes(&self, shape: &CacheShape) -> Result<u64> {

@@ -162,6 +162,11 @@ async fn run(
     outcome
 }
 
+/// Whether the tokenizer and the settings beside it can be used.
+pub fn check_text_files(dir: &Path) -> Result<()> {
+    TextFiles::read(dir, ChatSettings::default()).map(drop)
+}
+
 async fn read_text_files(dir: PathBuf, chat: ChatSettings) -> Result<TextFiles> {
     let read = move || {
         let (began, files) = (Instant::now(), TextFiles::read(&dir, chat).or_refuse()?);

@@ -24,6 +24,8 @@ pub struct Examination {
     pub isa: Option<String>,
     /// What each rank would be asked to load, if there is a model.
     pub ranks: Vec<LoadRequest>,
+    /// Why its tokenizer or generation settings cannot be used.
+    pub text_problem: Option<String>,
 }
 
 pub fn has_cards() -> bool {
@@ -48,7 +50,10 @@ impl Examination {
             },
         }
         ensure!(report.failures == 0, "checks that failed: {}", report.failures);
-        report.section("All checks passed.");
+        report.section(match &self.text_problem {
+            Some(problem) => format!("These checks passed, but the model cannot be served yet: {problem}"),
+            None => "All checks passed.".into(),
+        });
         Ok(())
     }
 
@@ -67,6 +72,8 @@ fn check_cards(report: &mut Report, cann: &Installation, named: &[u32], is_deeps
     let cards = if named.is_empty() { (0..cann.cards).collect() } else { named.to_vec() };
     report.section("Cards");
     cards::describe(report, cann, &cards);
+    // CANN keeps what it has loaded onto a card, so the card is not reset between checks.
+    let _held = cann.card(cards[0]);
     report.section(format!("Operations on card {}, against float32 on the CPU", cards[0]));
     for operation in Operation::ALL {
         cards::check(report, cann, cards[0], operation, &expected(operation)?);

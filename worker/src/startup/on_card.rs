@@ -76,7 +76,11 @@ impl Start<'_> {
         });
         let (mut executor, limits) = self.executor(device, model, &plan);
         let mut rehearsal = Rehearsal { executor: &mut executor, limits: &limits, advanced };
-        sizes.iter().try_for_each(|&sequences| rehearsal.decode(sequences as u32))?;
+        // Once to record, and once to replay, which has needs of its own.
+        sizes
+            .iter()
+            .flat_map(|&size| [size as u32; 2])
+            .try_for_each(|sequences| rehearsal.decode(sequences))?;
         if !sizes.is_empty() {
             tracing::info!(
                 "Prepared decode steps of {sizes:?} sequences in {:.2} s",

@@ -23,6 +23,12 @@ pub struct Communicator {
 }
 
 impl Communicator {
+    /// The device memory that one takes: two buffers of `HCCL_BUFFSIZE` megabytes.
+    pub fn bytes() -> u64 {
+        let megabytes = std::env::var("HCCL_BUFFSIZE").ok().and_then(|text| text.parse::<u32>().ok());
+        2 * (u64::from(megabytes.unwrap_or(200)) << 20)
+    }
+
     /// Makes this rank the meeting point of one new communicator, and returns its address.
     pub fn root_info(_: &Card) -> Result<Vec<u8>> {
         let mut root = HcclRootInfo([0; _]);

@@ -35,7 +35,9 @@ impl Stream {
         };
         // By default a stream goes on after a fault, and later kernels would index with garbage.
         // SAFETY: the stream is live.
-        unsafe { acl::aclrtSetStreamFailureMode(handle, acl::ACL_STOP_ON_FAILURE) }?;
+        if let Err(error) = unsafe { acl::aclrtSetStreamFailureMode(handle, acl::ACL_STOP_ON_FAILURE) } {
+            tracing::warn!("A stream will go on past a fault until it is waited for: {error}");
+        }
         Ok(stream)
     }
 
