@@ -137,6 +137,15 @@ def test_awkward_shapes_biases_and_a_tied_head(tmp_path, name, flags):
     assert statistics.median(np.abs(choice["logprobs"]["token_logprobs"][1:] - expected)) < LIMITS["bfloat16"]["median"]
 
 
+def test_rows_of_logits_that_do_not_start_on_64_bytes_are_copied_by_a_kernel(tmp_path):
+    """As on eight ranks of Qwen3, with 18,992 logits each. The runtime's copies must be aligned."""
+    model, log = like_qwen3_14b(tmp_path, layers=1, heads=5, vocab=1040), tmp_path / "calls"
+    with standin.server(model=model, STANDIN_CALL_LOG=log) as server:
+        log.write_text("")
+        server.complete([1] * 8, echo=True, logprobs=0, max_tokens=1)
+    assert standin.calls(log)["aclnnInplaceCopy"] == 1 + 4  # The layer's values, and every other row.
+
+
 def test_picks_on_the_cards_draw_what_whole_rows_do():
     with standin.server("--tp", 2, "--dp", 2, "--no-enable-prefix-caching") as server:
         for sampling in ({}, {"temperature": 0.8, "top_k": 20, "seed": 5}):

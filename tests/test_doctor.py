@@ -34,7 +34,8 @@ def test_every_path_on_eight_cards_and_nothing_leaks(tmp_path):
     assert {"int8 linear, NZ against ND", "all-reduce of 1 MB over 8 cards"} <= checks.keys()
     assert re.search(r"runtime version +9\.1\.0", result.stdout) and "card 7" in result.stdout
     calls = standin.calls(tmp_path / "calls")
-    used = "FusedInferAttentionScoreV4 ApplyRotaryPosEmb ScatterPaKvCache AddRmsNorm SwiGlu MatmulWeightNz Topk ArgMax"
+    used = "FusedInferAttentionScoreV4 FusedInferAttentionScoreV3 ApplyRotaryPosEmb ScatterPaKvCache "
+    used += "AddRmsNorm SwiGlu MatmulWeightNz Topk ArgMax"
     assert all(calls[f"aclnn{name}"] for name in used.split()) and calls["aclmdlRIExecuteAsync"]
     assert calls["aclFinalize"] and not (tmp_path / "leaks").exists()
 

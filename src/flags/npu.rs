@@ -42,6 +42,7 @@ impl NpuFlags {
             graphs: self.npu_graphs,
             weight_format: self.npu_weight_format.clone().unwrap_or_default(),
             unfused: self.npu_unfused.clone(),
+            ..Npu::default()
         }
     }
 

@@ -107,11 +107,13 @@ fn drive(calls: &mpsc::Receiver<Call>, health: &HealthReporter, runtime: &tokio:
             Call::Meet(_) => tracing::warn!("The router ended a wait that had not begun"),
             Call::Step(step, replies) => {
                 let result = attempt(|| executor.as_mut().context("no model is loaded")?.step(step));
-                if result.is_err() {
-                    executor = None;
-                    set_health(ServingStatus::NotServing);
-                }
+                // The reply goes first, since giving back a card that has failed may hang.
+                let has_failed = result.is_err();
                 drop(replies.send(result));
+                if has_failed {
+                    set_health(ServingStatus::NotServing);
+                    executor = None;
+                }
             }
         }
     }

@@ -3,7 +3,6 @@
 
 use std::ops::Range;
 
-use super::cann::operators::FusedInferAttentionScoreV4;
 use super::cann::{Dtype, Scalar, Stream, Tensor};
 use super::{Ascend, Batch, Fusion, Norm, Rows, rotary};
 use crate::{Attention, CacheShape, Error, Heads, Precision, Result};
@@ -147,11 +146,12 @@ impl Cache {
         let (queries, key_heads, page_tokens) =
             (heads.query as i64, heads.key_value as i64, page_tokens as i64);
         let (scale, all) = ((heads.dim as f64).sqrt().recip(), i64::from(i32::MAX));
+        let is_v4 = device.options.fuses(Fusion::AttentionV4);
 
         #[rustfmt::skip]
         let launch = move |stream: &Stream, batch: &Batch| {
             let (table, none) = (batch.page_table(group), None);
-            if FusedInferAttentionScoreV4.is_present() {
+            if is_v4 {
                 stream.attention_v4(
                     &query, &[&keys], &[&values], none, Some(&mask), &batch.row_ends, &batch.contexts,
                     none, none, none, none, none, none, none, Some(&table), none, none,

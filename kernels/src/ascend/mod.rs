@@ -38,6 +38,7 @@ use crate::{
 pub struct Ascend {
     /// First, so that they are dropped before what they refer to.
     graphs: Graphs,
+    communicator: Option<Communicator>,
     card: Rc<Card>,
     stream: Rc<Stream>,
     options: Options,
@@ -46,7 +47,6 @@ pub struct Ascend {
     group: Share,
     /// The most rows that any lane has in the next pass.
     lane_rows: usize,
-    communicator: Option<Communicator>,
     inputs: Inputs,
     readback: Pinned,
     /// Of each `Rows` made so far.
@@ -123,7 +123,7 @@ impl Device for Ascend {
     /// A gated layer holds twice its output in a temporary, and as much again is allowed for workspace.
     fn scratch_bytes(&self) -> u64 {
         let rows = self.rows_bytes.iter().sum::<usize>() + 3 * self.rows_bytes.iter().max().unwrap_or(&0);
-        rows as u64 + if self.share.ranks > 1 { Communicator::bytes() } else { 0 }
+        rows as u64 + if self.group.ranks > 1 { Communicator::bytes() } else { 0 }
     }
 
     fn page_bytes(&self, shape: &CacheShape) -> Result<u64> {
@@ -204,7 +204,7 @@ impl Device for Ascend {
         batch: &Batch,
         forward: impl FnMut(&mut Self) -> Result<()>,
     ) -> Result<()> {
-        self.run_or_replay(pass, batch, forward)
+        self.run_or_replay(pass, batch, forward).inspect_err(|_| self.card.abandon())
     }
 
     fn finish(&mut self) -> Result<()> {

@@ -14,6 +14,8 @@ pub enum Fusion {
     Rotary,
     CacheWrite,
     Attention,
+    /// Without it, fused attention is the operator's previous version.
+    AttentionV4,
     Swiglu,
     /// Greedy picks and top-k candidates on the device.
     Picks,
@@ -22,11 +24,12 @@ pub enum Fusion {
 }
 
 impl Fusion {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::AddNorm,
         Self::Rotary,
         Self::CacheWrite,
         Self::Attention,
+        Self::AttentionV4,
         Self::Swiglu,
         Self::Picks,
         Self::Deepseek,
@@ -39,6 +42,7 @@ impl Fusion {
             Self::Rotary => "rotary",
             Self::CacheWrite => "cache-write",
             Self::Attention => "attention",
+            Self::AttentionV4 => "attention-v4",
             Self::Swiglu => "swiglu",
             Self::Picks => "picks",
             Self::Deepseek => "deepseek",
@@ -53,6 +57,7 @@ impl Fusion {
             Self::Attention => {
                 FusedInferAttentionScoreV4.is_present() || FusedInferAttentionScoreV3.is_present()
             }
+            Self::AttentionV4 => FusedInferAttentionScoreV4.is_present(),
             Self::Swiglu => SwiGlu.is_present(),
             Self::Picks => ArgMax.is_present() && Topk.is_present(),
             // The package is looked for only when that model needs it.
@@ -101,15 +106,18 @@ impl Options {
         for fusion in Fusion::ALL {
             if self.fuses(fusion) && !fusion.is_installed() {
                 tracing::warn!(
-                    "This CANN has no fused operator for {}, so plain ones are used",
+                    "This CANN has no fused operator for {}, so it takes the next best way",
                     fusion.name()
                 );
                 self.unfused.push(fusion);
             }
         }
-        if self.weight_format != WeightFormat::Nd
-            && !(MatmulWeightNz.is_present() && QuantMatmulWeightNz.is_present())
-        {
+        let is_possible = match self.weight_format {
+            WeightFormat::Auto => QuantMatmulWeightNz.is_present(),
+            WeightFormat::Nz => QuantMatmulWeightNz.is_present() && MatmulWeightNz.is_present(),
+            WeightFormat::Nd => true,
+        };
+        if !is_possible {
             tracing::warn!("This CANN cannot multiply FRACTAL_NZ weights, so they stay ND");
             self.weight_format = WeightFormat::Nd;
         }

@@ -112,6 +112,9 @@ impl Replica {
             select_all(channels.iter().map(|channel| Box::pin(silence(channel.clone(), step_timeout))));
 
         let mut common = request.clone();
+        if let Some(npu) = &mut common.npu {
+            npu.patience_ms = (init_timeout - init_timeout / 10).as_millis() as u64;
+        }
         // A card's memory is measured, and would not come out quite the same again.
         if let Some(before) = before.filter(|_| request.npu.is_some()) {
             common.earlier_pages = Some(before.cache_groups[0].pages);

@@ -9,7 +9,7 @@ use pypto_common::log::Bytes;
 use pypto_kernels::ascend::cann::{self, Installation, Library};
 use pypto_kernels::ascend::{Ascend, Fusion, Options, WeightFormat};
 use pypto_kernels::cpu::{Cpu, Isa};
-use pypto_kernels::{Device, Precision, Share};
+use pypto_kernels::{Device, Precision, Share, Want};
 use tracing::subscriber::NoSubscriber;
 
 use super::deepseek::Part;
@@ -79,14 +79,20 @@ fn ways(operation: Operation) -> Vec<(String, Options)> {
         Operation::Gated(_) => vec![unfused(Fusion::Swiglu)],
         Operation::Attention(_) => {
             let graphs = (", --npu-graphs".into(), Options { graphs: true, ..Options::default() });
-            vec![unfused(Fusion::Rotary), unfused(Fusion::CacheWrite), unfused(Fusion::Attention), graphs]
+            vec![
+                unfused(Fusion::Rotary),
+                unfused(Fusion::CacheWrite),
+                unfused(Fusion::AttentionV4),
+                unfused(Fusion::Attention),
+                graphs,
+            ]
         }
         Operation::Picks => vec![unfused(Fusion::Picks)],
     };
     iter::once(Default::default()).chain(others).collect()
 }
 
-/// Each way gets a fresh device, so that one fault need not spoil the rest.
+/// Each way gets a fresh device, so that an operator's refusal does not spoil the rest.
 pub fn check(report: &mut Report, cann: &Installation, card: u32, operation: Operation, expected: &[f32]) {
     let run = |(flag, options): (String, Options)| {
         report.compare(&(operation.name() + &flag), expected, operation.tolerance(), || {
@@ -166,6 +172,17 @@ pub fn all_reduce(report: &mut Report, cann: &Installation, cards: &[u32]) {
         let mut rows = bench.rows(&matrix(ROWS, WIDTH, (0..).map(|index| term(rank, index))))?;
         bench.device.all_reduce(&mut rows)?;
         let values = bench.read(&rows, ROWS, WIDTH)?;
+
+        // A server's other collectives.
+        ensure!(bench.device.least(7 + rank as u32)? == 7, "the least of the ranks' numbers is wrong");
+        let mut tokens = [rank as u32 + 1; 3];
+        bench.device.broadcast(&mut tokens)?;
+        ensure!(tokens == [1; 3], "a broadcast gave {tokens:?}");
+        let mut gathered = Vec::new();
+        bench.device.read_logits(&rows, WIDTH * cards.len(), &[Want::All; ROWS], |row, logits| {
+            gathered.push(logits.all == Some(&values[row * WIDTH..][..WIDTH].repeat(cards.len())[..]));
+        })?;
+        ensure!(gathered == [true; ROWS], "rows of logits were gathered wrongly");
         Ok(Outcome { values, time: bench.time(|bench| bench.device.all_reduce(&mut rows))? })
     };
     report.compare(&format!("all-reduce of 1 MB over {} cards", cards.len()), &expected, 0.0, || {

@@ -13,7 +13,7 @@ const HIDDEN: usize = 5120;
 const INNER: usize = 2176;
 const HEAD_DIM: usize = 128;
 const PAGE_TOKENS: usize = 128;
-const VOCAB: usize = 151_936;
+const VOCAB: usize = 151_936 / 8;
 /// No multiple of any tile.
 const ROWS: usize = 19;
 

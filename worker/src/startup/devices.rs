@@ -3,11 +3,11 @@
 use std::fs::File;
 
 use anyhow::{Context, Result};
-use pypto_common::OrRefuse;
-use pypto_kernels::Share;
+use pypto_common::refuse;
 use pypto_kernels::ascend::cann::Installation;
 use pypto_kernels::ascend::{Ascend, Fusion, Options, WeightFormat};
 use pypto_kernels::cpu::{Cpu, Isa, Peers, Setup, confine_to_node};
+use pypto_kernels::{Error, Share};
 use pypto_proto::{LoadRequest, Npu, Placement};
 
 use crate::blueprint::Order;
@@ -32,7 +32,11 @@ pub fn open(request: &mut LoadRequest, isa: Isa, order: &Order) -> Result<Opened
     let Some((index, npu)) = placement.card.zip(request.npu.as_ref()) else {
         return Ok(Opened::Cpu(open_cpu(request, placement, isa, order.experts)?.into()));
     };
-    let card = Installation::open(order.experts.ranks > 1).and_then(|cann| cann.card(index)).or_refuse()?;
+    let card = Installation::open(order.experts.ranks > 1).and_then(|cann| cann.card(index));
+    let card = match card {
+        Err(Error::Unsupported(reason)) => refuse!("{reason}"),
+        card => card?,
+    };
     if !["Ascend910B", "Ascend910_93"].iter().any(|family| card.soc.starts_with(family)) {
         tracing::warn!("Card {index} is {}, but this back end is written for Atlas A2 and A3", card.soc);
     }

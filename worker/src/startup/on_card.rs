@@ -2,7 +2,7 @@
 //!
 //! The ranks load apart, meet, and from then on do everything alike.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use pypto_common::{OrRefuse, Refusal};
@@ -43,6 +43,8 @@ impl Start<'_> {
             device.join(&meet(invitation)?)?;
             advanced();
         }
+        let timeout_ms = self.request.npu.as_ref().map_or(0, |npu| npu.patience_ms);
+        device.set_deadline(Instant::now() + Duration::from_millis(timeout_ms));
         plan.agree(&mut device)?;
 
         let began = Instant::now();
@@ -50,7 +52,7 @@ impl Start<'_> {
         trial.pools[0].group.pages = plan.pools[0].group.pages.min(rehearsal::pages(&plan.limits));
         blueprint.make_cache(&mut device, &mut model, &trial.limits, &trial.pools)?;
         let (mut executor, limits) = self.executor(device, model, &trial);
-        let mut rehearsal = Rehearsal { executor: &mut executor, limits: &limits, advanced };
+        let mut rehearsal = Rehearsal { executor: &mut executor, limits: &limits, timeout_ms, advanced };
         rehearsal.worst_cases(D::LOGIT_ROWS as u32, Want::MAX_BEST as u32)?;
         let (mut device, mut model) = executor.into_parts();
 
@@ -75,7 +77,7 @@ impl Start<'_> {
             sequence_tokens: plan.limits.sequence_tokens as usize,
         });
         let (mut executor, limits) = self.executor(device, model, &plan);
-        let mut rehearsal = Rehearsal { executor: &mut executor, limits: &limits, advanced };
+        let mut rehearsal = Rehearsal { executor: &mut executor, limits: &limits, timeout_ms, advanced };
         // Once to record, and once to replay, which has needs of its own.
         sizes
             .iter()

@@ -7,12 +7,10 @@ use pypto_proto::{Admission, Description, NewPages, Sampling, Step, Work, Worklo
 use crate::budget::Limits;
 use crate::executor::Executor;
 
-/// The router has its own limit on a start that makes no progress.
-const TIMEOUT_MS: u64 = 24 * 3600 * 1000;
-
 pub struct Rehearsal<'a> {
     pub executor: &'a mut dyn Executor,
     pub limits: &'a Description,
+    pub timeout_ms: u64,
     /// Called after each step.
     pub advanced: &'a dyn Fn(),
 }
@@ -28,9 +26,10 @@ struct Part {
 
 const ONE_TOKEN: Part = Part { cached: 0, tokens: 1, is_scored: false };
 
-/// Enough pages of full history for any of these steps.
+/// Enough pages of full history for any of these steps. Fused attention wants as many as a context spans.
 pub fn pages(limits: &Limits) -> u32 {
-    limits.step_tokens.div_ceil(limits.page_tokens) + 2 * limits.sequences + 2
+    let fullest = limits.step_tokens.div_ceil(limits.page_tokens) + 2 * limits.sequences + 2;
+    fullest.max(limits.sequence_tokens.div_ceil(limits.page_tokens))
 }
 
 impl Rehearsal<'_> {
@@ -84,7 +83,7 @@ impl Rehearsal<'_> {
             let tokens = step.work.iter().map(|work| work.tokens + work.drafts).sum();
             let busiest =
                 (self.limits.lanes > 0).then_some(Workload { tokens, sequences: step.work.len() as u32 });
-            self.executor.step(Step { timeout_ms: TIMEOUT_MS, busiest, ..step })?;
+            self.executor.step(Step { timeout_ms: self.timeout_ms, busiest, ..step })?;
             (self.advanced)();
         }
         Ok(())

@@ -129,6 +129,11 @@ impl Card {
         self.deadline.set(Some(deadline));
     }
 
+    /// After a step has broken off. What it queued may never end, so nothing waits for the card again.
+    pub fn abandon(&self) {
+        self.is_lost.set(true);
+    }
+
     pub(super) fn wait_for(&self, stream: Handle) -> Result<()> {
         let left = self.deadline.get().map_or(PATIENCE, |end| end.saturating_duration_since(Instant::now()));
         let ms = left.as_millis().clamp(1, i32::MAX as u128) as i32;

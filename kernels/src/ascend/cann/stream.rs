@@ -76,9 +76,13 @@ impl Stream {
         unsafe { acl::aclrtMemsetAsync(tensor.address(), tensor.bytes(), 0, tensor.bytes(), self.queue()) }
     }
 
-    /// Copies between dense tensors of one size, with no kernel.
+    /// Copies between dense tensors of one size. That takes no kernel if both start on 64 bytes.
     pub fn copy(&self, from: &Tensor, to: &Tensor) -> Result<()> {
         assert_eq!(from.bytes(), to.bytes(), "{from:?} to {to:?}");
+        let is_aligned = [from, to].iter().all(|tensor| tensor.address().addr().is_multiple_of(64));
+        if !is_aligned && to.bytes() > 0 {
+            return self.inplace_copy(to, &from.reshape(to.shape()));
+        }
         // SAFETY: both have that many bytes.
         unsafe { self.transfer(from.address(), to.address(), to.bytes(), acl::ACL_MEMCPY_DEVICE_TO_DEVICE) }
     }
