@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 from harness import TINY
 
 BF16 = ml_dtypes.bfloat16
-ABSENT = object()
+ABSENT = ...
 
 
 def edit_json(path, **changes):

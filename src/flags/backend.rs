@@ -88,6 +88,7 @@ impl BackendFlags {
             warn_unused("on the CPU", cards.into_iter().chain(self.npu.given()).chain(self.pypto.unused()));
             return Ok((None, Vec::new()));
         }
+        warn_unused("on the NPU, once the weights are loaded", [("--threads", self.threads.is_some())]);
         if self.pypto.has_bundle() {
             let [_memory, for_operators @ ..] = self.npu.given();
             warn_unused("with PyPTO programs", for_operators.into_iter().chain(self.pypto.unused()));
