@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::flags::{EngineFlags, warn_unused};
+use crate::flags::{EngineFlags, ProfileFlags, warn_unused};
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("source").required(true).args(["prompt", "input"]))]
@@ -21,11 +21,14 @@ pub struct Generate {
     output: Option<PathBuf>,
     #[command(flatten)]
     engine: EngineFlags,
+    #[command(flatten)]
+    profile: ProfileFlags,
 }
 
 impl Generate {
     pub fn run(self) -> anyhow::Result<()> {
         let settings = self.engine.start()?;
+        self.profile.install()?;
         match self.input.zip(self.output) {
             Some((input, output)) => {
                 warn_unused("with --input", [("`stream` in --generate-config", self.engine.streams())]);

@@ -7,6 +7,7 @@ mod flags;
 mod generate;
 mod probe;
 mod serve;
+mod trace;
 mod worker;
 
 use std::process::ExitCode;
@@ -43,6 +44,9 @@ enum Command {
     Doctor(doctor::Doctor),
     /// Ask a running server's gRPC health service; the exit status is 0 if it is serving
     Probe(probe::Probe),
+    /// Work on what --profile has recorded
+    #[command(subcommand)]
+    Trace(trace::Trace),
     #[command(hide = true)]
     Worker(worker::Worker),
 }
@@ -56,6 +60,7 @@ fn main() -> ExitCode {
         Command::Convert(convert) => convert.run(),
         Command::Doctor(doctor) => doctor.run(),
         Command::Probe(probe) => probe.run(),
+        Command::Trace(trace) => trace.run(),
         Command::Worker(worker) => worker.run(),
     };
     match outcome {

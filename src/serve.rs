@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use pypto_router::{ApiSettings, ServerSettings};
 
-use crate::flags::{EngineFlags, Origins, Seconds, api_key, warn_unused};
+use crate::flags::{EngineFlags, Origins, ProfileFlags, Seconds, api_key, warn_unused};
 
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(30);
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
@@ -15,6 +15,8 @@ const TASK_DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 pub struct Serve {
     #[command(flatten)]
     engine: EngineFlags,
+    #[command(flatten)]
+    profile: ProfileFlags,
     /// Continue this text and exit, with no server; may be repeated
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, help_heading = "Generation")]
     prompt: Vec<String>,
@@ -48,11 +50,16 @@ pub struct Serve {
     /// How long open requests may go on after SIGTERM [env: PYPTO_GRACEFUL_SHUTDOWN_TIMEOUT] [default: 30]
     #[arg(long, value_name = "SECONDS", help_heading = "Server")]
     drain_timeout: Option<Seconds>,
+    /// For scripts/bench_router.py: workers that compute nothing, and take this long over a step
+    #[arg(long, value_name = "MS", hide = true)]
+    internal_idle_step_ms: Option<u32>,
 }
 
 impl Serve {
     pub fn run(self) -> anyhow::Result<()> {
-        let settings = self.engine.start()?;
+        let mut settings = self.engine.start()?;
+        settings.worker.idle_step_ms = self.internal_idle_step_ms;
+        self.profile.install()?;
         if !self.prompt.is_empty() {
             let server_flags = [
                 ("--host", self.host.is_some()),

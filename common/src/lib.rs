@@ -1,5 +1,6 @@
 //! What the router and the workers must agree on, besides the protocol.
 
+pub mod clock;
 pub mod files;
 pub mod log;
 mod refusal;

@@ -5,7 +5,7 @@
 //! Every type behind the seam is opaque, so each device chooses its own layouts and number formats.
 
 use std::ops::Range;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::Matrix;
 
@@ -244,6 +244,15 @@ pub trait Device {
     /// Waits for any work that is still queued.
     fn finish(&mut self) -> Result<()> {
         Ok(())
+    }
+    /// Has the device note the time at which it gets here in its queue.
+    fn mark_time(&mut self) -> Result<()> {
+        Ok(())
+    }
+    /// After [`Self::finish`]: the time from each mark to the next. A device with no queue gives none, since
+    /// its times are the host's.
+    fn take_intervals(&mut self) -> Result<Vec<Duration>> {
+        Ok(Vec::new())
     }
 
     fn embed(&mut self, table: &Self::Embedding, batch: &Self::Batch, out: &mut Self::Rows) -> Result<()>;

@@ -15,7 +15,7 @@ use crate::health::{Board, Health, Phase};
 use crate::http::{self, Api, ApiSettings};
 use crate::launch::{Fallback, Launch, Settings, Signals, block_on};
 use crate::metrics::Metrics;
-use crate::{probes, systemd};
+use crate::{probes, profile, systemd};
 
 /// The least time that clients get to read their last bytes.
 const FAREWELL: Duration = Duration::from_millis(500);
@@ -77,7 +77,8 @@ pub fn serve(settings: Settings, server: ServerSettings) -> Result<()> {
             _ = signals.next() => {}
             () = sleep_until(deadline.max(Instant::now() + FAREWELL)) => {}
         }
-        outcome
+        let traced = profile::stop().await;
+        outcome.and(traced.map(drop))
     })
 }
 

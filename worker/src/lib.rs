@@ -18,6 +18,7 @@ mod rope;
 mod sampler;
 mod service;
 mod startup;
+mod stopwatch;
 
 pub use convert::Conversion;
 pub use family::check_config;

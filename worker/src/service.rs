@@ -30,7 +30,7 @@ use tonic_health::ServingStatus;
 use tonic_health::server::{HealthReporter, health_reporter};
 
 use crate::executor::Executor;
-use crate::startup;
+use crate::{startup, stopwatch};
 
 /// Twice a main thread's, which is where the vendor's libraries are usually called from.
 const DEVICE_STACK_BYTES: usize = 16 << 20;
@@ -106,7 +106,9 @@ fn drive(calls: &mpsc::Receiver<Call>, health: &HealthReporter, runtime: &tokio:
             }
             Call::Meet(_) => tracing::warn!("The router ended a wait that had not begun"),
             Call::Step(step, replies) => {
-                let result = attempt(|| executor.as_mut().context("no model is loaded")?.step(step));
+                let result = attempt(|| {
+                    stopwatch::run_step(executor.as_deref_mut().context("no model is loaded")?, step)
+                });
                 // The reply goes first, since giving back a card that has failed may hang.
                 let has_failed = result.is_err();
                 drop(replies.send(result));

@@ -16,11 +16,12 @@ mod options;
 mod pace;
 mod rotary;
 mod rows;
+mod timeline;
 mod weights;
 
 use std::ops::Range;
 use std::rc::Rc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 pub use self::attention::Cache;
 use self::batch::Inputs;
@@ -31,6 +32,7 @@ pub use self::linear::{Embedding, Linear};
 pub use self::norm::Norm;
 pub use self::options::{Fusion, Options, WeightFormat};
 pub use self::rows::Rows;
+use self::timeline::Timeline;
 use crate::{
     Attention, CacheShape, Decoding, Device, Logits, Matrix, Precision, Result, Rotary, Share, Span, Want,
 };
@@ -53,6 +55,7 @@ pub struct Ascend {
     rows_bytes: Vec<usize>,
     /// 0, 1, 2 and so on in `f32`, as far as has been needed.
     counting: Tensor,
+    timeline: Timeline,
 }
 
 impl Ascend {
@@ -71,6 +74,7 @@ impl Ascend {
             readback: Pinned::new(card, 0)?,
             rows_bytes: Vec::new(),
             counting: Tensor::new(card, Dtype::F32, &[0])?,
+            timeline: Timeline::default(),
         })
     }
 
@@ -209,6 +213,14 @@ impl Device for Ascend {
 
     fn finish(&mut self) -> Result<()> {
         self.stream.synchronize().and_then(|()| self.card.reclaim())
+    }
+
+    fn mark_time(&mut self) -> Result<()> {
+        self.timeline.mark(&self.card, &self.stream)
+    }
+
+    fn take_intervals(&mut self) -> Result<Vec<Duration>> {
+        self.timeline.take_intervals()
     }
 
     fn embed(&mut self, table: &Embedding, batch: &Batch, out: &mut Rows) -> Result<()> {

@@ -13,6 +13,7 @@ use tokio::time::Instant;
 use super::restarts::RestartBudget;
 use crate::error::RequestError;
 use crate::metrics::Metrics;
+use crate::profile::{Kind, Span};
 use crate::scheduler::{Job, Request, RequestId, Scheduler, Update, plan};
 
 /// One running and one waiting behind it. More would only delay new requests.
@@ -91,16 +92,16 @@ impl Driver {
     pub async fn run(&mut self) -> Result<()> {
         tracing::info!("Engine loop started");
         let mut commands = Vec::new();
-        while !(self.draining && self.clients.is_empty())
-            && self.commands.recv_many(&mut commands, usize::MAX).await > 0
-        {
+        while !(self.draining && self.clients.is_empty()) && self.receive(&mut commands).await {
             commands.drain(..).for_each(|command| self.obey(command));
             for replica in 0..self.replicas.len() {
                 while let Some(outbox) = self.replicas[replica].clone()
                     && let lanes = self.lanes_of(replica)
                     && lanes[0].steps_in_flight() < STEPS_IN_FLIGHT
+                    && let mut span = Span::begin(Kind::SCHEDULE)
                     && let Some(steps) = plan(lanes)
                 {
+                    span.note("sequences", || steps.iter().map(|step| step.work.len()).sum::<usize>());
                     // If the replica has just failed, its report is on the way.
                     let _ = outbox.send(steps);
                 }
@@ -111,6 +112,13 @@ impl Driver {
             self.restarts.check(|| self.lanes.iter().flat_map(Scheduler::suspected_faults).collect())?;
         }
         Ok(())
+    }
+
+    /// Returns whether any came.
+    async fn receive(&mut self, commands: &mut Vec<Command>) -> bool {
+        let is_stepping = self.lanes.iter().any(|lane| lane.steps_in_flight() > 0);
+        let _span = is_stepping.then(|| Span::begin(Kind::WAIT));
+        self.commands.recv_many(commands, usize::MAX).await > 0
     }
 
     /// Ends every open request with `error`.
@@ -142,6 +150,8 @@ impl Driver {
             }
             Command::Drain => self.draining = true,
             Command::Replica(index, Report::Settled(results)) => {
+                let mut span = Span::begin(Kind::SETTLE);
+                span.note("sequences", || results.iter().map(|step| step.results.len()).sum::<usize>());
                 for (lane, result) in (index * results.len()..).zip(results) {
                     self.updates.extend(self.lanes[lane].settle(result));
                 }
@@ -208,6 +218,7 @@ impl Driver {
     }
 
     fn deliver(&mut self) {
+        let _span = (!self.updates.is_empty()).then(|| Span::begin(Kind::DELIVER));
         let now = Instant::now();
         for update in self.updates.drain(..) {
             let events = if update.end.is_some() {

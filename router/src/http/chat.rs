@@ -143,6 +143,7 @@ impl Chat {
 
 impl Route for Chat {
     const ID_PREFIX: &str = "chatcmpl-";
+    const SPANS: [&str; 2] = ["http.chat_completions", "http.stream_chat_completion"];
     const FIELDS: &[Fields] = &[
         of::<ConversationFields>,
         of::<TemplateFields>,

@@ -58,6 +58,7 @@ impl Completions {
 
 impl Route for Completions {
     const ID_PREFIX: &str = "cmpl-";
+    const SPANS: [&str; 2] = ["http.completions", "http.stream_completion"];
     const FIELDS: &[Fields] = &[of::<CompletionFields>, of::<ReplyFields>];
     type Whole = Completion;
 

@@ -26,6 +26,7 @@ use super::openapi::Fields;
 use super::{Api, unix_time};
 use crate::engine::{Delta, Generation, Usage};
 use crate::error::RequestError;
+use crate::profile::{Kind, Span};
 use crate::request::{Ask, fields};
 use crate::text::Tokenizer;
 
@@ -35,6 +36,8 @@ const KEEP_ALIVE: Duration = Duration::from_secs(10);
 /// One API's way of asking, and the writer of one answer in its shapes.
 pub trait Route: Sized + Send + 'static {
     const ID_PREFIX: &str;
+    /// What a trace calls it, whole and streamed.
+    const SPANS: [&str; 2];
     /// What it calls the conversation.
     const MESSAGES: &str = "messages";
     /// The types that it reads its own fields with.
@@ -75,9 +78,15 @@ pub async fn generate<R: Route>(
 ) -> Result<Response, ApiError> {
     let service = api.service()?;
     service.engine.check_room()?;
+    let id = format!("{}{id}", R::ID_PREFIX);
+    let begin = |kind| {
+        let mut span = Span::begin(kind);
+        span.note("request_id", || id.as_str());
+        span
+    };
+    let (mut span, preparing) = (begin(Kind::request(R::SPANS[0])), begin(Kind::PREPARE));
     let read = api.with_json(body, move |api, service, body| {
-        let (id, streamed) =
-            (format!("{}{id}", R::ID_PREFIX), fields::<StreamField>(body)?.stream == Some(true));
+        let (_span, streamed) = (preparing, fields::<StreamField>(body)?.stream == Some(true));
         let call = Call {
             id: id.clone(),
             created: unix_time(),
@@ -98,7 +107,8 @@ pub async fn generate<R: Route>(
     let mut generation = service.engine.submit(prompts)?;
     if streamed {
         let (outbox, events) = mpsc::unbounded_channel();
-        tokio::spawn(stream(route, generation, outbox));
+        span.rename(R::SPANS[1]);
+        tokio::spawn(stream(route, generation, outbox, span));
         let events = UnboundedReceiverStream::new(events).map(Ok::<_, Infallible>);
         let events = Sse::new(events).keep_alive(KeepAlive::new().interval(KEEP_ALIVE));
         // Otherwise nginx holds events back until its buffer is full.
@@ -110,7 +120,12 @@ pub async fn generate<R: Route>(
 }
 
 /// Keeps up with the model even if the client does not, so that a stop string always ends the work at once.
-async fn stream<R: Route>(mut route: R, mut generation: Generation, outbox: mpsc::UnboundedSender<Event>) {
+async fn stream<R: Route>(
+    mut route: R,
+    mut generation: Generation,
+    outbox: mpsc::UnboundedSender<Event>,
+    span: Span,
+) {
     let send = |events: Vec<Event>| events.into_iter().for_each(|event| _ = outbox.send(event));
     let outcome = loop {
         let next = tokio::select! {
@@ -134,6 +149,8 @@ async fn stream<R: Route>(mut route: R, mut generation: Generation, outbox: mpsc
             Err(error) => break Err(error.into()),
         }
     };
+    // First, so that a client that has its answer also finds it in the trace.
+    drop(span);
     send(route.last_events(outcome));
 }
 

@@ -139,6 +139,7 @@ impl Messages {
 
 impl Route for Messages {
     const ID_PREFIX: &str = "msg_";
+    const SPANS: [&str; 2] = ["http.messages", "http.stream_message"];
     const FIELDS: &[Fields] = &[of::<MessagesFields>, of::<TemplateFields>];
     type Whole = AnthropicMessage;
 

@@ -11,6 +11,7 @@ mod guard;
 mod logprobs;
 mod messages;
 mod openapi;
+mod profiling;
 mod responses;
 mod status;
 mod tokens;
@@ -76,6 +77,7 @@ impl Api {
         routes.generate::<Messages>("/v1/messages", "Answer a conversation, in Anthropic's shapes");
         tokens::add_routes(&mut routes);
         status::add_routes(&mut routes);
+        profiling::add_routes(&mut routes);
         let router =
             routes.finish().fallback(error::no_route).method_not_allowed_fallback(error::wrong_method);
         // Around the whole router, so that the guards come before any routing.

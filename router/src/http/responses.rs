@@ -222,6 +222,7 @@ impl Responses {
 
 impl Route for Responses {
     const ID_PREFIX: &str = "resp_";
+    const SPANS: [&str; 2] = ["http.responses", "http.stream_response"];
     const MESSAGES: &str = "input";
     const FIELDS: &[Fields] = &[of::<ResponsesFields>, of::<TemplateFields>];
     type Whole = ResponseObject;

@@ -112,8 +112,8 @@ async fn metrics(State(api): State<Arc<Api>>) -> impl IntoResponse {
 }
 
 #[derive(Serialize, ToSchema)]
-struct Success {
-    success: bool,
+pub struct Success {
+    pub success: bool,
 }
 
 async fn reset_prefix_cache(State(api): State<Arc<Api>>) -> Result<Json<Success>, RequestError> {

@@ -18,6 +18,7 @@ use crate::engine::{Delta, Engine};
 use crate::health::Health;
 use crate::launch::{Fallback, Launch, Settings, Signals, block_on};
 use crate::metrics::Metrics;
+use crate::profile::{self, Kind, Span};
 use crate::request::{Ask, DEFAULT_MAX_TOKENS, Intake, Prepared};
 
 /// A prompt, and what messages call it.
@@ -42,7 +43,12 @@ fn with_engine(
             let Some(service) = launch.loaded().await else { return Ok(()) };
             let preparer = Arc::clone(&service);
             let prompts = tokio::task::spawn_blocking(move || prepare(&preparer.intake, asks)).await??;
-            work(&service.engine, prompts).await
+            profile::start().await?;
+            let span = Span::begin(Kind::GENERATE);
+            work(&service.engine, prompts).await?;
+            drop(span);
+            // While the ranks are still there to answer their last steps.
+            finish_trace().await
         };
         let outcome = tokio::select! {
             biased;
@@ -50,8 +56,13 @@ fn with_engine(
             outcome = run => outcome,
         };
         let stopped = launch.stop().await;
-        outcome.and(stopped)
+        outcome.and(stopped).and(finish_trace().await)
     })
+}
+
+async fn finish_trace() -> Result<()> {
+    profile::stop().await?.iter().for_each(profile::Summary::log);
+    Ok(())
 }
 
 fn prepare(intake: &Intake, asks: Vec<Named<Ask>>) -> Result<Vec<Named<Prepared>>> {

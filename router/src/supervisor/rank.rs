@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use command_fds::{CommandFdExt, FdMapping};
+use futures_util::stream::BoxStream;
 use futures_util::{Stream, StreamExt};
 use hyper_util::rt::TokioIo;
 use pypto_common::Refusal;
@@ -24,7 +25,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::{sleep, timeout};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::transport::{Channel, Endpoint};
-use tonic::{Code, Status, Streaming};
+use tonic::{Code, Status};
 use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_client::HealthClient;
 
@@ -51,7 +52,7 @@ pub struct Rank {
 /// A loaded rank's connection.
 pub struct Link {
     pub steps: mpsc::UnboundedSender<Step>,
-    pub results: Streaming<StepResult>,
+    pub results: BoxStream<'static, Result<StepResult, Status>>,
     pub channel: Channel,
 }
 
@@ -109,6 +110,7 @@ fn channel_over(socket: std::os::unix::net::UnixStream) -> io::Result<Channel> {
 impl Link {
     /// Loads the model, and opens the step stream. `limit` is for each sign of progress.
     pub async fn load(
+        rank: usize,
         channel: Channel,
         request: LoadRequest,
         limit: Duration,
@@ -128,9 +130,9 @@ impl Link {
             }
         };
         let (steps, outbox) = mpsc::unbounded_channel();
-        let results =
-            advancing(limit, client.run(UnboundedReceiverStream::new(outbox))).await?.map_err(from_status)?;
-        Ok((Self { steps, results: results.into_inner(), channel }, description))
+        let (outbox, tap) = crate::profile::tap(rank, UnboundedReceiverStream::new(outbox));
+        let results = advancing(limit, client.run(outbox)).await?.map_err(from_status)?;
+        Ok((Self { steps, results: tap.results(results.into_inner()).boxed(), channel }, description))
     }
 }
 

@@ -124,7 +124,9 @@ impl Replica {
         let loads = self.seats.iter().zip(channels).enumerate().map(async |(member, (seat, channel))| {
             let request = settings.request(&common, seat.number, seat.placement.clone());
             let report = |progress| board.send_modify(|health| health.ranks[seat.number].loaded = progress);
-            Link::load(channel, request, init_timeout, &meeting, report).await.map_err(Fault::of(member))
+            Link::load(seat.number, channel, request, init_timeout, &meeting, report)
+                .await
+                .map_err(Fault::of(member))
         });
         let load = async {
             let mut group = Group::new(try_join_all(loads).await?);

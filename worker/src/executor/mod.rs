@@ -1,6 +1,7 @@
 //! The seam between the protocol and whatever computes: an executor turns a step into tokens.
 
 mod draft;
+mod idle;
 mod ngram;
 mod on_device;
 mod predict;
@@ -11,6 +12,7 @@ mod tests;
 
 use pypto_proto::{Step, StepResult};
 
+pub use self::idle::Idle;
 pub use self::on_device::{Model, OnDevice};
 pub use self::predict::choose;
 pub use self::sequences::Sequences;

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use pypto_kernels::{Device, Error};
+use pypto_proto::kernel_timing::Kernel;
 use pypto_proto::speculation::Method;
 use pypto_proto::{Description, Speculation, Step, StepResult, Work, WorkResult, Workload};
 
@@ -12,6 +13,7 @@ use super::Executor;
 use super::predict::Prediction;
 use super::sequences::Sequences;
 use crate::sampler::Sampler;
+use crate::stopwatch::Stopwatch;
 
 /// An architecture, with its weights and cache on a device.
 pub trait Model<D: Device> {
@@ -105,14 +107,16 @@ impl<D: Device, M: Model<D>> Executor for OnDevice<D, M> {
     fn step(&mut self, step: Step) -> Result<StepResult> {
         self.device.set_deadline(Instant::now() + Duration::from_millis(step.timeout_ms));
         self.sampler.begin_step(Duration::from_millis(step.timeout_ms));
-        let busiest = step.busiest;
+        let (busiest, timed) = (step.busiest, step.timed());
         let work = self.sequences.apply(step, &self.limits, &self.sampler)?;
         let runs: Vec<_> = work.iter().map(|work| self.begin(work)).collect();
         if runs.is_empty() && busiest.is_none_or(|busiest| busiest.tokens == 0) {
             return Ok(StepResult::default());
         }
         self.keep_pace(busiest);
+        let mut watch = Stopwatch::start_on(&mut self.device, timed)?;
         let predictions = self.forward(&runs)?;
+        watch.lap_on(&mut self.device, Kernel::Forward)?;
         let result = |run: &Run| WorkResult {
             sequence: run.sequence,
             drafted: run.drafts as u32,
@@ -120,13 +124,16 @@ impl<D: Device, M: Model<D>> Executor for OnDevice<D, M> {
         };
         let mut results: Vec<_> = runs.iter().map(result).collect();
         self.predict(&predictions, &mut results)?;
+        watch.lap_on(&mut self.device, Kernel::Sample)?;
         if self.speculation.is_some_and(|speculation| speculation.method() == Method::Mtp) {
             self.draft(&runs, busiest)?;
+            watch.lap_on(&mut self.device, Kernel::Draft)?;
         }
         self.device.finish()?;
         for result in &mut results {
             result.computed_tokens = self.sequences[result.sequence].computed() as u32;
         }
-        Ok(if self.device.share().leads() { StepResult { results } } else { StepResult::default() })
+        let results = if self.device.share().leads() { results } else { Vec::new() };
+        Ok(StepResult { results, timing: watch.read_on(&mut self.device)? })
     }
 }

@@ -6,12 +6,14 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use pypto_kernels::cpu::Isa;
 use pypto_kernels::{Logits, Want};
+use pypto_proto::kernel_timing::Kernel;
 use pypto_proto::{Description, Step, StepResult, Work, WorkResult};
 
 use super::batch::windows;
 use super::programs::Programs;
 use crate::executor::{Executor, Sequences, choose};
 use crate::sampler::Sampler;
+use crate::stopwatch::Stopwatch;
 
 /// The top-k program pads its candidates with nearly the least `f32`, and may return that for a row of NaNs.
 const PADDING: f32 = -1e38;
@@ -42,7 +44,7 @@ impl OnPrograms {
         Self { programs, limits, sequences: Sequences::default(), sampler, isa, row }
     }
 
-    fn run(&mut self, group: &[&Work]) -> Result<Vec<WorkResult>> {
+    fn run(&mut self, group: &[&Work], watch: &mut Stopwatch) -> Result<Vec<WorkResult>> {
         let (mut runs, mut results) = (Vec::new(), Vec::new());
         for work in group {
             let (positions, _) = self.sequences[work.sequence].begin(work.tokens as usize, 0);
@@ -52,7 +54,9 @@ impl OnPrograms {
         }
         let spans: Vec<_> = runs.iter().map(|(id, positions)| self.sequences[*id].span(positions)).collect();
         let greedy = self.programs.forward(&spans)?;
+        watch.lap(Kernel::Forward);
         self.sample(greedy, &mut results)?;
+        watch.lap(Kernel::Sample);
         Ok(results)
     }
 
@@ -119,6 +123,7 @@ fn check_sound(logit: f32) -> Result<()> {
 impl Executor for OnPrograms {
     fn step(&mut self, step: Step) -> Result<StepResult> {
         self.sampler.begin_step(Duration::from_millis(step.timeout_ms));
+        let mut watch = Stopwatch::start(step.timed());
         let work = self.sequences.apply(step, &self.limits, &self.sampler)?;
         // Prefill computes as many windows for every row as the longest has, so only equals run together.
         let mut groups = BTreeMap::<usize, Vec<usize>>::new();
@@ -128,10 +133,10 @@ impl Executor for OnPrograms {
         let mut results = vec![WorkResult::default(); work.len()];
         for indices in groups.into_values() {
             let group: Vec<&Work> = indices.iter().map(|&index| &work[index]).collect();
-            for (index, result) in indices.into_iter().zip(self.run(&group)?) {
+            for (index, result) in indices.into_iter().zip(self.run(&group, &mut watch)?) {
                 results[index] = result;
             }
         }
-        Ok(StepResult { results })
+        Ok(StepResult { results, timing: watch.read() })
     }
 }

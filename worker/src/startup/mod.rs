@@ -7,7 +7,7 @@ mod rehearsal;
 
 use std::fmt;
 use std::path::Path;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use pypto_common::OrRefuse;
@@ -22,7 +22,7 @@ pub use self::devices::fusion_names;
 use crate::blueprint::{Blueprint, Order, Outline, Pool};
 use crate::budget::{Limits, MemoryPlan};
 use crate::checkpoint::refuse_bad_values;
-use crate::executor::{Executor, Model, OnDevice};
+use crate::executor::{Executor, Idle, Model, OnDevice};
 use crate::family::Family;
 use crate::sampler::Sampler;
 
@@ -62,6 +62,10 @@ impl fmt::Display for Plan {
 }
 
 pub fn start(request: &LoadRequest, report: &dyn Fn(Progress), meet: Meet) -> Result<Started> {
+    if let Some(ms) = request.idle_step_ms {
+        report(Progress { done_bytes: 1, total_bytes: 1 });
+        return Idle::new(request, Duration::from_millis(ms.into())).map(boxed);
+    }
     let (start, family) = check(request, report)?;
     if let Some(flags) = &request.pypto {
         return start.load_programs(flags, &family);

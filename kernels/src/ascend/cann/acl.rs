@@ -58,6 +58,7 @@ constants! {
 
     const ACL_STOP_ON_FAILURE: u64 = 1;
     const ACL_EVENT_SYNC: u32 = 0x1;
+    const ACL_EVENT_TIME_LINE: u32 = 0x8;
     const ACL_EVENT_EXTERNAL: u32 = 0x20;
     const ACL_PKG_VERSION_MAX_SIZE: usize = 128;
     const ACL_ERROR_REPEAT_INITIALIZE: i32 = 100002;
@@ -81,6 +82,7 @@ functions! {
         fn aclrtDestroyEvent(event: Handle) -> Status;
         fn aclrtRecordEvent(event: Handle, stream: Handle) -> Status;
         fn aclrtResetEvent(event: Handle, stream: Handle) -> Status;
+        fn aclrtEventElapsedTime(ms: *mut f32, start: Handle, end: Handle) -> Status;
         fn aclrtStreamWaitEvent(stream: Handle, event: Handle) -> Status;
         fn aclrtMalloc(address: *mut *mut c_void, bytes: usize, policy: aclrtMemMallocPolicy) -> Status;
         fn aclrtFree(address: *mut c_void) -> Status;

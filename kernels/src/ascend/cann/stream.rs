@@ -4,6 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::ffi::c_void;
 use std::ptr;
 use std::rc::Rc;
+use std::time::Duration;
 
 use bytemuck::Pod;
 
@@ -162,9 +163,26 @@ pub struct Event {
 
 impl Event {
     pub fn new(card: &Rc<Card>) -> Result<Self> {
+        Self::reusable(card, acl::ACL_EVENT_SYNC)
+    }
+
+    /// One that notes the time at which its stream passes it.
+    pub fn timed(card: &Rc<Card>) -> Result<Self> {
+        Self::reusable(card, acl::ACL_EVENT_TIME_LINE)
+    }
+
+    /// Both must be timed, and have been passed.
+    pub fn since(&self, earlier: &Self) -> Result<Duration> {
+        let mut ms = 0.0;
+        // SAFETY: both handles are live, and it writes one number.
+        unsafe { acl::aclrtEventElapsedTime(&raw mut ms, earlier.handle, self.handle) }?;
+        Ok(Duration::try_from_secs_f32(ms / 1e3).unwrap_or_default())
+    }
+
+    fn reusable(card: &Rc<Card>, flags: u32) -> Result<Self> {
         let mut handle = ptr::null_mut();
         // SAFETY: it writes one handle.
-        unsafe { acl::aclrtCreateEventExWithFlag(&raw mut handle, acl::ACL_EVENT_SYNC) }?;
+        unsafe { acl::aclrtCreateEventExWithFlag(&raw mut handle, flags) }?;
         Ok(Self { card: Rc::clone(card), handle })
     }
 

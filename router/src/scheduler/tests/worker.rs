@@ -142,6 +142,6 @@ impl Worker {
         for (slot, expected) in reads {
             assert_eq!(self.slots.get(&slot), Some(&expected), "slot {slot:?} holds another prefix");
         }
-        StepResult { results }
+        StepResult { results, timing: None }
     }
 }

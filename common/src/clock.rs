@@ -1,0 +1,10 @@
+//! The clock of traces.
+
+use std::time::Duration;
+
+use nix::time::ClockId;
+
+/// Microseconds on the monotonic clock, which unlike an `Instant` can be compared among a host's processes.
+pub fn now_us() -> i64 {
+    Duration::from(ClockId::CLOCK_MONOTONIC.now().expect("Linux has this clock")).as_micros() as i64
+}
