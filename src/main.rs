@@ -1,5 +1,6 @@
 //! The command line. Each subcommand turns flags into settings, and calls the router or the worker.
 
+mod bench;
 mod chat;
 mod convert;
 mod doctor;
@@ -38,6 +39,8 @@ enum Command {
     Generate(generate::Generate),
     /// Talk to a running server, or to a model, in the terminal
     Chat(chat::Chat),
+    /// Measure the latency and throughput of any OpenAI server
+    Bench(bench::Bench),
     /// Convert DeepSeek V4's released checkpoint to W8A8
     Convert(convert::Convert),
     /// Check this host and its cards; with --model, also the checkpoint and whether it fits
@@ -57,6 +60,7 @@ fn main() -> ExitCode {
         Command::Serve(serve) => serve.run(),
         Command::Generate(generate) => generate.run(),
         Command::Chat(chat) => chat.run(),
+        Command::Bench(bench) => bench.run(),
         Command::Convert(convert) => convert.run(),
         Command::Doctor(doctor) => doctor.run(),
         Command::Probe(probe) => probe.run(),

@@ -13,6 +13,7 @@ import checkpoints
 import standin
 from harness import CHAT, COMPLETIONS, FIXTURES, TINY, Server, run
 from test_reference import W8A8, assert_matches
+from traces import Trace
 
 LIMITS = {
     tier: json.loads((model / "expected.json").read_text())["tolerance"][tier]
@@ -222,6 +223,18 @@ def test_upstreams_offline_line(narrow):
     assert "[generate] 5 tokens" in result.stdout and "Back end: npu" in result.stderr, result.stderr
 
 
+def test_upstreams_profiling_line(narrow, tmp_path):
+    line = "--platform a2a3 --max-seq-len 512 --max-new-tokens 5 --profile"
+    env = standin.environment(SA_PROFILE_OUTPUT=tmp_path, SA_PROFILE_LEVEL="verbose")
+    result = run("generate", "--model-dir", narrow, "--prompt", "Huawei is", *line.split(), env=env)
+    assert "[generate] 5 tokens" in result.stdout and "kernel.decode_fwd" in result.stderr, result.stderr
+    trace = Trace(tmp_path / "trace.json")
+    steps, passes = trace.named("WorkerProcess.batch_decode"), trace.named("kernel.decode_fwd")
+    assert len(steps) == len(passes) == 4 and "scheduler.deliver" in trace.names()
+    assert all(0 < span["args"]["device_wall_us"] <= step["dur"] for step, span in zip(steps, passes, strict=True))
+    assert any(span["args"]["device_wall_us"] != span["args"]["host_wall_us"] for span in passes)
+
+
 @pytest.mark.parametrize(("card", "variables"), [(5, {}), (3, RINGS)])
 def test_upstreams_launch_lines(narrow, card, variables):
     with Server(
@@ -234,3 +247,6 @@ def test_upstreams_launch_lines(narrow, card, variables):
         assert server.stream(COMPLETIONS, body)[-1]["choices"][0]["finish_reason"]
         chat = {"messages": [{"role": "user", "content": "What is 1+1?"}], "max_tokens": 32}
         assert server.post(CHAT, chat)["usage"]["completion_tokens"] > 0
+        result = run("bench", "--port", server.port, *["--stream", "-n", "8", "-c", "4", "--max-tokens", "16"])
+        assert "8 succeeded and 0 failed" in result.stdout and "128 out" in result.stdout, result.stderr
+        assert all(row in result.stdout for row in ("Time to first token", "Token interval", "p50", "p99"))

@@ -10,6 +10,7 @@ import checkpoints
 from bundles import Calls, make_bundle, serve
 from check_reference import decode_errors, p90
 from harness import COMPLETIONS, TINY
+from traces import Trace
 
 EXPECTED = json.loads((TINY / "expected.json").read_text())
 PROMPT = [(7 * index * index + index) % 900 for index in range(300)]
@@ -199,3 +200,12 @@ def test_a_request_that_always_fails_is_no_200_and_spoils_no_other(fused, bundle
             (event,) = server.stream(COMPLETIONS, {"prompt": [901]})
             assert event["error"]["message"]
         assert server.complete(PROMPT[:5], **LONG)["token_ids"] == fused.complete(PROMPT[:5], **LONG)["token_ids"]
+
+
+def test_a_trace_has_the_programs_runs_and_claims_no_device_time(bundle, tmp_path):
+    with serve(bundle, "--profile", "--profile-output", tmp_path) as server:
+        server.post("/start_profile", b"")
+        server.complete(PROMPT[:9], **LONG)
+        server.post("/stop_profile", b"")
+    runs = Trace(tmp_path / "trace.json").named("kernel.decode_fwd")
+    assert len(runs) == 11 and all(set(run["args"]) == {"sequences", "tokens", "host_wall_us"} for run in runs)

@@ -18,6 +18,8 @@ pub struct Levels {
 }
 
 impl Levels {
+    pub const ALL: Self = Self { end_to_end: true, kernel: true, verbose: true };
+
     pub(super) fn has(self, level: Level) -> bool {
         match level {
             Level::EndToEnd => self.verbose || self.end_to_end,
