@@ -38,7 +38,7 @@ impl Doctor {
         self.engine.backend.take_npu_if(doctor::has_cards);
         let isa = self.engine.backend.cpu_kernels.clone();
         if !self.engine.has_model() {
-            self.engine.logs.start()?;
+            self.engine.logs.start();
             return Examination {
                 cards: self.engine.backend.named_cards()?,
                 isa,

@@ -19,6 +19,8 @@ pub struct Generate {
     /// Where the results of --input go, as JSON Lines in the same order
     #[arg(long, value_name = "FILE", requires = "input", conflicts_with = "prompt")]
     output: Option<PathBuf>,
+    #[arg(long, hide = true)]
+    model_id: Option<String>,
     #[command(flatten)]
     engine: EngineFlags,
     #[command(flatten)]
@@ -29,6 +31,10 @@ impl Generate {
     pub fn run(self) -> anyhow::Result<()> {
         let settings = self.engine.start()?;
         self.profile.install()?;
+        warn_unused(
+            "offline, where nothing asks for a model by name",
+            [("--model-id", self.model_id.is_some())],
+        );
         match self.input.zip(self.output) {
             Some((input, output)) => {
                 warn_unused("with --input", [("`stream` in --generate-config", self.engine.streams())]);

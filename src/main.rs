@@ -33,7 +33,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Serve a model over HTTP (the default)
+    /// Serve a model over HTTP (the default). `serve MODEL` is short for `serve --model MODEL`
     Serve(serve::Serve),
     /// Generate from prompts or a JSON Lines file, with no server
     Generate(generate::Generate),
@@ -55,7 +55,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli: Cli = flags::parse();
     let outcome = match cli.command.unwrap_or(Command::Serve(cli.serve)) {
         Command::Serve(serve) => serve.run(),
         Command::Generate(generate) => generate.run(),

@@ -30,7 +30,7 @@ pub struct Serve {
     #[arg(long, value_name = "PORT", help_heading = "Server")]
     grpc_port: Option<u16>,
     /// The model's name in the API [default: the last component of --model]
-    #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new(), help_heading = "Server")]
+    #[arg(long, alias = "model-id", value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new(), help_heading = "Server")]
     served_model_name: Option<String>,
     /// A key that every route but health and metrics then needs [env: PYPTO_API_KEY]
     #[arg(long, value_name = "KEY", help_heading = "Server")]

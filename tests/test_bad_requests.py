@@ -8,11 +8,11 @@ from harness import CHAT, COMPLETIONS, Server
 USER = {"role": "user", "content": "a"}
 SHARED = [
     *[("temperature", value) for value in (-1, 1e300, "hot")],
-    *[("top_p", value) for value in (0, 1.5)],
+    *[("top_p", value) for value in (-0.1, 1.5)],
     *[("top_k", value) for value in (-2, 1.5)],
     *[("max_tokens", value) for value in (-1, 2.5, "9", 2**64)],
     *[("logit_bias", value) for value in ({"1024": 1}, {"-1": 1}, {"word": 1}, {"1": 101}, [1])],
-    *[("stop", value) for value in ("", [1], ["a"] * 65, "a" * 1025, 5)],
+    *[("stop", value) for value in ([1], ["a"] * 65, "a" * 1025, 5)],
     *[("stop_token_ids", value) for value in ([151645], [1024], [-1], [2**32], 5, [1] * 1025)],
     *[("repetition_penalty", value) for value in (0, 1e-300)],
     *[("n", value) for value in (0, 129)],
@@ -121,3 +121,10 @@ def test_a_request_that_computes_nan_fails_alone(tmp_path, server, tokenizer):
             name, data = answer.read().splitlines()[-3:-1]
             assert name == last and b"NaN" in data
         assert damaged.complete([138], max_tokens=32) == server.complete([138], max_tokens=32)
+
+
+def test_what_real_clients_send_is_read_as_they_mean_it(server):
+    plain = server.complete("a", max_tokens=3, seed=5)
+    assert server.complete("a", max_tokens=3.0, seed=5.0, top_k=-1.0, n=1.0) == plain
+    assert server.complete("a", max_tokens=3, stop="") == server.complete("a", max_tokens=3, stop=[""]) == plain
+    assert server.complete("a", max_tokens=3, temperature=50, top_p=0) == plain

@@ -61,3 +61,4 @@ def test_what_the_server_would_refuse_it_refuses():
     assert "required" in refusal("doctor", "--tp", 3)
     result = run("doctor", "--backend", "npu")
     assert result.returncode == 1 and "libascendcl.so" in verdicts(result.stdout)["cards"]
+    assert "--platform a5" in refusal("doctor", "--platform", "a5")

@@ -48,7 +48,7 @@ def test_an_npu_launch_line_runs_on_the_cpu_with_one_warning():
     flags = "--backend cpu --platform a2a3 --device 3 --dp 1 --tp 1 --dtype bfloat16 --kv-cache-dtype auto"
     flags += " --max-model-len 1024 --block-size 128 --npu-memory-utilization 0.9 --max-num-seqs 16"
     flags += " --max-num-batched-tokens 4096 --long-prefill-token-threshold 128 --ring-heap 1,2,3,0"
-    flags += " --no-enable-prefix-caching --enable-prefix-caching --enable-chunked-prefill --use-compile-cache"
+    flags += " --no-enable-prefix-caching --enable-prefix-caching --enable-chunked-prefill"
     with Server(*flags.split()) as server:
         (warning,) = [line for line in server.log().splitlines() if "WARN" in line]
         assert all(flag in warning for flag in ("--platform", "--ring-heap", "--npu-memory-utilization"))
@@ -87,3 +87,12 @@ def test_a_default_length_gives_way_to_min_tokens():
 def test_listening_beyond_loopback_gets_a_warning():
     with Server("--host", "0.0.0.0") as server:
         assert "There is no API key" in server.log()
+
+
+def test_a_seed_makes_a_run_repeatable_and_leaves_its_requests_different():
+    def texts(seed):
+        flags = ["--prompt", "a", "--prompt", "a", "--temperature", 5, "--max-new-tokens", 9, "--seed", seed]
+        return [line for line in run("--model", TINY, *flags).stdout.splitlines() if line.startswith("token_ids")]
+
+    first, second = texts(1)
+    assert first != second and texts(1) == [first, second] != texts(2)

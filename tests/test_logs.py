@@ -6,7 +6,7 @@ import subprocess
 import urllib.request
 from pathlib import Path
 
-from harness import BINARY, CHAT, COMPLETIONS, TINY, Server, refusal, wait_for
+from harness import BINARY, CHAT, COMPLETIONS, TINY, Server, wait_for
 
 
 def test_a_ranks_log_catches_raw_output_and_survives_restarts(tmp_path):
@@ -49,9 +49,24 @@ def test_logs_are_bounded(tmp_path):
     assert last in (tmp_path / "rank-0.log").read_text()
 
 
-def test_a_log_folder_that_cannot_be_written_is_refused(tmp_path):
-    (tmp_path / "file").touch()
-    assert "--log-dir" in refusal("--model", TINY, "--log-dir", tmp_path / "file")
+def test_a_log_folder_that_cannot_be_written_is_used_once_it_can(tmp_path):
+    logs = tmp_path / "logs"
+    logs.touch()
+    with Server("--log-dir", logs) as server:
+        assert server.post(COMPLETIONS, {"prompt": "a", "max_tokens": 1})["id"] in server.log()
+        assert server.log().count(f"--log-dir: cannot write {logs}/router.log") == 1
+        logs.unlink()
+        assert server.post(COMPLETIONS, {"prompt": "a", "max_tokens": 1})["id"] in (logs / "router.log").read_text()
+
+
+def test_a_full_disk_stops_neither_serving_nor_a_restart(tmp_path):
+    for name in ("router.log", "rank-0.log", "rank-1.log"):
+        (tmp_path / name).symlink_to("/dev/full")
+    with Server("--tp", 2, "--log-dir", tmp_path, env={"TMPDIR": "/dev/full", "HOME": "/dev/full"}) as server:
+        before = server.complete("a", max_tokens=4)
+        server.kill_and_wait(1)
+        assert server.complete("a", max_tokens=4) == before
+        assert server.log().count("No space left on device") == 3 and "[rank-1] Worker entering" in server.log()
 
 
 def test_process_titles_show_the_rank():

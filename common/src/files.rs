@@ -5,7 +5,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde::de::value::MapDeserializer;
+use serde_json::{Map, Value};
 
 /// Reads UTF-8, or UTF-16 with a byte-order mark. The mark is dropped and CRLF becomes LF.
 pub fn read_text(path: &Path) -> Result<String> {
@@ -44,10 +45,16 @@ pub fn check_not_lfs_pointer(path: &Path, start: &[u8]) -> Result<()> {
     Ok(())
 }
 
-pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    let value =
+/// The object that a file holds, exactly as it is written.
+pub fn read_object(path: &Path) -> Result<Value> {
+    let value: Value =
         serde_json::from_str(&read_text(path)?).with_context(|| format!("{} is not JSON", path.display()))?;
-    from_value(&value).with_context(|| path.display().to_string())
+    ensure!(value.is_object(), "{}: expected a JSON object", path.display());
+    Ok(value)
+}
+
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    from_value(&read_object(path)?).with_context(|| path.display().to_string())
 }
 
 /// Like [`read_json`], with defaults for a file that is not there.
@@ -62,8 +69,24 @@ pub fn is_present(path: &Path) -> bool {
 
 /// Deserializes `value`, naming the key of whatever is wrong.
 pub fn from_value<T: DeserializeOwned>(value: &Value) -> Result<T> {
-    ensure!(value.is_object(), "expected a JSON object");
-    serde_path_to_error::deserialize(value).map_err(|error| anyhow!("{error}"))
+    from_object(value.as_object().context("expected a JSON object")?).map_err(|error| anyhow!("{error}"))
+}
+
+/// Deserializes an object whose own keys may spell an integer as `3.0`, as languages with one kind of number do.
+pub fn from_object<T: DeserializeOwned>(
+    object: &Map<String, Value>,
+) -> Result<T, serde_path_to_error::Error<serde_json::Error>> {
+    let integers: Vec<_> = object.values().map(float_as_integer).collect();
+    let values = object.values().zip(&integers).map(|(value, integer)| integer.as_ref().unwrap_or(value));
+    serde_path_to_error::deserialize(MapDeserializer::new(object.keys().map(String::as_str).zip(values)))
+}
+
+fn float_as_integer(value: &Value) -> Option<Value> {
+    /// Beyond this a float has lost digits.
+    const EXACT: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
+    let float =
+        value.as_f64().filter(|float| value.is_f64() && float.fract() == 0.0 && float.abs() < EXACT)?;
+    Some((float as i64).into())
 }
 
 #[cfg(test)]

@@ -4,5 +4,6 @@ pub mod clock;
 pub mod files;
 pub mod log;
 mod refusal;
+pub mod shards;
 
 pub use refusal::{OrRefuse, Refusal};

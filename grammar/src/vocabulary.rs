@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use anyhow::{Context, Result, anyhow};
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{ParserFactory, token_bytes_from_tokenizer_json};
-use pypto_common::files::read_json;
+use pypto_common::files::read_object;
 
 /// The markup of thinking and tool calls. It is text to grammars and parsers, even where a tokenizer
 /// calls it special.
@@ -35,7 +35,7 @@ impl Vocabulary {
     }
 
     fn read(&self) -> Result<ParserFactory> {
-        let mut tokens = token_bytes_from_tokenizer_json(&read_json(&self.tokenizer)?)
+        let mut tokens = token_bytes_from_tokenizer_json(&read_object(&self.tokenizer)?)
             .context("grammars cannot use this model's tokenizer")?;
         for token in &mut tokens {
             if let [TokTrie::SPECIAL_TOKEN_MARKER, text @ ..] = &token[..]

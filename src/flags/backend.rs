@@ -39,11 +39,6 @@ pub struct BackendFlags {
     #[arg(long, value_name = "IDS", aliases = ["device", "device-id"], value_delimiter = ',', action = clap::ArgAction::Set)]
     devices: Vec<u32>,
 
-    /// This is the only policy, and it is always in force.
-    #[arg(long, hide = true, value_parser = ["least_pending_tokens"])]
-    data_parallel_routing: Option<String>,
-    #[arg(long, hide = true)]
-    show_startup_logs: bool,
     #[command(flatten)]
     npu: NpuFlags,
     #[command(flatten)]
@@ -69,13 +64,22 @@ impl BackendFlags {
 
     /// Absent on the CPU, and empty if none are named.
     pub fn named_cards(&self) -> Result<Option<Vec<u32>>> {
+        self.check()?;
         let named = || Ok(Named::find(&self.devices)?.map_or(Vec::new(), |named| named.cards));
         self.is_npu().then(named).transpose()
     }
 
     /// The NPU's settings and a card for each of `ranks`, unless the back end is the CPU.
     pub fn resolve(&self, ranks: usize) -> Result<(Option<Npu>, Vec<u32>)> {
-        warn_unused("because start-up is always logged", [("--show-startup-logs", self.show_startup_logs)]);
+        self.check()?;
+        if !self.is_npu() {
+            return Ok((None, Vec::new()));
+        }
+        Ok((Some(self.npu.settings()), cards::assign(Named::find(&self.devices)?, ranks)?))
+    }
+
+    /// Refuses or warns of what does not go with the back end.
+    fn check(&self) -> Result<()> {
         if !self.is_npu() {
             if self.pypto.has_bundle() {
                 refuse!("--pypto-bundle holds programs for the NPU, so it cannot go with --backend cpu");
@@ -86,20 +90,24 @@ impl BackendFlags {
                 ("TASK_DEVICE", has_task_cards()),
             ];
             warn_unused("on the CPU", cards.into_iter().chain(self.npu.given()).chain(self.pypto.unused()));
-            return Ok((None, Vec::new()));
+            return Ok(());
         }
         warn_unused("on the NPU, once the weights are loaded", [("--threads", self.threads.is_some())]);
         if self.pypto.has_bundle() {
             let [_memory, for_operators @ ..] = self.npu.given();
-            warn_unused("with PyPTO programs", for_operators.into_iter().chain(self.pypto.unused()));
+            warn_unused("with PyPTO programs", for_operators);
         } else if let Some(platform) = self.platform.as_deref().filter(|&platform| platform != "a2a3") {
             refuse!(
-                "--platform {platform} cannot run CANN's operators as this back end uses them; it needs a2a3"
+                "--platform {platform} cannot run CANN's operators as this back end uses them; it needs a2a3, \
+                 or --pypto-bundle with programs compiled for {platform}"
             );
         } else {
-            warn_unused("with CANN's operators", self.pypto.unused());
+            warn_unused(
+                "with CANN's operators, which run unless there is a --pypto-bundle",
+                self.pypto.unused(),
+            );
         }
-        Ok((Some(self.npu.settings()), cards::assign(Named::find(&self.devices)?, ranks)?))
+        Ok(())
     }
 
     pub fn pypto(&self) -> Result<Option<Pypto>> {

@@ -2,8 +2,6 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
-use pypto_common::OrRefuse;
 use pypto_common::log::{Format, Log, LogSettings};
 
 const DEFAULT_MAX_BYTES: u64 = 64 << 20;
@@ -23,18 +21,12 @@ pub struct LogFlags {
 }
 
 impl LogFlags {
-    /// Starts the router's log. If its file cannot be opened, standard error is there to say so.
-    pub fn start(&self) -> Result<LogSettings> {
+    /// Starts the router's log.
+    pub fn start(&self) -> LogSettings {
         let format = if self.log_format == "json" { Format::Json } else { Format::Text };
         let files = self.log_dir.clone().map(|dir| (dir, self.log_max_bytes.unwrap_or(DEFAULT_MAX_BYTES)));
         let settings = LogSettings { format, files };
-        match Log::open("router".into(), &settings) {
-            Ok(log) => log.install(),
-            Err(error) => {
-                Log::stderr("router".into(), format).install();
-                return Err(error).or_refuse();
-            }
-        }
-        Ok(settings)
+        Log::open("router".into(), &settings).install();
+        settings
     }
 }

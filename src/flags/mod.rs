@@ -3,10 +3,13 @@
 mod access;
 mod backend;
 mod cards;
+mod config_file;
 mod dialect;
+mod foreign;
 mod logs;
 mod npu;
 mod profile;
+mod parse;
 mod pypto;
 mod seconds;
 mod speculation;
@@ -16,6 +19,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
+use clap::builder::PossibleValue;
 use clap::value_parser;
 use pypto_common::{OrRefuse, refuse};
 use pypto_proto::LoadRequest;
@@ -24,8 +28,10 @@ use pypto_router::{Chunking, EngineSettings, GenerateConfig, Policy, RankSetting
 pub use self::access::{Origins, api_key};
 use self::backend::BackendFlags;
 use self::dialect::DialectFlags;
+use self::foreign::ForeignFlags;
 use self::logs::LogFlags;
 pub use self::profile::{ProfileFlags, trace_output};
+pub use self::parse::parse;
 pub use self::seconds::Seconds;
 use self::speculation::SpeculationFlags;
 use self::topology::{Topology, TopologyFlags};
@@ -68,6 +74,9 @@ struct ModelFlags {
     /// A checkpoint folder, or a Hugging Face id to download
     #[arg(long, alias = "model-dir", value_name = "DIR|ID", required = true)]
     model: Option<PathBuf>,
+    /// Take settings from this npu_serving.json; flags win over it
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
     /// `auto` is bfloat16. `float32` is the slow reference, with nothing quantized
     #[arg(long, value_enum, default_value = "auto")]
     dtype: Dtype,
@@ -75,7 +84,7 @@ struct ModelFlags {
     #[arg(long, value_enum, value_name = "DTYPE", default_value = "auto")]
     kv_cache_dtype: Dtype,
     /// Quantize every linear layer and the output head at load. Quantized checkpoints need no flag
-    #[arg(long, value_parser = ["w8a8"])]
+    #[arg(long, value_parser = [PossibleValue::new("w8a8"), PossibleValue::new("ascend").hide(true)])]
     quantization: Option<String>,
     /// The longest prompt plus answer [default: the model's, or what the cache holds]
     #[arg(long, alias = "max-seq-len", value_name = "TOKENS", value_parser = value_parser!(u32).range(2..=MAX_COUNT))]
@@ -89,13 +98,13 @@ struct SchedulingFlags {
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_COUNT))]
     max_num_seqs: Option<u32>,
     /// Tokens in one step [default: 512, or by the card]
-    #[arg(long, value_name = "TOKENS", value_parser = value_parser!(u32).range(1..=MAX_COUNT))]
+    #[arg(long, alias = "chunked-prefill-size", value_name = "TOKENS", value_parser = value_parser!(u32).range(1..=MAX_COUNT))]
     max_num_batched_tokens: Option<u32>,
     /// The most of one prompt in a step, so that others can pass it; 0 for no limit
     #[arg(long, value_name = "TOKENS", default_value_t = 0)]
     long_prefill_token_threshold: usize,
     /// Tokens in a cache page, a multiple of 16 [default: 32, but 128 on cards and for DeepSeek]
-    #[arg(long, value_name = "TOKENS", value_parser = value_parser!(u32).range(1..=4096))]
+    #[arg(long, alias = "page-size", value_name = "TOKENS", value_parser = value_parser!(u32).range(1..=4096))]
     block_size: Option<u32>,
     /// Pages in the cache [default: sized from memory]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
@@ -145,6 +154,9 @@ struct GenerationFlags {
     /// The default top-k
     #[arg(long)]
     top_k: Option<i64>,
+    /// Draw the seeds of requests that have none from this one, in order of arrival [default: random]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
 }
 
 #[derive(clap::Args)]
@@ -165,16 +177,20 @@ pub struct EngineFlags {
     dialect: DialectFlags,
     #[command(flatten)]
     pub logs: LogFlags,
+    #[command(flatten)]
+    foreign: ForeignFlags,
 }
 
 impl EngineFlags {
     /// Starts logging, and checks the flags.
     pub fn start(&self) -> Result<Settings> {
-        let logs = self.logs.start()?;
+        let logs = self.logs.start();
+        self.foreign.warn();
         let Topology { replicas, ranks_per_replica, lanes, expert_parallel } = self.topology.resolve()?;
         let (npu, cards) = self.backend.resolve(replicas * ranks_per_replica)?;
         let Self { model, scheduling, .. } = self;
-        if model.dtype == Dtype::Float32 && model.quantization.is_some() {
+        let quantize = model.quantizes();
+        if model.dtype == Dtype::Float32 && quantize {
             refuse!("--dtype float32 is the unquantized reference, so it cannot go with --quantization");
         }
         let dtype = model.dtype.or(pypto_proto::Dtype::Bfloat16);
@@ -182,7 +198,7 @@ impl EngineFlags {
             worker: LoadRequest {
                 dtype: dtype.into(),
                 cache_dtype: model.kv_cache_dtype.or(dtype).into(),
-                quantize: model.quantization.is_some(),
+                quantize,
                 cpu_kernels: self.backend.cpu_kernels.clone(),
                 page_tokens: scheduling.block_size,
                 pages: scheduling.num_kv_blocks,
@@ -224,6 +240,7 @@ impl EngineFlags {
                 max_restarts: scheduling.max_restarts,
             },
             defaults: self.generation.merged().options().or_refuse()?,
+            seed: self.generation.seed,
             chat: self.dialect.settings().or_refuse()?,
             source: Source::find(model.model.as_ref().expect("clap requires it"))?,
         })
@@ -239,6 +256,19 @@ impl EngineFlags {
 
     pub fn streams(&self) -> bool {
         self.generation.merged().stream == Some(true)
+    }
+}
+
+impl ModelFlags {
+    fn quantizes(&self) -> bool {
+        let method = self.quantization.as_deref();
+        if method == Some("ascend") {
+            tracing::warn!(
+                "No effect from --quantization ascend: an msModelSlim checkpoint needs no flag, and \
+                 --quantization w8a8 quantizes another at load"
+            );
+        }
+        method == Some("w8a8")
     }
 }
 

@@ -9,11 +9,14 @@ const MEMORY_UTILIZATION: f64 = 0.9;
 #[command(next_help_heading = "Ascend")]
 pub struct NpuFlags {
     /// How full a card may get, counting what other programs hold [default: 0.9]
-    #[arg(long, value_name = "FRACTION", value_parser = fraction)]
+    #[arg(long, aliases = ["gpu-memory-utilization", "mem-fraction-static"], value_name = "FRACTION", value_parser = fraction)]
     npu_memory_utilization: Option<f64>,
     /// Capture decode steps as graphs
     #[arg(long)]
     npu_graphs: bool,
+    /// Capture no graphs (the default)
+    #[arg(long, overrides_with = "npu_graphs")]
+    enforce_eager: bool,
     /// The layout of weights; `auto` is FRACTAL_NZ for int8 and ND for the rest [default: auto]
     #[arg(long, value_name = "FORMAT", value_parser = ["auto", "nz", "nd"])]
     npu_weight_format: Option<String>,

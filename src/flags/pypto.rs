@@ -21,8 +21,6 @@ pub struct PyptoFlags {
     /// Dependencies in each ring [env: PTO2_RING_DEP_POOL] [default: the bundle's]
     #[arg(long, value_name = "SIZES")]
     ring_dep_pool: Option<String>,
-    #[arg(long, hide = true, alias = "no-use-compile-cache")]
-    use_compile_cache: bool,
 }
 
 impl PyptoFlags {
@@ -54,7 +52,6 @@ impl PyptoFlags {
             is_set("PTO2_RING_TASK_WINDOW"),
             is_set("PTO2_RING_DEP_POOL"),
         ];
-        let rings = rings.into_iter().filter(|_| !self.has_bundle());
-        rings.chain([("--[no-]use-compile-cache", self.use_compile_cache)])
+        rings.into_iter().filter(|_| !self.has_bundle())
     }
 }

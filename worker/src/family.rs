@@ -5,11 +5,11 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use pypto_common::OrRefuse;
-use pypto_common::files::read_json;
+use pypto_common::files::read_object;
 use pypto_proto::LoadRequest;
 
 use crate::blueprint::Order;
-use crate::checkpoint::{Checkpoint, Marker};
+use crate::checkpoint::{Checkpoint, Marker, is_msmodelslim};
 use crate::deepseek::{self, DeepseekBlueprint};
 use crate::dense::{self, DenseBlueprint};
 
@@ -32,12 +32,13 @@ impl Config {
     fn read(dir: &Path) -> Result<Self> {
         Marker::check_finished(dir)?;
         let path = dir.join("config.json");
-        let json = read_json(&path)?;
-        Ok(if deepseek::Config::is_named_by(&json) {
-            Self::Deepseek(deepseek::Config::parse(&json).with_context(|| path.display().to_string())?.into())
+        let json = read_object(&path)?;
+        let config = if deepseek::Config::is_named_by(&json) {
+            deepseek::Config::parse(&json).map(|config| Self::Deepseek(config.into()))
         } else {
-            Self::Dense(dense::Config::read(dir)?)
-        })
+            dense::Config::parse(&json, is_msmodelslim(dir)).map(Self::Dense)
+        };
+        config.with_context(|| path.display().to_string())
     }
 }
 

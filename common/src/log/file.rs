@@ -6,27 +6,44 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 pub struct LogFile {
-    path: PathBuf,
-    file: File,
+    pub path: PathBuf,
+    /// Absent until it can be opened, which each line tries.
+    file: Option<File>,
     max_bytes: u64,
+    /// Whether the last line was lost.
+    pub is_failing: bool,
 }
 
 impl LogFile {
     /// Goes on from what earlier runs wrote.
-    pub fn open(path: PathBuf, max_bytes: u64) -> io::Result<Self> {
-        Ok(Self { file: File::options().create(true).append(true).open(&path)?, path, max_bytes })
+    pub fn new(path: PathBuf, max_bytes: u64) -> Self {
+        Self { path, file: None, max_bytes, is_failing: false }
     }
 
     pub fn write(&mut self, line: &str) -> io::Result<()> {
-        let found = self.file.metadata()?;
+        let written = self.append(line);
+        self.is_failing = written.is_err();
+        written
+    }
+
+    fn append(&mut self, line: &str) -> io::Result<()> {
+        let mut file = self.file.take().map_or_else(|| self.open(), Ok)?;
+        let found = file.metadata()?;
         let is_full = found.len() > 0 && found.len() + line.len() as u64 > self.max_bytes;
         if is_full && fs::rename(&self.path, self.path.with_extension("log.1")).is_err() {
-            self.file.set_len(0)?;
+            file.set_len(0)?;
         }
         // The second case is a file that someone has deleted.
         if is_full || found.nlink() == 0 {
-            *self = Self::open(self.path.clone(), self.max_bytes)?;
+            file = self.open()?;
         }
-        self.file.write_all(line.as_bytes())
+        file.write_all(line.as_bytes())?;
+        self.file = Some(file);
+        Ok(())
+    }
+
+    fn open(&self) -> io::Result<File> {
+        self.path.parent().map_or(Ok(()), fs::create_dir_all)?;
+        File::options().create(true).append(true).open(&self.path)
     }
 }

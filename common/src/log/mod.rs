@@ -8,11 +8,9 @@ mod record;
 mod stderr;
 
 use std::fmt;
-
 use std::path::PathBuf;
 use std::sync::Mutex;
 
-use anyhow::{Context as _, Result};
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::{Context, Layer};
@@ -40,14 +38,10 @@ impl Log {
         Self { process, format, file: None }
     }
 
-    pub fn open(process: String, settings: &LogSettings) -> Result<Self> {
-        let Some((dir, max_bytes)) = &settings.files else {
-            return Ok(Self::stderr(process, settings.format));
-        };
-        let path = dir.join(format!("{process}.log"));
-        let file = std::fs::create_dir_all(dir).and_then(|()| LogFile::open(path.clone(), *max_bytes));
-        let file = file.with_context(|| format!("--log-dir: cannot write {}", path.display()))?;
-        Ok(Self { process, format: settings.format, file: Some(Mutex::new(file)) })
+    pub fn open(process: String, settings: &LogSettings) -> Self {
+        let file =
+            |(dir, max_bytes): &(PathBuf, _)| LogFile::new(dir.join(format!("{process}.log")), *max_bytes);
+        Self { file: settings.files.as_ref().map(file).map(Mutex::new), process, format: settings.format }
     }
 
     /// A line that no file takes, as on a full disk, goes to standard error.
@@ -59,10 +53,16 @@ impl Log {
 
     /// Returns whether there is a file, and it took the line.
     pub fn write_to_file(&self, record: &Record) -> bool {
-        let write = |file: &Mutex<LogFile>| {
-            file.lock().is_ok_and(|mut file| file.write(&record.line(self.format)).is_ok())
-        };
-        self.file.as_ref().is_some_and(write)
+        let Some(Ok(mut file)) = self.file.as_ref().map(Mutex::lock) else { return false };
+        let was_failing = file.is_failing;
+        let Err(error) = file.write(&record.line(self.format)) else { return true };
+        if !was_failing {
+            let path = file.path.display();
+            let message =
+                format!("--log-dir: cannot write {path}: {error}; its lines come here until it can");
+            stderr::write(&Record::now("WARN", &self.process, message).line(self.format));
+        }
+        false
     }
 
     /// Makes this the log of the running process.

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use half::bf16;
 
 use super::cann::{Card, Dtype, Stream, Tensor};
+use super::linear::int8_product;
 use super::weights::bf16_vector;
 use crate::{Calibration, Element, Matrix, Result};
 
@@ -62,23 +63,6 @@ impl Calibrated {
             -1,
             &quantized,
         )?;
-        let product = if weight.is_fractal() { Stream::quant_matmul_nz } else { Stream::quant_matmul };
-        let (none, bias) = (None, Some(&self.bias));
-        product(
-            stream,
-            &quantized,
-            weight,
-            none,
-            &self.scales,
-            none,
-            none,
-            none,
-            none,
-            bias,
-            false,
-            false,
-            0,
-            out,
-        )
+        int8_product(stream, (&quantized, None), (weight, &self.scales), Some(&self.bias), out)
     }
 }

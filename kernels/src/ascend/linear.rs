@@ -107,24 +107,20 @@ impl Piece {
         let (quantized, x_scales) =
             (stream.temp(Dtype::I8, x.shape())?, stream.temp(Dtype::F32, &x.shape()[..1])?);
         stream.dynamic_quant(x, None, &quantized, &x_scales)?;
-        let product = if weight.is_fractal() { Stream::quant_matmul_nz } else { Stream::quant_matmul };
-        product(
-            stream,
-            &quantized,
-            weight,
-            Some(&x_scales),
-            scales,
-            None,
-            None,
-            None,
-            None,
-            None,
-            false,
-            false,
-            0,
-            out,
-        )
+        int8_product(stream, (&quantized, Some(&x_scales)), (weight, scales), None, out)
     }
+}
+
+/// Each int8 operand comes with its scales. `bias` is added to the integer sums, before those.
+pub(super) fn int8_product(
+    stream: &Stream,
+    (x, x_scales): (&Tensor, Option<&Tensor>),
+    (weight, scales): (&Tensor, &Tensor),
+    bias: Option<&Tensor>,
+    out: &Tensor,
+) -> Result<()> {
+    let product = if weight.is_fractal() { Stream::quant_matmul_nz } else { Stream::quant_matmul };
+    product(stream, x, weight, x_scales, scales, None, None, None, None, bias, false, false, 0, out)
 }
 
 fn load_bias(device: &Ascend, parts: &[Matrix]) -> Result<Option<Tensor>> {

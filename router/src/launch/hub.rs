@@ -1,16 +1,15 @@
 //! Downloads a model into the standard Hugging Face cache: only the files that serving needs, and all
 //! from one commit. When the hub cannot be reached, the cached copy is used.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
 use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClient, HFError, HFRepository, RepoTypeModel};
-use pypto_common::files::read_json;
+use pypto_common::shards::{INDEX_FILE, read_index};
 use pypto_common::{OrRefuse, refuse};
-use serde::Deserialize;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
@@ -21,7 +20,6 @@ use crate::progress::{Progress, Unit};
 const FIRST_CONTACT: Duration = Duration::from_secs(5);
 /// Without a byte, unless `HF_HUB_DOWNLOAD_TIMEOUT` allows more.
 const STALL: Duration = Duration::from_secs(60);
-const INDEX: &str = "model.safetensors.index.json";
 /// They come before the weights, so a cached model with its weights has all of these that exist.
 const SMALL_FILES: [&str; 6] = [
     "tokenizer.json",
@@ -29,7 +27,7 @@ const SMALL_FILES: [&str; 6] = [
     "special_tokens_map.json",
     "generation_config.json",
     "chat_template.jinja",
-    INDEX,
+    INDEX_FILE,
 ];
 
 type Repository = HFRepository<RepoTypeModel>;
@@ -87,20 +85,15 @@ fn seconds(variable: &str) -> Option<Duration> {
 }
 
 fn weight_files(dir: &Path) -> Result<BTreeSet<String>> {
-    #[derive(Deserialize)]
-    struct Index {
-        weight_map: BTreeMap<String, String>,
-    }
-    if !dir.join(INDEX).exists() {
+    if !dir.join(INDEX_FILE).exists() {
         return Ok(["model.safetensors".into()].into());
     }
-    let names: BTreeSet<_> =
-        read_json::<Index>(&dir.join(INDEX)).or_refuse()?.weight_map.into_values().collect();
+    let names = read_index(&dir.join(INDEX_FILE)).or_refuse()?;
     // A name becomes a path in the cache, and the index is a stranger's file.
     if let Some(name) =
         names.iter().find(|name| name.starts_with('/') || name.split('/').any(|part| part == ".."))
     {
-        refuse!("{INDEX} names {name:?}, which is outside the model");
+        refuse!("{INDEX_FILE} names {name:?}, which is outside the model");
     }
     Ok(names)
 }

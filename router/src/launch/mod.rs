@@ -28,7 +28,7 @@ use crate::error::RequestError;
 use crate::health::{Board, Phase, RankState};
 use crate::metrics::Metrics;
 use crate::progress::{Progress, Unit};
-use crate::request::{Intake, Options};
+use crate::request::{Intake, Options, Seeds};
 use crate::supervisor::{RankSettings, Replica};
 
 /// Rendering and tokenizing run on these. A flood of requests queues for them.
@@ -44,6 +44,8 @@ pub struct Settings {
     pub ranks: RankSettings,
     pub engine: EngineSettings,
     pub defaults: Options,
+    /// What the seeds of requests without one are drawn from.
+    pub seed: Option<u64>,
     pub chat: ChatSettings,
 }
 
@@ -142,7 +144,14 @@ async fn run(
 
     let descriptions: Vec<_> = groups.iter().map(|group| &group.description).collect();
     let shortest = descriptions.iter().min_by_key(|description| description.max_sequence_tokens);
-    let intake = intake(&dir, files, settings.defaults, fallback, shortest.expect("there is a replica"));
+    let intake = intake(
+        &dir,
+        files,
+        settings.defaults,
+        settings.seed,
+        fallback,
+        shortest.expect("there is a replica"),
+    );
     let (engine, mut driver) =
         Engine::new(settings.engine, &descriptions, Arc::clone(&intake.tokenizer), metrics);
     let supervisors = replicas
@@ -191,6 +200,7 @@ fn intake(
     dir: &Path,
     files: TextFiles,
     defaults: Options,
+    seed: Option<u64>,
     fallback: Fallback,
     worker: &Description,
 ) -> Intake {
@@ -211,5 +221,6 @@ fn intake(
         // The model cannot produce the others.
         eos_tokens: files.eos_tokens.into_iter().filter(|&token| token < worker.vocab_size).collect(),
         worker: worker.clone(),
+        seeds: Seeds::new(seed),
     }
 }

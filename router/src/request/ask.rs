@@ -1,6 +1,7 @@
 //! The one form that every API's request is translated to. Unknown fields are ignored, but a field that
 //! other servers act on and this one cannot is refused.
 
+use pypto_common::files::from_object;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -36,10 +37,8 @@ pub struct Ask {
 
 /// Reads the fields of `T` from a request body.
 pub fn fields<T: DeserializeOwned>(body: &Value) -> Result<T, RequestError> {
-    if !body.is_object() {
-        return Err(RequestError::Malformed("expected a JSON object".into()));
-    }
-    serde_path_to_error::deserialize(body).map_err(|error| {
+    let object = body.as_object().ok_or_else(|| RequestError::Malformed("expected a JSON object".into()))?;
+    from_object(object).map_err(|error| {
         let (path, problem) = (error.path().to_string(), error.inner().to_string());
         match problem.strip_prefix("missing field ").map(|name| name.trim_matches('`')) {
             Some(name) => invalid(format!("{path}.{name}").trim_start_matches('.'), "it is required"),

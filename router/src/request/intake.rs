@@ -7,6 +7,7 @@ use pypto_proto::{Description, Grammar};
 
 use super::ask::{Ask, Prompt};
 use super::options::{Options, check_token};
+use super::seeds::Seeds;
 use crate::chat::{Dialect, Ending, Layout, Tools};
 use crate::error::{RequestError, invalid};
 use crate::scheduler::Request;
@@ -60,6 +61,7 @@ pub struct Intake {
     pub defaults: Options,
     pub eos_tokens: Vec<u32>,
     pub worker: Description,
+    pub seeds: Seeds,
 }
 
 impl Intake {
@@ -72,7 +74,7 @@ impl Intake {
             return Err(invalid("echo", reason));
         }
         let options = ask.options.clone().or(&self.defaults);
-        let stop: Arc<[String]> = options.stops().into();
+        let stop: Arc<[String]> = options.stops().cloned().collect();
         let limit = self.worker.max_sequence_tokens as usize;
         let (mut prepared, mut shared_grammar) = (Vec::new(), None);
         for prompt in &ask.prompts {
@@ -96,7 +98,7 @@ impl Intake {
                 ids.iter().max().ok_or_else(|| invalid(prompt.field(), "expected at least one token"))?;
             check_token(prompt.field(), *highest, self.worker.vocab_size)?;
 
-            let mut sampling = options.sampling(self.worker.vocab_size, &self.eos_tokens)?;
+            let mut sampling = options.sampling(self.worker.vocab_size, &self.eos_tokens, &self.seeds)?;
             sampling.top_logprobs = ask.top_logprobs;
             if prepared.is_empty() {
                 shared_grammar = self.grammar(&ask, prompt, layout.unwrap_or_default())?;

@@ -12,8 +12,10 @@ mod intake;
 pub mod messages;
 mod options;
 pub mod responses;
+mod seeds;
 
 pub use self::ask::{Ask, Prompt, SharedFields, fields};
 pub use self::defaults::GenerateConfig;
 pub use self::intake::{DEFAULT_MAX_TOKENS, Echo, Intake, Prepared, TextOptions};
 pub use self::options::{Options, check_token};
+pub use self::seeds::Seeds;

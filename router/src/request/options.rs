@@ -9,6 +9,7 @@ use pypto_proto::{LogitBias, Sampling};
 use serde::Deserialize;
 use utoipa::ToSchema;
 
+use super::seeds::Seeds;
 use crate::error::{RequestError, invalid};
 
 const MAX_CHOICES: usize = 128;
@@ -92,9 +93,6 @@ impl Options {
         for &bias in self.logit_bias.iter().flat_map(BTreeMap::values) {
             within("logit_bias", Some(bias), -100.0..=100.0)?;
         }
-        if self.top_p == Some(0.0) {
-            return Err(invalid("top_p", "expected more than 0; a temperature of 0 takes the best token"));
-        }
         if self.top_k.is_some_and(|k| k < -1) {
             return Err(invalid("top_k", "expected a positive number, or 0 or -1 for no limit"));
         }
@@ -104,11 +102,10 @@ impl Options {
                 format!("{min} is more than the {max} tokens allowed at most"),
             ));
         }
-        let stops = self.stops();
-        if stops.len() > MAX_STOPS || stops.iter().any(|stop| !(1..=MAX_STOP_BYTES).contains(&stop.len())) {
+        if self.stops().count() > MAX_STOPS || self.stops().any(|stop| stop.len() > MAX_STOP_BYTES) {
             return Err(invalid(
                 "stop",
-                format!("expected at most {MAX_STOPS} strings of 1 to {MAX_STOP_BYTES} bytes"),
+                format!("expected at most {MAX_STOPS} strings of up to {MAX_STOP_BYTES} bytes"),
             ));
         }
         if self.stop_token_ids.as_ref().is_some_and(|ids| ids.len() > MAX_STOP_TOKENS) {
@@ -149,16 +146,18 @@ impl Options {
         self.n.unwrap_or(1)
     }
 
-    pub fn stops(&self) -> &[String] {
-        match &self.stop {
+    /// Without the empty ones, which is how forms and clients say "none".
+    pub fn stops(&self) -> impl Iterator<Item = &String> {
+        let stops = match &self.stop {
             None => &[],
             Some(Stop::One(stop)) => std::slice::from_ref(stop),
-            Some(Stop::Many(stops)) => stops,
-        }
+            Some(Stop::Many(stops)) => &stops[..],
+        };
+        stops.iter().filter(|stop| !stop.is_empty())
     }
 
     /// The worker's settings for one prompt. Without a seed, each call draws its own.
-    pub fn sampling(&self, vocab: u32, eos_tokens: &[u32]) -> Result<Sampling, RequestError> {
+    pub fn sampling(&self, vocab: u32, eos_tokens: &[u32], seeds: &Seeds) -> Result<Sampling, RequestError> {
         let mut stop_tokens = if self.ignore_eos == Some(true) { Vec::new() } else { eos_tokens.to_vec() };
         for &token in self.stop_token_ids.iter().flatten() {
             stop_tokens.push(check_token("stop_token_ids", token, vocab)?);
@@ -167,18 +166,18 @@ impl Options {
             let token = key.parse().map_err(|_| invalid("logit_bias", "expected token ids as its keys"))?;
             Ok(LogitBias { token: check_token("logit_bias", token, vocab)?, bias: bias as f32 })
         });
+        // The smallest nucleus is the best token alone.
+        let top_p = self.top_p.unwrap_or(1.0) as f32;
+        let temperature = self.temperature.filter(|&given| given >= GREEDY_TEMPERATURE && top_p > 0.0);
         Ok(Sampling {
-            temperature: self
-                .temperature
-                .filter(|&temperature| temperature >= GREEDY_TEMPERATURE)
-                .unwrap_or(0.0) as f32,
+            temperature: temperature.unwrap_or(0.0) as f32,
             top_k: self.top_k.and_then(|k| u32::try_from(k).ok()).filter(|&k| k < vocab).unwrap_or(0),
-            top_p: self.top_p.unwrap_or(1.0) as f32,
+            top_p: if top_p > 0.0 { top_p } else { 1.0 },
             min_p: self.min_p.unwrap_or(0.0) as f32,
             seed: match self.seed {
                 Some(Seed::Unsigned(seed)) => seed,
                 Some(Seed::Signed(seed)) => seed.cast_unsigned(),
-                None => rand::random(),
+                None => seeds.draw(),
             },
             repetition_penalty: self.repetition_penalty.unwrap_or(1.0) as f32,
             presence_penalty: self.presence_penalty.unwrap_or(0.0) as f32,

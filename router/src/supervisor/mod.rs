@@ -15,7 +15,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use pypto_common::OrRefuse;
 use pypto_common::log::{Log, LogSettings};
 use pypto_proto::{Group, LoadRequest, Placement};
 
@@ -90,11 +89,11 @@ impl RankSettings {
             );
         }
         let seat = |(number, placement): (usize, Placement)| {
-            let log = Log::open(format!("rank-{number}"), &self.logs).or_refuse()?;
+            let log = Log::open(format!("rank-{number}"), &self.logs);
             let cann_log = placement.card.and_then(|_| cann_log::folder(number, &self.logs));
-            Ok(Seat { number, placement, log: Arc::new(log), cann_log })
+            Seat { number, placement, log: Arc::new(log), cann_log }
         };
-        let seats = self.placements().into_iter().enumerate().map(seat).collect::<Result<Vec<_>>>()?;
+        let seats: Vec<_> = self.placements().into_iter().enumerate().map(seat).collect();
         let groups = seats.chunks(self.ranks_per_replica).enumerate();
         Ok(groups
             .map(|(index, seats)| Replica::new(index, seats.to_vec(), self.clone(), board.clone()))

@@ -38,7 +38,7 @@ impl Indices {
         if let Some(value) = values.iter().find(|value| !(0..limit as i64).contains(value)) {
             let (name, place) = (&self.name, self.stored.path().display());
             let message = format!("tensor {name} in {place} holds {value}; expected 0 to {}", limit - 1);
-            return Err(io::Error::new(io::ErrorKind::InvalidData, message));
+            return Err(super::bad_values(message));
         }
         Ok(values.into_iter().map(|value| value as u32).collect())
     }

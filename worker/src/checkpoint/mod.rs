@@ -1,6 +1,7 @@
 //! A folder of safetensors shards. A model *takes* each tensor that it needs, which checks its type
 //! and shape from the headers, and reads the data only when the whole checkpoint has passed.
 
+pub mod bounds;
 mod file;
 mod fingerprint;
 mod indices;
@@ -18,10 +19,10 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use pypto_common::files::{is_present, read_json};
-use pypto_common::{Refusal, refuse};
+use pypto_common::Refusal;
+use pypto_common::files::is_present;
+use pypto_common::shards::{INDEX_FILE, read_index};
 use pypto_kernels::Element;
-use serde::Deserialize;
 
 pub use self::file::Stored;
 pub use self::indices::Indices;
@@ -32,7 +33,6 @@ pub use self::msmodelslim::{NormTensors, is_msmodelslim};
 pub use self::quantization::check_quantization;
 pub use self::scaled::{Scaled, int8_scale, quantize};
 
-pub const INDEX_FILE: &str = "model.safetensors.index.json";
 /// The Python server leaves its own copy of some weights beside the shards.
 const PREPACKED: &str = "pypto-deepseek-v4-stacked";
 
@@ -125,11 +125,7 @@ impl Checkpoint {
 }
 
 fn indexed_shards(dir: &Path, index: &Path) -> Result<BTreeSet<PathBuf>> {
-    #[derive(Deserialize)]
-    struct Index {
-        weight_map: BTreeMap<String, PathBuf>,
-    }
-    Ok(read_json::<Index>(index)?.weight_map.values().map(|shard| dir.join(shard)).collect())
+    Ok(read_index(index)?.iter().map(|shard| dir.join(shard)).collect())
 }
 
 fn shard_paths(dir: &Path) -> Result<BTreeSet<PathBuf>> {
@@ -160,7 +156,12 @@ fn shard_paths(dir: &Path) -> Result<BTreeSet<PathBuf>> {
     Ok(paths)
 }
 
-/// Values that no model could have are found only as they are read, but are still the checkpoint's fault.
+/// Values that no model could have are found only as they are read, often beneath a device.
+fn bad_values(complaint: String) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, complaint)
+}
+
+/// Makes a refusal of an error that began as [`bad_values`], since that is still the checkpoint's fault.
 pub fn refuse_bad_values(error: anyhow::Error) -> anyhow::Error {
     let is_bad_value =
         error.chain().any(|cause| match (cause.downcast_ref::<io::Error>(), cause.downcast_ref()) {
@@ -184,7 +185,7 @@ impl Tensor {
         let mut values = vec![0.0; self.stored.shape.iter().product()];
         self.element.read_floats(&self.stored, 0, &mut values)?;
         if values.iter().any(|value| value.is_nan()) {
-            refuse!("tensor {} in {} holds NaN", self.name, self.stored.path().display());
+            bail!(bad_values(format!("tensor {} in {} holds NaN", self.name, self.stored.path().display())));
         }
         Ok(values)
     }

@@ -12,7 +12,7 @@ use pypto_kernels::{Element, Matrix, Precision, Storage};
 use safetensors::Dtype;
 
 use super::small_floats::{E2M1, E4M3, e8m0};
-use super::{Checkpoint, Stored};
+use super::{Checkpoint, Stored, bad_values};
 
 const FP8_BLOCK: usize = 128;
 const FP4_BLOCK: usize = 32;
@@ -205,7 +205,7 @@ impl Scaled {
         }
         let place = self.stored.path().display();
         let message = format!("tensor {} in {place} or its scale holds NaN or infinity", self.name);
-        Err(io::Error::new(io::ErrorKind::InvalidData, message))
+        Err(bad_values(message))
     }
 
     /// A scale comes from a whole row, even if only some columns are kept.

@@ -6,12 +6,13 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use pypto_common::files::read_json;
+use pypto_common::files::read_object;
+use pypto_common::shards::INDEX_FILE;
 use pypto_kernels::{Precision, Share};
 use serde_json::{Value, json};
 
 use super::shard::{Recipe, Shard};
-use crate::checkpoint::{Checkpoint, INDEX_FILE};
+use crate::checkpoint::Checkpoint;
 use crate::deepseek::{Config, Tensors, Weight};
 
 /// Files of these kinds are copied: the tokenizer, its settings and the licence, but no other weights.
@@ -29,7 +30,7 @@ pub struct Plan {
 impl Plan {
     pub fn new(input: &Path) -> Result<Self> {
         let path = input.join("config.json");
-        let mut json: Value = read_json(&path)?;
+        let mut json = read_object(&path)?;
         ensure!(
             Config::is_named_by(&json),
             "{} is not DeepSeek V4, which is all that is converted; \

@@ -10,13 +10,12 @@ use pypto_kernels::{Rotary, Share};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::checkpoint::bounds::{MAX_SIZE, epsilon, size};
 use crate::rope::Rope;
 
 const MODEL_TYPE: &str = "deepseek_v4";
 pub const ARCHITECTURE: &str = "DeepseekV4ForCausalLM";
 
-/// Far above any real model, and low enough that products of sizes cannot overflow.
-const MAX_SIZE: usize = 1 << 24;
 const MAX_COUNT: usize = 1 << 14;
 
 #[derive(Clone, Copy, Debug)]
@@ -74,17 +73,6 @@ struct Keys {
     layer_types: Option<Vec<String>>,
     mlp_layer_types: Option<Vec<String>>,
     compress_rates: Option<BTreeMap<String, usize>>,
-}
-
-fn size(name: &str, value: usize, most: usize) -> Result<usize> {
-    ensure!((1..=most).contains(&value), "{name} is {value}; expected 1 to {most}");
-    Ok(value)
-}
-
-fn epsilon(name: &str, value: Option<f32>) -> Result<f32> {
-    let value = value.unwrap_or(1e-6);
-    ensure!((0.0..1.0).contains(&value), "{name} is {value}; expected a small positive number");
-    Ok(value)
 }
 
 impl Config {

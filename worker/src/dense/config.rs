@@ -1,19 +1,16 @@
 //! The config.json of a Qwen3 or Llama model, in the older or the newer spelling.
 //! A key that would change the maths is either honoured or refused.
 
-use std::path::Path;
-
-use anyhow::{Context, Result, bail, ensure};
-use pypto_common::files::{from_value, read_json};
+use anyhow::{Result, bail, ensure};
+use pypto_common::files::from_value;
 use pypto_kernels::{Heads, Rotary};
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::checkpoint::{check_quantization, is_msmodelslim};
+use crate::checkpoint::bounds::{MAX_SIZE, epsilon, size};
+use crate::checkpoint::check_quantization;
 use crate::rope::Rope;
 
-/// Far above any real model, and low enough that products of sizes cannot overflow.
-const MAX_SIZE: usize = 1 << 24;
 const MAX_HEAD_SIZE: usize = 1 << 12;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -70,12 +67,7 @@ struct Keys {
 }
 
 impl Config {
-    pub fn read(dir: &Path) -> Result<Self> {
-        let path = dir.join("config.json");
-        Self::parse(&read_json(&path)?, is_msmodelslim(dir)).with_context(|| path.display().to_string())
-    }
-
-    fn parse(json: &Value, is_msmodelslim: bool) -> Result<Self> {
+    pub fn parse(json: &Value, is_msmodelslim: bool) -> Result<Self> {
         let family = from_value::<Identity>(json)?.family()?;
         if !is_msmodelslim {
             check_quantization(json.get("quantization_config").unwrap_or(&json["compression_config"]))?;
@@ -83,10 +75,6 @@ impl Config {
         let keys: Keys = from_value(json)?;
         keys.check_supported()?;
 
-        let size = |name: &str, value: usize, most: usize| {
-            ensure!((1..=most).contains(&value), "{name} is {value}; expected 1 to {most}");
-            Ok(value)
-        };
         let hidden = size("hidden_size", keys.hidden_size, MAX_SIZE)?;
         let query = size("num_attention_heads", keys.num_attention_heads, MAX_HEAD_SIZE)?;
         let key_value =
@@ -104,8 +92,6 @@ impl Config {
         ensure!(dim.is_multiple_of(2), "head_dim is {dim}; RoPE needs an even number");
         let positions = keys.max_position_embeddings.unwrap_or(default_positions);
         let rope = Rope::parse(json, dim, size("max_position_embeddings", positions, MAX_SIZE)?)?;
-        let epsilon = keys.rms_norm_eps.unwrap_or(1e-6);
-        ensure!((0.0..1.0).contains(&epsilon), "rms_norm_eps is {epsilon}; expected a small positive number");
 
         Ok(Self {
             family,
@@ -114,7 +100,7 @@ impl Config {
             inner: size("intermediate_size", keys.intermediate_size, MAX_SIZE)?,
             layers: size("num_hidden_layers", keys.num_hidden_layers, MAX_SIZE)?,
             heads: Heads { query, key_value, dim },
-            epsilon,
+            epsilon: epsilon("rms_norm_eps", keys.rms_norm_eps)?,
             tied: keys.tie_word_embeddings.unwrap_or(false),
             attention_bias: keys.attention_bias.unwrap_or(false),
             mlp_bias: family == Family::Llama && keys.mlp_bias.unwrap_or(false),

@@ -7,7 +7,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use pypto_common::files::{check_not_lfs_pointer, from_value, read_json};
+use pypto_common::files::{check_not_lfs_pointer, from_value, read_object};
 use pypto_kernels::simpler::{Callable, Parameter, REVISIONS, Rings, RuntimeFiles};
 use serde::Deserialize;
 use serde_json::Value;
@@ -68,7 +68,7 @@ struct File {
 impl Bundle {
     pub fn read(dir: &Path) -> Result<Self> {
         let path = dir.join("bundle.json");
-        let json: Value = read_json(&path).context("--pypto-bundle")?;
+        let json = read_object(&path).context("--pypto-bundle")?;
         let bundle = Self::parse(&json).with_context(|| path.display().to_string())?;
         let mut hasher = DefaultHasher::new();
         json.to_string().hash(&mut hasher);

@@ -1,0 +1,21 @@
+//! The seeds of requests that bring none.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+pub struct Seeds {
+    origin: u64,
+    drawn: AtomicU64,
+}
+
+impl Seeds {
+    /// The same `origin` gives the same series.
+    pub fn new(origin: Option<u64>) -> Self {
+        Self { origin: origin.unwrap_or_else(rand::random), drawn: AtomicU64::new(0) }
+    }
+
+    pub fn draw(&self) -> u64 {
+        let place = [self.origin, self.drawn.fetch_add(1, Ordering::Relaxed)].map(u64::to_le_bytes);
+        let hash = blake3::hash(place.as_flattened());
+        u64::from_le_bytes(*hash.as_bytes().first_chunk().expect("a hash has 32 bytes"))
+    }
+}

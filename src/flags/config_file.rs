@@ -1,0 +1,132 @@
+//! `--config`: the Python server's `npu_serving.json`. Each key stands for a flag, and is checked as that flag is.
+
+use std::ffi::OsString;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use pypto_common::files::read_json;
+use serde_json::{Map, Value};
+
+/// Of a file without `format_version` too. It rises only if a key changes its meaning.
+const FORMAT_VERSION: u64 = 1;
+
+/// Of two keys for one flag, the later wins.
+const FLAGS: [(&str, &str); 21] = [
+    ("model.model_dir", "--model"),
+    ("model.model_id", "--served-model-name"),
+    ("model.model_format", "--model-format"),
+    ("runtime.backend", "--backend"),
+    ("runtime.page_size", "--block-size"),
+    ("runtime.max_seq_len", "--max-model-len"),
+    ("runtime.max_batch_size", "--max-num-seqs"),
+    ("runtime.kv_dtype", "--kv-cache-dtype"),
+    ("runtime.weight_dtype", "--dtype"),
+    ("npu.platform", "--platform"),
+    ("npu.device_id", "--devices"),
+    ("npu.save_kernels_dir", "--save-kernels-dir"),
+    ("npu.l3", "--l3"),
+    ("parallel.devices", "--devices"),
+    ("parallel.data_parallel_size", "--dp"),
+    ("parallel.tensor_parallel_size", "--tp"),
+    ("parallel.pipeline_parallel_size", "--pp"),
+    ("parallel.enable_expert_parallel", "--ep"),
+    ("parallel.expert_placement_strategy", "--expert-placement-strategy"),
+    ("parallel.all2all_backend", "--all2all-backend"),
+    ("parallel.data_parallel_routing", "--data-parallel-routing"),
+];
+
+/// A key of the file, as a flag.
+pub struct Setting {
+    pub key: &'static str,
+    pub flag: &'static str,
+    /// Absent for a switch.
+    value: Option<String>,
+}
+
+impl Setting {
+    pub fn word(&self) -> OsString {
+        self.value.as_ref().map_or(self.flag.into(), |value| format!("{}={value}", self.flag).into())
+    }
+}
+
+pub struct Contents {
+    pub settings: Vec<Setting>,
+    /// The section `generation`, with the keys of the command line's `--generate-config` laid over it.
+    pub generation: Option<Setting>,
+}
+
+pub fn read(path: &Path, generate_config: Option<&str>) -> Result<Contents> {
+    let sections = read_json(path).context("--config")?;
+    translate(sections, generate_config).with_context(|| format!("--config: {}", path.display()))
+}
+
+fn translate(mut sections: Map<String, Value>, generate_config: Option<&str>) -> Result<Contents> {
+    if let Some(version) = sections.remove("format_version") {
+        ensure!(
+            version == FORMAT_VERSION,
+            "format_version is {version}, and this release reads {FORMAT_VERSION}"
+        );
+    }
+    let generation = match sections.remove("generation").unwrap_or_default() {
+        Value::Null => None,
+        Value::Object(mut keys) => {
+            keys.extend(
+                generate_config.map(serde_json::from_str::<Map<_, _>>).transpose()?.unwrap_or_default(),
+            );
+            let value = Some(Value::Object(keys).to_string());
+            Some(Setting { key: "generation", flag: "--generate-config", value })
+        }
+        other => bail!("generation is {other}; expected an object"),
+    };
+
+    let mut keys = flatten(sections)?;
+    // The Python server staged weights as float32 on the host, and its cards computed in bfloat16.
+    let is = |key: &str, value: &str| keys.get(key).is_some_and(|found| found == value);
+    if is("runtime.weight_dtype", "float32") && !is("runtime.backend", "cpu") {
+        keys["runtime.weight_dtype"] = "bfloat16".into();
+    }
+    let mut settings = Vec::new();
+    for (key, flag) in FLAGS {
+        let value = match keys.remove(key).unwrap_or_default() {
+            Value::Null | Value::Bool(false) => continue,
+            Value::Array(items) if items.is_empty() => continue,
+            Value::Bool(true) => None,
+            Value::Array(items) if flag == "--devices" => {
+                Some(items.iter().map(spelling).collect::<Vec<_>>().join(","))
+            }
+            value @ (Value::Array(_) | Value::Object(_)) => bail!("{key} is {value}; expected one value"),
+            value => Some(spelling(&value)),
+        };
+        settings.push(Setting { key, flag, value });
+    }
+    if let Some(key) = keys.keys().next() {
+        bail!("{key} is not a known key; these are: generation, {}", FLAGS.map(|(key, _)| key).join(", "));
+    }
+    Ok(Contents { settings, generation })
+}
+
+/// Each value under `section.key`.
+fn flatten(sections: Map<String, Value>) -> Result<Map<String, Value>> {
+    let mut flat = Map::new();
+    for (section, keys) in sections {
+        match keys {
+            Value::Null => {}
+            Value::Object(keys) => {
+                flat.extend(keys.into_iter().map(|(key, value)| (format!("{section}.{key}"), value)));
+            }
+            _ => bail!(
+                "{section} is no section; expected model, runtime, generation, npu or parallel, each an object"
+            ),
+        }
+    }
+    Ok(flat)
+}
+
+/// As it would be typed after a flag.
+fn spelling(value: &Value) -> String {
+    match value {
+        Value::String(text) => text.clone(),
+        Value::Number(number) if number.is_f64() => number.as_f64().unwrap_or_default().to_string(),
+        other => other.to_string(),
+    }
+}

@@ -1,0 +1,72 @@
+//! From the words of the command line to flags. Clap does it, except for `serve MODEL`, `--config`, and the
+//! answer to a flag that only another server has.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::builder::Resettable;
+use clap::error::{ContextKind, ErrorKind};
+use clap::parser::ValueSource;
+use clap::{Arg, ArgMatches, Command, Parser};
+
+use super::config_file::{self, Setting};
+use super::foreign;
+
+/// Exits with status 2 if the command line or its `--config` is wrong.
+pub fn parse<Cli: Parser>() -> Cli {
+    let mut words: Vec<_> = std::env::args_os().collect();
+    if let [_, subcommand, model, ..] = &words[..]
+        && subcommand == "serve"
+        && !model.as_encoded_bytes().starts_with(b"-")
+    {
+        words.insert(2, "--model".into());
+    }
+    let from_file = file_settings(Cli::command(), &words).unwrap_or_else(|error| fail(&format!("{error:#}")));
+    words.extend(from_file.iter().map(Setting::word));
+
+    Cli::try_parse_from(words).unwrap_or_else(|error| {
+        let culprit = error.get(ContextKind::InvalidArg).map(ToString::to_string).unwrap_or_default();
+        let flag = culprit.split([' ', '=']).next().unwrap_or_default();
+        if error.kind() == ErrorKind::UnknownArgument
+            && let Some(advice) = foreign::replacement(flag)
+        {
+            fail(&format!("{flag} is not offered: {advice}"));
+        }
+        match from_file.iter().rfind(|setting| setting.flag == flag) {
+            Some(setting) => {
+                let text = error.to_string();
+                fail(&format!("--config: {}: {}", setting.key, text.trim_start_matches("error: ").trim_end()))
+            }
+            None => error.exit(),
+        }
+    })
+}
+
+fn fail(message: &str) -> ! {
+    clap::Error::raw(ErrorKind::InvalidValue, format!("{message}\n")).exit()
+}
+
+/// What `--config` adds to the command line, which wins where both speak.
+fn file_settings(command: Command, words: &[OsString]) -> anyhow::Result<Vec<Setting>> {
+    // The file may supply what is required. Any other mistake is reported by the real parse.
+    let relax = |flag: Arg| flag.required(false).requires(Resettable::Reset);
+    let command = command.mut_args(relax).mut_subcommands(|subcommand| subcommand.mut_args(relax));
+    let Ok(matches) = command.clone().try_get_matches_from(words) else { return Ok(Vec::new()) };
+    let (command, matches) = innermost(&command, &matches);
+    let Ok(Some(path)) = matches.try_get_one::<PathBuf>("config") else { return Ok(Vec::new()) };
+
+    let generation = matches.get_raw("generate_config").and_then(|mut values| values.next()?.to_str());
+    let is_open = |setting: &Setting| {
+        let flag = command.get_arguments().find(|flag| flag.get_long() == setting.flag.strip_prefix("--"));
+        flag.is_some_and(|flag| {
+            matches.value_source(flag.get_id().as_str()) != Some(ValueSource::CommandLine)
+        })
+    };
+    let config_file::Contents { settings, generation } = config_file::read(path, generation)?;
+    Ok(settings.into_iter().filter(is_open).chain(generation).collect())
+}
+
+fn innermost<'a>(command: &'a Command, matches: &'a ArgMatches) -> (&'a Command, &'a ArgMatches) {
+    let inner = matches.subcommand().and_then(|(name, inner)| Some((command.find_subcommand(name)?, inner)));
+    inner.unwrap_or((command, matches))
+}
