@@ -5,6 +5,7 @@ pub mod ascend;
 pub mod cpu;
 pub mod deepseek;
 mod device;
+pub mod int8;
 mod matrix;
 pub mod simpler;
 

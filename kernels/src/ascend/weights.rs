@@ -7,7 +7,7 @@ use half::bf16;
 
 use super::cann::{Card, Dtype, Tensor};
 use super::{Ascend, WeightFormat};
-use crate::{Element, Error, Matrix, Precision, Result};
+use crate::{Element, Error, Matrix, Precision, Result, int8};
 
 /// Whole blocks of FRACTAL_NZ in either type.
 const STRIP_ROWS: usize = 256;
@@ -109,19 +109,16 @@ fn read(
             if dtype == Dtype::Bf16 {
                 out.extend(floats.iter().flat_map(|&value| bf16::from_f32(value).to_le_bytes()));
             } else {
-                scales.extend(floats.chunks_exact(matrix.columns).map(|row| quantize(row, out)));
+                for row in floats.chunks_exact(matrix.columns) {
+                    let (start, scale) = (out.len(), int8::scale(row));
+                    out.resize(start + row.len(), 0);
+                    int8::quantize(row, scale, &mut out[start..]);
+                    scales.push(scale);
+                }
             }
         }
     }
     Ok(())
-}
-
-/// Appends a row as int8, and returns its scale. A NaN shows in the scale.
-fn quantize(row: &[f32], out: &mut Vec<u8>) -> f32 {
-    let magnitude = f32::from_bits(row.iter().map(|value| value.abs().to_bits()).max().unwrap_or(0));
-    let inverse = 127.0 / magnitude;
-    out.extend(row.iter().map(|value| ((value * inverse).round_ties_even() as i8).cast_unsigned()));
-    magnitude / 127.0
 }
 
 /// FRACTAL_NZ of the transpose of `rows`, whose elements have `BYTES`. Outputs come in blocks of 32

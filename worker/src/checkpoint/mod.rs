@@ -31,7 +31,7 @@ pub use self::marker::Marker;
 use self::msmodelslim::Description;
 pub use self::msmodelslim::{NormTensors, is_msmodelslim};
 pub use self::quantization::check_quantization;
-pub use self::scaled::{Scaled, int8_scale, quantize};
+pub use self::scaled::Scaled;
 
 /// The Python server leaves its own copy of some weights beside the shards.
 const PREPACKED: &str = "pypto-deepseek-v4-stacked";

@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
-use pypto_kernels::{Element, Matrix, Precision, Storage};
+use pypto_kernels::{Element, Matrix, Precision, Storage, int8};
 use safetensors::Dtype;
 
 use super::small_floats::{E2M1, E4M3, e8m0};
@@ -200,7 +200,7 @@ impl Scaled {
     }
 
     fn check_finite(&self, values: Vec<f32>) -> io::Result<Vec<f32>> {
-        if largest_magnitude(&values).is_finite() {
+        if int8::largest_magnitude(&values).is_finite() {
             return Ok(values);
         }
         let place = self.stored.path().display();
@@ -213,27 +213,9 @@ impl Scaled {
         let mut scales = Vec::with_capacity(self.rows.len());
         for first in self.rows.clone().step_by(SCAN_ROWS) {
             let rows = self.decode(first..self.rows.end.min(first + SCAN_ROWS))?;
-            scales.extend(rows.chunks_exact(self.shape[1]).map(int8_scale));
+            scales.extend(rows.chunks_exact(self.shape[1]).map(int8::scale));
         }
         Ok(scales)
-    }
-}
-
-/// NaN if there is one. Magnitudes compare as their bits do, and that loop is vectorised.
-fn largest_magnitude(values: &[f32]) -> f32 {
-    f32::from_bits(values.iter().map(|value| value.abs().to_bits()).max().unwrap_or(0))
-}
-
-pub fn int8_scale(row: &[f32]) -> f32 {
-    largest_magnitude(row).max(1e-4) / 127.0
-}
-
-/// The nearest integers, ties to even, as bytes.
-pub fn quantize(row: &[f32], scale: f32, out: &mut [u8]) {
-    /// Adding this to a small float leaves the nearest integer in the low bits of the sum.
-    const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
-    for (out, value) in out.iter_mut().zip(row) {
-        *out = ((value / scale).clamp(-127.0, 127.0) + ROUNDER).to_bits() as u8;
     }
 }
 
@@ -257,7 +239,7 @@ impl Storage for Decoded {
                 (first..).zip(values.chunks_exact(shape[1]).zip(out.chunks_mut(row_bytes)))
             {
                 match &self.scales {
-                    Some(scales) => quantize(&values[columns.clone()], scales[row], out),
+                    Some(scales) => int8::quantize(&values[columns.clone()], scales[row], out),
                     None => out.copy_from_slice(bytemuck::cast_slice(&values[columns.clone()])),
                 }
             }

@@ -8,12 +8,12 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use half::bf16;
-use pypto_kernels::Storage;
+use pypto_kernels::{Storage, int8};
 use rayon::prelude::*;
 use safetensors::Dtype;
 use serde_json::{Map, json};
 
-use crate::checkpoint::{Scaled, Stored, int8_scale, quantize};
+use crate::checkpoint::{Scaled, Stored};
 
 /// Values, or copied bytes, in a piece.
 const PIECE: usize = 1 << 18;
@@ -116,12 +116,12 @@ impl Shard {
                         let rounded: Vec<_> = values.into_iter().map(bf16::from_f32).collect();
                         return put(entry, rows.start * columns * 2, bytemuck::cast_slice(&rounded));
                     };
-                    let scales: Vec<_> = values.chunks_exact(columns).map(int8_scale).collect();
+                    let scales: Vec<_> = values.chunks_exact(columns).map(int8::scale).collect();
                     let mut bytes = vec![0; values.len()];
                     for ((row, out), &scale) in
                         values.chunks_exact(columns).zip(bytes.chunks_mut(columns)).zip(&scales)
                     {
-                        quantize(row, scale, out);
+                        int8::quantize(row, scale, out);
                     }
                     put(entry, rows.start * columns, &bytes)?;
                     put(scales_entry, rows.start * 4, bytemuck::cast_slice(&scales))

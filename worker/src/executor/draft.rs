@@ -9,6 +9,7 @@ use pypto_kernels::{Device, Span, Want};
 use pypto_proto::Workload;
 
 use super::on_device::{Model, OnDevice, Run};
+use super::predict::read_logits;
 
 impl<D: Device, M: Model<D>> OnDevice<D, M> {
     pub(super) fn draft(&mut self, runs: &[Run], busiest: Option<Workload>) -> Result<()> {
@@ -51,11 +52,10 @@ impl<D: Device, M: Model<D>> OnDevice<D, M> {
 
     fn best_tokens(&mut self, rows: usize) -> Result<Vec<u32>> {
         let mut tokens = vec![0; rows];
-        for (first, tokens) in (0..).step_by(D::LOGIT_ROWS).zip(tokens.chunks_mut(D::LOGIT_ROWS)) {
-            let part = self.model.draft_logits(&mut self.device, first..first + tokens.len())?;
-            let (vocab, wants) = (self.limits.vocab_size as usize, vec![Want::Best(1); tokens.len()]);
-            self.device.read_logits(part, vocab, &wants, |row, logits| tokens[row] = logits.best[0].0)?;
-        }
+        let (vocab, wants) = (self.limits.vocab_size as usize, vec![Want::Best(1); rows]);
+        read_logits(&mut self.device, &mut self.model, M::draft_logits, vocab, &wants, |row, logits| {
+            tokens[row] = logits.best[0].0;
+        })?;
         if !D::EVERY_RANK_SAMPLES {
             self.device.broadcast(&mut tokens)?;
         }

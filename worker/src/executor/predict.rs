@@ -3,6 +3,8 @@
 //! Drafts are checked by sampling as if there were none, row by row, for as long as each token turns out to be
 //! the one that was guessed. So they can change how fast tokens come, but never which.
 
+use std::ops::Range;
+
 use anyhow::Result;
 use pypto_kernels::{Device, Logits, Want};
 use pypto_proto::{Token, WorkResult};
@@ -27,19 +29,17 @@ impl<D: Device, M: Model<D>> OnDevice<D, M> {
         let first_decides = !D::EVERY_RANK_SAMPLES || results.iter().any(has_grammar);
         let samples = !first_decides || self.device.share().leads();
 
-        for (first, predictions) in (0..).step_by(D::LOGIT_ROWS).zip(predictions.chunks(D::LOGIT_ROWS)) {
-            let part = self.model.logits(&mut self.device, first..first + predictions.len())?;
-            let wants: Vec<_> = predictions.iter().map(|prediction| prediction.want).collect();
-            self.device.read_logits(part, self.limits.vocab_size as usize, &wants, |row, logits| {
-                let Prediction { work, position, .. } = predictions[row];
-                let result = &mut results[work];
-                let sequence = &mut self.sequences[result.sequence];
-                // Rows that follow a wrong guess are beyond the cursor.
-                if samples && position <= sequence.computed() {
-                    choose(&mut self.sampler, sequence, position, logits, result);
-                }
-            })?;
-        }
+        let wants: Vec<_> = predictions.iter().map(|prediction| prediction.want).collect();
+        let vocab = self.limits.vocab_size as usize;
+        read_logits(&mut self.device, &mut self.model, M::logits, vocab, &wants, |row, logits| {
+            let Prediction { work, position, .. } = predictions[row];
+            let result = &mut results[work];
+            let sequence = &mut self.sequences[result.sequence];
+            // Rows that follow a wrong guess are beyond the cursor.
+            if samples && position <= sequence.computed() {
+                choose(&mut self.sampler, sequence, position, logits, result);
+            }
+        })?;
         if first_decides { self.share_sampled(results) } else { Ok(()) }
     }
 
@@ -60,6 +60,26 @@ impl<D: Device, M: Model<D>> OnDevice<D, M> {
         }
         Ok(())
     }
+}
+
+/// [`Model::logits`] or [`Model::draft_logits`].
+type Head<D, M> =
+    for<'a> fn(&'a mut M, &mut D, Range<usize>) -> pypto_kernels::Result<&'a <D as Device>::Rows>;
+
+/// Calls `read` with the number and logits of each row that the last pass kept, a few rows at a time.
+pub fn read_logits<D: Device, M>(
+    device: &mut D,
+    model: &mut M,
+    head: Head<D, M>,
+    vocab: usize,
+    wants: &[Want],
+    mut read: impl FnMut(usize, Logits),
+) -> Result<()> {
+    for (first, wants) in (0..).step_by(D::LOGIT_ROWS).zip(wants.chunks(D::LOGIT_ROWS)) {
+        let part = head(model, device, first..first + wants.len())?;
+        device.read_logits(part, vocab, wants, |row, logits| read(first + row, logits))?;
+    }
+    Ok(())
 }
 
 /// Adds the token at `position` to `result`: scored if the sequence has it, and sampled if not.
