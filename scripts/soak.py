@@ -1,18 +1,21 @@
 #!/usr/bin/env python3
-"""Kills and freezes a server's ranks under load, and compares every token with an undisturbed run.
+"""Puts a server through mixed traffic and faults, and compares every token with an undisturbed run.
 
-    soak.py --faults 100 -- target/release/pypto-serving --model tests/fixtures/qwen3-tiny --tp 2 --dp 2
+    soak.py --minutes 30 -- target/release/pypto-serving --model tests/fixtures/qwen3-tiny --tp 2 --dp 2
 
-It starts the server itself. The seed decides each fault's rank, signal and moment: in a prefill, in
-decoding, or while the rank restarts. It fails if a request is lost or differs, or if the router's
-memory, descriptors, threads or cache pages have grown. Only the standard library is needed.
+It starts the server itself. A round has streams, whole answers, long prompts, grammars, hang-ups, slow readers, a
+flood, and requests to any adapters that the server lists. Meanwhile three ranks are killed or frozen: in a prefill,
+in decoding, and while restarting. The seed picks them. The last third of a timed run has no faults, so that ranks
+live long enough to show a leak.
+
+It fails if an accepted request is lost or differs, if cache pages stay held, or if memory, descriptors, threads or
+processes have grown between the idle moments after rounds. Only the standard library is needed.
 """
 
 from __future__ import annotations
 
 import argparse
 import contextlib
-import http.client
 import json
 import os
 import random
@@ -22,17 +25,28 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-Json = dict[str, Any]
-Answer = list[tuple[int, float]]
-CLIENTS = 5
-PATIENCE_SECONDS = 240
-SERVER_FLAGS = "--port 0 --max-restarts 100000 --step-timeout 1.5 --init-timeout 2 --max-num-batched-tokens 64"
+from soak_traffic import PATIENCE_SECONDS, Json, Traffic, require
+
+# A small queue, so that a flood fills it, and a small cache, so that requests are preempted and it is soon all used.
+SERVER_FLAGS = "--port 0 --max-restarts 100000 --max-num-batched-tokens 64 --max-num-seqs 8 --max-queued-requests 8"
+SERVER_FLAGS += " --num-kv-blocks 96"
+FLOOD = 40
 ALLOWED_GROWTH_KIB = 4096
+
+
+class Plan(NamedTuple):
+    faults: int
+    seed: int = 0
+    minutes: float = 0
+    # The share of one core that the server and its clients may use together.
+    cores: float | None = None
+    stall_seconds: float = 1.5
+    long_prompt_tokens: int = 900
 
 
 class Footprint(NamedTuple):
@@ -41,26 +55,54 @@ class Footprint(NamedTuple):
     threads: int
     children: int
 
+    @staticmethod
+    def of(pids: list[int]) -> Footprint:
+        def count(process: Path) -> tuple[int, int, int, int]:
+            memory = int(re.findall(r"RssAnon:\s+(\d+)", (process / "status").read_text())[0])
+            threads = children = 0
+            for task in (process / "task").iterdir():
+                with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                    children += len((task / "children").read_text().split())
+                    # The pool for tokenizing grows and shrinks by itself.
+                    threads += not (task / "comm").read_text().startswith("tokio")
+            return memory, len(list((process / "fd").iterdir())), threads, children
 
-def require(holds: object, problem: str) -> None:
-    if not holds:
-        raise SystemExit(f"soak failed: {problem}")
+        return Footprint(*map(sum, zip(*(count(Path(f"/proc/{pid}")) for pid in pids), strict=True)))
+
+
+def cpu_seconds(pid: int) -> float:
+    """Of a process and all its descendants, living or reaped."""
+    try:
+        ticks = sum(map(int, Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:15]))
+        children = [
+            child for task in Path(f"/proc/{pid}/task").glob("*/children") for child in task.read_text().split()
+        ]
+    except (FileNotFoundError, ProcessLookupError):
+        return 0
+    return ticks / os.sysconf("SC_CLK_TCK") + sum(cpu_seconds(int(child)) for child in children)
 
 
 class Soak:
-    def __init__(self, server: subprocess.Popen[bytes], log: Path, seed: int) -> None:
-        self.server, self.rng = server, random.Random(seed)
+    def __init__(self, server: subprocess.Popen[bytes], log: Path, plan: Plan) -> None:
+        self.server, self.plan, self.rng = server, plan, random.Random(plan.seed)
         self.clients: list[Future[None]] = []
+        self.faults = 0
         self.wait(lambda: "Application startup complete" in log.read_text(), "start-up")
-        self.port = int(re.findall(r"Listening on http://\S+:(\d+)", log.read_text())[0])
-        self.requests = [self.make_request(length) for length in (1, 30, 70, 150, 400, 900)]
-        self.tokens = self.answers = 0
-        self.expected = [self.stream(request) for request in self.requests]
+        port = int(re.findall(r"Listening on http://\S+:(\d+)", log.read_text())[0])
+        self.traffic = Traffic(port, plan.seed, plan.long_prompt_tokens, FLOOD)
+        self.began, self.cpu_before, self.pacing = time.monotonic(), cpu_seconds(os.getpid()), threading.Lock()
 
-    def make_request(self, length: int) -> Json:
-        sampling = {"temperature": self.rng.choice([0, 1]), "seed": length, "presence_penalty": 0.5}
-        fields = {"max_tokens": 80, "ignore_eos": True, "logprobs": 0, "stream": True, "return_token_ids": True}
-        return {"prompt": self.rng.choices(range(900), k=length), **fields, **sampling}
+    def elapsed(self) -> float:
+        return time.monotonic() - self.began
+
+    def cpu_used(self) -> float:
+        return cpu_seconds(os.getpid()) - self.cpu_before
+
+    def pace(self) -> None:
+        """Sleeps until the run is back within its share of a core. All who wait then go on together."""
+        if self.plan.cores:
+            with self.pacing:
+                time.sleep(max(0, self.cpu_used() / self.plan.cores - self.elapsed()))
 
     def wait(self, condition: Callable[[], object], what: str) -> None:
         deadline = time.monotonic() + PATIENCE_SECONDS
@@ -69,36 +111,16 @@ class Soak:
             require(time.monotonic() < deadline, f"gave up waiting for {what}")
             for client in filter(Future.done, self.clients):
                 client.result()
-            time.sleep(0.002)
-
-    @contextlib.contextmanager
-    def call(self, path: str, body: Json | None = None) -> Iterator[http.client.HTTPResponse]:
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, PATIENCE_SECONDS)) as connection:
-            connection.request("POST" if body else "GET", path, json.dumps(body) if body else None)
-            response = connection.getresponse()
-            require(response.status == 200, f"{path} answered {response.status}")
-            yield response
-
-    def stream(self, request: Json, queued: Callable[[], None] = lambda: None) -> Answer:
-        answer: Answer = []
-        # A new salt each time keeps the prefix cache from sparing the prefill.
-        with self.call("/v1/completions", request | {"cache_salt": os.urandom(8).hex()}) as response:
-            queued()
-            for event in (json.loads(line[6:]) for line in response if line.startswith(b"data: {")):
-                require("error" not in event, f"a request was lost: {event}")
-                choice = event["choices"][0]
-                answer += zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True)
-                self.tokens += 1
-        return answer
-
-    def check(self, index: int, queued: Callable[[], None] = lambda: None) -> None:
-        require(self.stream(self.requests[index], queued) == self.expected[index], f"request {index} differs")
-        self.answers += 1
+            time.sleep(0.05 if self.plan.cores else 0.002)
 
     def ranks(self) -> list[Json]:
-        with self.call("/health/ranks") as response:
-            ranks: list[Json] = json.load(response)["ranks"]
+        ranks: list[Json] = json.loads(self.traffic.get("/health/ranks"))["ranks"]
         return ranks
+
+    def metric(self, pattern: str) -> float:
+        values = re.findall(rf"^pypto:{pattern}.* (\S+)$", self.traffic.get("/metrics"), re.M)
+        require(values, f"there is no metric {pattern}")
+        return sum(map(float, values))
 
     def strike(self, rank: int) -> None:
         """Kills or freezes a rank's current process, and waits until the server has let go of it."""
@@ -108,60 +130,99 @@ class Soak:
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, number)
         self.wait(lambda: self.ranks()[rank]["pid"] != pid, f"rank {rank} to be missed")
+        self.faults += 1
 
-    def fault(self, moment: str) -> None:
-        rank, tokens = self.rng.randrange(len(self.ranks())), self.tokens + self.rng.randint(10, 100)
-        if moment == "prefill":
-            self.check(-1, queued=lambda: self.strike(rank))
-            return
-        if moment == "decode":
-            self.wait(lambda: self.tokens >= tokens, "more tokens")
-        self.strike(rank)
+    def three_faults(self) -> None:
+        in_prefill, in_decoding, in_restart = self.rng.choices(range(len(self.ranks())), k=3)
+        self.traffic.long_prompt(queued=lambda: self.strike(in_prefill))
+        tokens = self.traffic.tokens + self.rng.randint(10, 100)
+        self.wait(lambda: self.traffic.tokens >= tokens, "more tokens")
+        self.strike(in_decoding)
+        self.strike(in_restart)
 
-    def run(self, faults: int) -> Footprint:
-        """Makes `faults` faults under load, and then measures the idle router."""
-        done = threading.Event()
+    def round(self, with_faults: bool) -> None:
+        """Returns with the server idle."""
+        done, kinds = threading.Event(), self.traffic.kinds()
 
-        def client(index: int) -> None:
+        def client(kind: Callable[[], None]) -> None:
+            kind()
             while not done.is_set():
-                self.check(index)
+                self.pace()
+                kind()
 
-        with ThreadPoolExecutor(CLIENTS) as pool:
-            self.clients = [pool.submit(client, index) for index in range(CLIENTS)]
+        self.pace()
+        with ThreadPoolExecutor(len(kinds)) as pool:
+            self.clients = [pool.submit(client, kind) for kind in kinds]
             try:
-                for fault in range(faults):
-                    # A fault in decoding returns as the restart begins, so the next one strikes that.
-                    self.fault(("prefill", "decode", "restart")[fault % 3])
+                if with_faults:
+                    self.three_faults()
+                self.traffic.overload()
             finally:
                 done.set()
         for finished in self.clients:
             finished.result()
         self.wait(lambda: all(rank["state"] == "serving" for rank in self.ranks()), "every rank to serve")
-        with self.call("/metrics") as response:
-            usages = re.findall(r"^pypto:kv_cache_usage_perc.* (\S+)$", response.read().decode(), re.M)
-        require(usages and not any(map(float, usages)), "cache pages are still held")
-        return self.footprint()
+        self.wait(lambda: not self.metric("num_requests_(?:running|waiting)"), "abandoned requests to end")
+        self.wait(lambda: not self.metric("kv_cache_usage_perc"), "cache pages to be let go")
+        require(not self.metric('request_success_total.*finished_reason="error"'), "a request ended in an error")
 
-    def footprint(self) -> Footprint:
-        process = Path(f"/proc/{self.server.pid}")
-        memory = int(re.findall(r"RssAnon:\s+(\d+)", (process / "status").read_text())[0])
-        children = sum(len(task.read_text().split()) for task in process.glob("task/*/children"))
-        # The pool for tokenizing grows and shrinks by itself.
-        threads = [name for name in process.glob("task/*/comm") if not name.read_text().startswith("tokio")]
-        return Footprint(memory, len(list((process / "fd").iterdir())), len(threads), children)
+    def stays_flat(self, name: str, pids: Callable[[], list[int]], warm_up: Callable[[], None]) -> Callable[[], str]:
+        """Measures after `warm_up`. The function that it returns checks that nothing has grown since."""
+        warm_up()
+        early = Footprint.of(pids())
 
-
-def soak(command: list[str], faults: int, seed: int) -> str:
-    with tempfile.NamedTemporaryFile() as log:
-        server = subprocess.Popen([*command, *SERVER_FLAGS.split()], stderr=log)
-        try:
-            run = Soak(server, Path(log.name), seed)
-            early = run.run(min(faults // 2, 12))
-            late = run.run(faults - min(faults // 2, 12))
-            require(late.memory_kib <= early.memory_kib + ALLOWED_GROWTH_KIB, f"memory grew: {early}, then {late}")
+        def check() -> str:
             # The last connections may still be closing.
-            run.wait(lambda: all(map(int.__le__, run.footprint()[1:], early[1:])), f"{late} to return to {early}")
-            return f"{faults} faults, {run.answers} answers, none lost or changed\nearly: {early}\nlate:  {late}"
+            self.wait(lambda: all(map(int.__le__, Footprint.of(pids())[1:], early[1:])), f"{name} to return to {early}")
+            late = Footprint.of(pids())
+            allowed = early.memory_kib + ALLOWED_GROWTH_KIB * len(pids())
+            require(late.memory_kib <= allowed, f"the memory of {name} grew: {early}, then {late}")
+            return f"{name}, early: {early}\n{name}, late:  {late}"
+
+        return check
+
+    def rounds(self, until_share: float, faults: int | None) -> None:
+        """At least one, up to that share of the time and that count of faults. Without a count, there are none."""
+        while True:
+            self.round(with_faults=faults is not None)
+            if self.plan.minutes:
+                print(
+                    f"{self.elapsed():5.0f} s, {self.faults} faults, router {Footprint.of([self.server.pid])}",
+                    flush=True,
+                )
+            if self.elapsed() >= until_share * 60 * self.plan.minutes and self.faults >= (faults or 0):
+                return
+
+    def run(self) -> str:
+        def workers() -> list[int]:
+            return [rank["pid"] for rank in self.ranks()]
+
+        faults = self.plan.faults
+        checks = [
+            self.stays_flat("the router", lambda: [self.server.pid], lambda: self.rounds(1 / 6, min(faults // 2, 12)))
+        ]
+        self.rounds(2 / 3, faults)
+        if self.plan.minutes:
+            checks.append(self.stays_flat("the ranks", workers, lambda: self.rounds(7 / 9, None)))
+            self.rounds(1, None)
+            require(self.traffic.counts["turned away"], "no flood filled the queue")
+        counts = ", ".join(f"{count} {kind}" for kind, count in sorted(self.traffic.counts.items()))
+        verdict = f"{self.faults} faults in {self.elapsed():.0f} s on {self.cpu_used() / self.elapsed():.2f} cores"
+        preemptions = f"{self.metric('num_preemptions_total'):.0f} preemptions"
+        return "\n".join(
+            [f"{verdict}; none lost or changed", f"{counts}, {preemptions}", *(check() for check in checks)]
+        )
+
+
+def soak(command: list[str], plan: Plan) -> str:
+    limits = ["--step-timeout", str(plan.stall_seconds), "--init-timeout", str(plan.stall_seconds * 4 / 3)]
+    with tempfile.NamedTemporaryFile() as log:
+        server = subprocess.Popen([*command, *SERVER_FLAGS.split(), *limits], stderr=log)
+        try:
+            return Soak(server, Path(log.name), plan).run()
+        except BaseException:
+            print("The server's last lines:", *Path(log.name).read_text().splitlines()[-40:], sep="\n")
+            raise
         finally:
             server.kill()
             server.wait()
@@ -169,11 +230,17 @@ def soak(command: list[str], faults: int, seed: int) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--faults", type=int, default=100)
+    parser.add_argument("--minutes", type=float, default=0, help="the least time to run")
+    parser.add_argument("--faults", type=int, help="the least count of faults (default: 100 without --minutes)")
+    parser.add_argument("--cores", type=float, help="pause so as to use this much of a core on average, such as 0.15")
+    parser.add_argument(
+        "--stall-seconds", type=float, default=1.5, help="when a rank counts as frozen; raise it under nice"
+    )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("command", nargs="+", help="the server and its flags")
     args = parser.parse_args()
-    print(soak(args.command, args.faults, args.seed))
+    faults = args.faults or (0 if args.minutes else 100)
+    print(soak(args.command, Plan(faults, args.seed, args.minutes, args.cores, args.stall_seconds, 2000)))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import pytest
 import checkpoints
 import harness
 from harness import BINARY, COMPLETIONS, TINY, Server, events, is_alive, wait_for
-from soak import soak
+from soak import Plan, soak
 
 FIELDS = {"max_tokens": 600, "ignore_eos": True, "temperature": 0, "return_token_ids": True, "logprobs": 0}
 STREAM = FIELDS | {"prompt": [5], "stream": True}
@@ -27,7 +27,7 @@ def ids(chunks):
 
 @pytest.mark.parametrize(("flags", "seed"), [("--tp 1", 1), ("--tp 4", 2), ("--tp 2 --dp 2", 3)])
 def test_seeded_kills_and_freezes_change_no_token(flags, seed):
-    assert "none lost or changed" in soak([BINARY, "--model", str(TINY), *flags.split()], 9, seed)
+    assert "none lost or changed" in soak([BINARY, "--model", str(TINY), *flags.split()], Plan(9, seed))
 
 
 def test_a_killed_rank_is_named_with_its_last_lines_and_its_group_comes_back():
