@@ -52,7 +52,8 @@ def assert_answers_the_guides_requests(server):
 
 
 def warnings(log):
-    return [line for line in log.splitlines() if "WARN" in line]
+    """Of the router, which is what reads the flags."""
+    return [line for line in log.splitlines() if "WARN  [router]" in line]
 
 
 @pytest.fixture(scope="module")
@@ -189,7 +190,7 @@ def test_a_config_file_starts_a_server(tmp_path):
     with Launched("--config", npu_serving(tmp_path), "--serve", "--port", 0, env=standin.environment()) as server:
         assert [rank["device"] for rank in server.ranks()] == ["npu:2", "npu:5"]
         assert "96 tokens in a sequence, 3 sequences" in server.log() and "pages of 64 tokens" in server.log()
-        assert not [line for line in warnings(server.log()) if "--serve" not in line and "[router]" in line]
+        assert not [line for line in warnings(server.log()) if "--serve" not in line]
         reply = server.post(COMPLETIONS, {"prompt": "a"})
         assert (reply["model"], reply["usage"]["completion_tokens"]) == ("from-file", 7)
 
