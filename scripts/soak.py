@@ -46,7 +46,7 @@ class Plan(NamedTuple):
     # The share of one core that the server and its clients may use together.
     cores: float | None = None
     stall_seconds: float = 1.5
-    long_prompt_tokens: int = 900
+    long_prompt_tokens: int = 500
 
 
 class Footprint(NamedTuple):

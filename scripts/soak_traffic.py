@@ -17,7 +17,7 @@ Json = dict[str, Any]
 # Token ids, each with its log-probability.
 Answer = list[tuple[int, float]]
 PATIENCE_SECONDS = 240
-PROMPT_TOKENS = (1, 30, 70, 150, 400)
+PROMPT_TOKENS = (1, 30, 70, 150, 260)
 SCHEMA = {
     "type": "object",
     "properties": {"n": {"type": "integer", "minimum": 0, "maximum": 999}, "word": {"enum": ["yes", "no"]}},

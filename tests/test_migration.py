@@ -17,6 +17,7 @@ GENERATE = "generate --model-dir DIR --prompt 'Huawei is' --platform a2a3 --max-
 SERVE = "--model DIR --backend npu --platform a2a3 --device {} --port 8899"
 SERVE_DEEPSEEK = """--model DIR --backend npu --platform a2a3 --devices {} --dp 8 --ep 8 --tp 1 --block-size 128
     --speculative-config '{"method":"mtp","num_speculative_tokens":1}' --port 8225"""
+BENCH = "bench --port 8899 --stream -n 8 -c 4 --max-tokens 16"
 RINGS = {"PTO2_RING_HEAP": 4294967296, "PTO2_RING_TASK_WINDOW": 1048576, "PTO2_RING_DEP_POOL": 1048576}
 
 
@@ -62,10 +63,13 @@ def short(tmp_path_factory):
     return checkpoints.copy(tmp_path_factory.mktemp("short"), max_position_embeddings=64)
 
 
-def test_the_one_shot_line():
-    result = run(*words(GENERATE, TINY), env=standin.environment())
+@pytest.mark.parametrize("profiled", [False, True])
+def test_the_one_shot_lines(tmp_path, profiled):
+    variables = {"SA_PROFILE_OUTPUT": tmp_path, "SA_PROFILE_LEVEL": "verbose"} if profiled else {}
+    result = run(*words(GENERATE + " --profile" * profiled, TINY), env=standin.environment(**variables))
     assert result.returncode == 0 and "Back end: npu" in result.stderr, result.stderr
     assert len(json.loads(re.search("token_ids: (.*)", result.stdout)[1])) == 5
+    assert not profiled or json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
 
 
 @pytest.mark.parametrize("variables", [{}, RINGS], ids=["plain", "rings"])
@@ -74,6 +78,13 @@ def test_the_qwen_launch_line(short, variables):
         assert server.ranks()[0]["device"] == "npu:3"
         assert [all(name in line for name in RINGS) for line in warnings(server.log())] == [True] * bool(variables)
         assert_answers_the_guides_requests(server)
+
+
+def test_the_bench_line(server):
+    before = server.metric("generation_tokens_total")
+    result = run(*BENCH.replace("8899", str(server.port)).split())
+    assert result.returncode == 0 and "p99" in result.stdout, result.stderr
+    assert server.metric("generation_tokens_total") >= before + 8 * 16
 
 
 def test_the_deepseek_launch_line(tmp_path, deepseek_w8a8):
