@@ -14,7 +14,14 @@ from harness import CHAT, FIXTURES, SMOLLM2, TINY, Server
 W8A8 = FIXTURES / "qwen3-tiny-w8a8"
 SMOLLM2_EXPECTED = FIXTURES / "smollm2-135m.expected.json"
 CPU_FLAGS = set(Path("/proc/cpuinfo").read_text().split())
-NEEDS = {"avx512": {"avx512_bf16", "avx512_vnni"}, "avx2": {"avx2", "fma"}, "portable": set()}
+NEEDS = {
+    "avx512": {"avx512_bf16", "avx512_vnni"},
+    "avx512f": {"avx512bw", "avx512dq", "avx512vl"},
+    "avx2": {"avx2", "fma"},
+    "neon-i8mm": {"asimddp", "i8mm", "bf16"},
+    "neon": {"asimddp"},
+    "portable": set(),
+}
 KERNELS = [name for name, flags in NEEDS.items() if flags <= CPU_FLAGS]
 
 

@@ -115,6 +115,8 @@ pub struct Attention<'a, Rows, Norm, Batch> {
     /// From [`Device::angles`].
     pub angles: &'a Rows,
     pub batch: &'a Batch,
+    /// Only the batch's wanted rows of the output will be read, so a device may leave out the others.
+    pub wanted_only: bool,
 }
 
 /// What sampling needs of one row of logits.

@@ -29,7 +29,7 @@ pub struct BackendFlags {
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
     pub threads: Option<u16>,
     /// The instruction set of the CPU kernels [default: the fastest that the processor has]
-    #[arg(long, value_parser = ["avx512", "avx2", "portable"])]
+    #[arg(long, value_parser = ["avx512", "avx512f", "avx2", "neon-i8mm", "neon", "portable"])]
     pub cpu_kernels: Option<String>,
 
     /// The kind of card

@@ -12,11 +12,12 @@ use super::cache::{self, Layout};
 use super::disjoint::Disjoint;
 use super::heads::{EMPTY_HEAD, Inputs, Projection};
 use super::isa::{Dot, Simd, vectorised};
-use super::math::{exp2, largest};
 use super::memory::Memory;
 use super::pool::Pool;
-use super::product::{Bands, MAX_ROWS, Operand, multiply};
+use super::prefetch::Lookahead;
+use super::product::{Bands, MAX_ROWS, Operand, multiply, strips_per_pass};
 use super::rows::Rows;
+use super::softmax::Softmax;
 use super::tile::{LANES, Lanes, Tile, Weight};
 use crate::Result;
 
@@ -63,45 +64,6 @@ impl Scratch {
     }
 }
 
-/// One row's softmax over the stretches seen so far.
-#[derive(Clone, Copy)]
-struct Softmax {
-    /// The largest score. Weights are relative to it.
-    peak: f32,
-    /// The sum of the weights, not yet folded across lanes.
-    total: Lanes,
-    /// What the last change of `peak` multiplies earlier sums by.
-    correction: f32,
-}
-
-impl Softmax {
-    const EMPTY: Self = Self { peak: f32::NEG_INFINITY, total: [0.0; LANES], correction: 0.0 };
-
-    /// Takes in the first `visible` of `scores`, and gives `keep` the weights of each run.
-    #[inline(always)]
-    fn extend<S: Simd>(
-        &mut self,
-        simd: S,
-        scale: f32,
-        scores: &mut [Lanes],
-        visible: usize,
-        mut keep: impl FnMut(usize, S::Vector),
-    ) {
-        if let Some(masked) = scores.as_flattened_mut().get_mut(visible..) {
-            masked.fill(f32::NEG_INFINITY);
-        }
-        let peak = self.peak.max(largest(simd, scores) * scale);
-        let correction = exp2(simd, simd.splat(self.peak - peak));
-        let mut total = simd.mul(simd.load(&self.total), correction);
-        for (run, scores) in scores.iter().enumerate() {
-            let weight = exp2(simd, simd.mul_add(simd.load(scores), simd.splat(scale), simd.splat(-peak)));
-            total = simd.add(total, weight);
-            keep(run, weight);
-        }
-        *self = Self { peak, total: simd.lanes(total), correction: simd.lanes(correction)[0] };
-    }
-}
-
 pub fn attention<S: Dot<W>, W: Weight>(
     simd: S,
     pool: &mut Pool,
@@ -121,26 +83,30 @@ pub fn attention<S: Dot<W>, W: Weight>(
     };
 
     let tiles = Disjoint::new(cache.memory.view_mut::<Tile<W>>());
-    pool.run(tasks, |index| vectorised!(simd, task(index).store(simd, &tiles)));
+    pool.run(tasks, |index| vectorised!(simd, task(index).store(simd, &tiles, &task((index + 1) % tasks))));
 
     let tiles = cache.memory.view::<Tile<W>>();
     let stride = out.blocks() * LANES;
     let out = Disjoint::new(out.resize(op.qkv.len()).as_flattened_mut());
     pool.run_with(&mut cache.scratch, tasks, |index, scratch| {
         let (task, next) = (task(index), task((index + 1) % tasks));
+        if op.wanted_only && !op.batch.wants_any(task.piece) {
+            return;
+        }
         vectorised!(simd, {
+            task.prefetch_outputs(&out, stride);
             task.attend(simd, tiles, &next, scratch);
             task.write(simd, scratch, &out, stride);
         });
     });
 }
 
-/// Where one stretch of a head's cache lies, and where the next to be read does.
+/// Where one stretch of a head's cache lies. The next to be read is fetched while it is worked on.
 struct Stretch<'a, W> {
     tiles: &'a [Tile<W>],
     position: usize,
     runs: [usize; STRETCH_RUNS],
-    upcoming: [usize; STRETCH_RUNS],
+    upcoming: Lookahead<STRETCH_RUNS>,
 }
 
 struct Task<'a> {
@@ -168,25 +134,32 @@ impl Task<'_> {
         (self.piece.first_row + row / self.sharers(), self.head * self.sharers() + row % self.sharers())
     }
 
+    #[inline(always)]
+    fn locate(&self, run: usize) -> usize {
+        self.layout.locate(self.pages, self.projection.op.layer, self.head, run)
+    }
+
     /// Where the runs of the stretch from run `first` on lie. Past the context, the last one repeats.
     #[inline(always)]
     fn locate_runs(&self, first: usize) -> [usize; STRETCH_RUNS] {
         let last = (self.piece.positions.end - 1) / LANES;
-        std::array::from_fn(|run| {
-            self.layout.locate(self.pages, self.projection.op.layer, self.head, last.min(first + run))
-        })
+        std::array::from_fn(|run| self.locate(last.min(first + run)))
     }
 
     #[inline(always)]
-    fn store<W: Weight>(&self, simd: impl Simd, tiles: &Disjoint<Tile<W>>) {
+    fn store<W: Weight>(&self, simd: impl Simd, tiles: &Disjoint<Tile<W>>, next: &Task) {
+        let first = next.locate(next.piece.positions.start / LANES);
+        let mut ahead =
+            Lookahead::new([tiles.address(first)], self.layout.run_bytes(), self.piece.positions.len());
         let (mut key, mut value) = (EMPTY_HEAD, EMPTY_HEAD);
         for (row, position) in (self.piece.first_row..).zip(self.piece.positions.clone()) {
-            let first = self.layout.locate(self.pages, self.projection.op.layer, self.head, position / LANES);
+            ahead.step();
+            let first = self.locate(position / LANES);
             // SAFETY: pieces of one sequence share no run, and `attention` has checked that no two
             // sequences write to one page.
             let run = unsafe { tiles.part(first, self.layout.run_tiles()) };
             let key = self.projection.key(simd, row, self.head, &mut key);
-            cache::store(run, position % LANES, key, self.projection.value(simd, row, self.head, &mut value));
+            cache::store(run, position % LANES, key, self.projection.value(row, self.head, &mut value));
         }
     }
 
@@ -205,7 +178,7 @@ impl Task<'_> {
         }
     }
 
-    /// `next` is the task that probably follows, whose first keys are prefetched.
+    /// `next` is the task that probably follows, whose first stretch is prefetched.
     #[inline(always)]
     fn attend<S: Dot<W>, W: Weight>(&self, simd: S, tiles: &[Tile<W>], next: &Task, scratch: &mut Scratch) {
         let bands = Bands::new::<S, W>(self.rows());
@@ -218,9 +191,14 @@ impl Task<'_> {
         for first_run in (0..context_runs).step_by(STRETCH_RUNS) {
             let after = first_run + STRETCH_RUNS;
             let upcoming = if after < context_runs { self.locate_runs(after) } else { next.locate_runs(0) };
-            let stretch = Stretch { tiles, position: first_run * LANES, runs, upcoming };
+            let starts = upcoming.map(|first| tiles.as_ptr().wrapping_add(first).addr());
+            let tiles_read =
+                bands.count * STRETCH_RUNS.min(context_runs - first_run) * self.layout.run_tiles();
+            let steps = tiles_read.div_ceil(strips_per_pass::<S, W>(bands.rows(0).len()));
+            let ahead = Lookahead::new(starts, self.layout.run_bytes(), steps);
+            let mut stretch = Stretch { tiles, position: first_run * LANES, runs, upcoming: ahead };
             for band in 0..bands.count {
-                self.attend_stretch(simd, &stretch, bands, band, scratch);
+                self.attend_stretch(simd, &mut stretch, bands, band, scratch);
             }
             runs = upcoming;
         }
@@ -231,7 +209,7 @@ impl Task<'_> {
     fn attend_stretch<S: Dot<W>, W: Weight>(
         &self,
         simd: S,
-        stretch: &Stretch<W>,
+        stretch: &mut Stretch<W>,
         bands: Bands,
         band: usize,
         scratch: &mut Scratch,
@@ -253,16 +231,15 @@ impl Task<'_> {
             strips: runs,
             blocks,
             locate: key_tile,
-            upcoming: value_tile,
-            prefetch_lines: bands.prefetch_share::<W>(band),
+            look_ahead: || stretch.upcoming.step(),
         };
-        multiply(simd, rows.len(), &scratch.queries.view()[rows.start * blocks..], &keys, products);
+        multiply(simd, rows.len(), &scratch.queries.view()[rows.start * blocks..], keys, products);
 
         // Scores are in units of log 2, for `exp2`.
         let scale = LOG2_E / (self.projection.heads.dim as f32).sqrt();
         let weights = scratch.weights.view_mut::<[S::Input; LANES]>();
         for (r, (row, scores)) in rows.clone().zip(products.chunks_exact_mut(runs)).enumerate() {
-            scratch.softmax[row].extend(
+            scratch.softmax[row].extend::<S, W>(
                 simd,
                 scale,
                 scores,
@@ -277,10 +254,9 @@ impl Task<'_> {
             strips: blocks,
             blocks: runs,
             locate: |block, run| value_tile(run, block),
-            upcoming: |block, run: usize| stretch.upcoming[run % STRETCH_RUNS] + block,
-            prefetch_lines: keys.prefetch_lines,
+            look_ahead: || stretch.upcoming.step(),
         };
-        multiply(simd, rows.len(), weights, &values, products);
+        multiply(simd, rows.len(), weights, values, products);
 
         let outputs = scratch.outputs.view_mut::<Lanes>();
         for (row, products) in rows.zip(products.chunks_exact(blocks)) {
@@ -288,6 +264,15 @@ impl Task<'_> {
             for (output, product) in outputs[row * blocks..].iter_mut().zip(products) {
                 *output = simd.lanes(simd.mul_add(simd.load(output), correction, simd.load(product)));
             }
+        }
+    }
+
+    #[inline(always)]
+    fn prefetch_outputs(&self, out: &Disjoint<f32>, stride: usize) {
+        let width = self.sharers() * self.projection.heads.dim;
+        for row in (self.piece.first_row..).take(self.piece.positions.len()) {
+            Lookahead::new([out.address(row * stride + self.head * width)], width * size_of::<f32>(), 1)
+                .step();
         }
     }
 

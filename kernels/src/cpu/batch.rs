@@ -65,6 +65,11 @@ impl Batch {
         self.pages(&self.pieces[self.pieces.partition_point(|piece| piece.first_row <= row) - 1], group)
     }
 
+    pub(super) fn wants_any(&self, piece: &Piece) -> bool {
+        let first = self.wanted.get(self.wanted.partition_point(|&row| row < piece.first_row));
+        first.is_some_and(|row| row - piece.first_row < piece.positions.len())
+    }
+
     /// Whether each run of the cache is written by one piece at most.
     pub(super) fn writes_are_disjoint(&self, shape: &CacheShape) -> bool {
         let mut runs = Vec::with_capacity(self.pieces.len());

@@ -4,7 +4,9 @@
 //! untouched until it is used. A run is its key tiles (a column for each token, the head's channels
 //! in depth) followed by its value tiles (a column for each channel, the tokens in depth).
 
-use super::tile::{LANES, Lanes, Tile, Weight, set_column};
+use std::hint::black_box;
+
+use super::tile::{LANES, Lanes, Tile, Weight, set_column, set_depth};
 use crate::{CacheShape, Error, Precision, Result};
 
 pub const MAX_HEAD_DIM: usize = 256;
@@ -40,9 +42,12 @@ impl Layout {
         2 * self.head_blocks
     }
 
+    pub fn run_bytes(&self) -> usize {
+        self.run_tiles() * LANES * LANES * self.shape.precision.bytes()
+    }
+
     pub fn page_bytes(&self) -> usize {
-        let runs = self.shape.layers * self.shape.heads.key_value * self.page_runs;
-        runs * self.run_tiles() * LANES * LANES * self.shape.precision.bytes()
+        self.shape.layers * self.shape.heads.key_value * self.page_runs * self.run_bytes()
     }
 
     /// The first tile of the run that holds positions from `16 * run` on.
@@ -66,9 +71,7 @@ pub fn store<W: Weight>(run: &mut [Tile<W>], slot: usize, key: &[Lanes], value: 
         set_column(tile, slot, &convert(lanes));
     }
     for (tile, lanes) in values.iter_mut().zip(value) {
-        for (channel, entry) in convert(lanes).into_iter().enumerate() {
-            tile[W::index(channel, slot % LANES)] = entry;
-        }
+        set_depth(tile, slot, &convert(lanes));
     }
 }
 
@@ -78,5 +81,6 @@ fn convert<W: Weight>(lanes: &Lanes) -> [W; LANES] {
     for (entry, &value) in converted.iter_mut().zip(lanes) {
         *entry = W::from_f32(value);
     }
-    converted
+    // Left to see where the entries go, the compiler converts them one by one, or gathers across tiles.
+    black_box(converted)
 }

@@ -16,6 +16,11 @@ impl<'a, T> Disjoint<'a, T> {
         Self { start: slice.as_mut_ptr(), len: slice.len(), borrow: PhantomData }
     }
 
+    /// For prefetching.
+    pub fn address(&self, index: usize) -> usize {
+        self.start.wrapping_add(index).addr()
+    }
+
     /// # Safety
     /// No other part that overlaps this one may be alive.
     #[inline(always)]

@@ -5,6 +5,7 @@ use super::cache::MAX_HEAD_DIM;
 use super::isa::Simd;
 use super::norm::Norm;
 use super::pool::Pool;
+use super::prefetch::prefetch;
 use super::rows::Rows;
 use super::tile::{LANES, Lanes};
 use crate::{Attention, Heads, Rotary};
@@ -42,7 +43,7 @@ impl Projection<'_> {
         head: usize,
         buffer: &'b mut HeadBuffer,
     ) -> &'b [Lanes] {
-        let channels = self.copy(simd, row, head, buffer);
+        let channels = self.copy(row, head, buffer);
         self.position(simd, row, self.op.head_norms.map(|(query, _)| query), channels)
     }
 
@@ -54,34 +55,22 @@ impl Projection<'_> {
         head: usize,
         buffer: &'b mut HeadBuffer,
     ) -> &'b [Lanes] {
-        let channels = self.copy(simd, row, self.heads.query + head, buffer);
+        let channels = self.copy(row, self.heads.query + head, buffer);
         self.position(simd, row, self.op.head_norms.map(|(_, key)| key), channels)
     }
 
     #[inline(always)]
-    pub fn value<'b>(
-        &self,
-        simd: impl Simd,
-        row: usize,
-        head: usize,
-        buffer: &'b mut HeadBuffer,
-    ) -> &'b [Lanes] {
-        self.copy(simd, row, self.heads.query + self.heads.key_value + head, buffer)
+    pub fn value<'b>(&self, row: usize, head: usize, buffer: &'b mut HeadBuffer) -> &'b [Lanes] {
+        self.copy(row, self.heads.query + self.heads.key_value + head, buffer)
     }
 
     #[inline(always)]
-    fn copy<'b>(
-        &self,
-        simd: impl Simd,
-        row: usize,
-        index: usize,
-        buffer: &'b mut HeadBuffer,
-    ) -> &'b mut [Lanes] {
+    fn copy<'b>(&self, row: usize, index: usize, buffer: &'b mut HeadBuffer) -> &'b mut [Lanes] {
         let (qkv, dim) = (self.op.qkv, self.heads.dim);
         let head = &qkv.values(row)[index * dim..][..dim];
         // Tasks walk down a column of heads, in strides too long for the hardware to follow.
         for line in head.chunks(LANES) {
-            simd.prefetch(line.as_ptr().wrapping_add(2 * qkv.blocks() * LANES).cast());
+            prefetch(line.as_ptr().wrapping_add(2 * qkv.blocks() * LANES).addr());
         }
         buffer.as_flattened_mut()[..dim].copy_from_slice(head);
         &mut buffer[..dim.div_ceil(LANES)]

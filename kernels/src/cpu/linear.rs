@@ -3,92 +3,18 @@
 //!
 //! A layer may be a stack of equal *parts*, such as experts, each with rows of its own.
 
-use std::ops::Range;
-
 use super::disjoint::Disjoint;
 use super::isa::{Dot, vectorised};
-use super::math::{int8_scale, silu};
-use super::memory::Memory;
+use super::math::silu;
 use super::pack::{Packed, Strip};
 use super::pool::Pool;
-use super::product::{Bands, MAX_ROWS, MAX_STRIPS, Operand, multiply, strips_per_pass};
+use super::prefetch::Lookahead;
+use super::product::{
+    IN_ORDER_ROWS, MAX_ROWS, MAX_STRIPS, Operand, multiply, multiply_in_order, strips_per_pass,
+};
 use super::rows::Rows;
+use super::staging::{Input, Staging};
 use super::tile::{LANES, Lanes, Tile, Weight};
-use crate::Result;
-
-/// Gives the rows of a layer's input by number.
-pub type Input<'a> = &'a (dyn Fn(usize) -> &'a [Lanes] + Sync);
-
-/// The input of the running layer, encoded and in bands.
-pub struct Staging {
-    inputs: Memory,
-    scales: Vec<f32>,
-    /// The parts that have rows.
-    parts: Vec<Part>,
-    /// The rows of every band of those.
-    bands: Vec<Range<usize>>,
-}
-
-struct Part {
-    index: usize,
-    first_row: usize,
-    bands: Bands,
-}
-
-impl Part {
-    #[inline(always)]
-    fn rows(&self, band: usize) -> Range<usize> {
-        let rows = self.bands.rows(band);
-        self.first_row + rows.start..self.first_row + rows.end
-    }
-}
-
-impl Staging {
-    pub fn new(bytes: usize) -> Result<Self> {
-        Ok(Self { inputs: Memory::new(bytes)?, scales: Vec::new(), parts: Vec::new(), bands: Vec::new() })
-    }
-
-    pub fn bytes(&self) -> usize {
-        self.inputs.bytes()
-    }
-
-    fn cut<S: Dot<W>, W: Weight>(&mut self, counts: &[usize]) {
-        self.parts.clear();
-        self.bands.clear();
-        let mut first_row = 0;
-        for (index, &count) in counts.iter().enumerate().filter(|(_, count)| **count > 0) {
-            let part = Part { index, first_row, bands: Bands::new::<S, W>(count) };
-            self.bands.extend((0..part.bands.count).map(|band| part.rows(band)));
-            self.parts.push(part);
-            first_row += count;
-        }
-        self.scales.resize(first_row, 1.0);
-    }
-
-    fn fill<S: Dot<W>, W: Weight>(&mut self, simd: S, pool: &mut Pool, blocks: usize, input: Input) {
-        let inputs = Disjoint::new(self.inputs.view_mut::<[S::Input; LANES]>());
-        let scales = Disjoint::new(&mut self.scales);
-        pool.run(self.bands.len(), |band| {
-            let rows = self.bands[band].clone();
-            let height = rows.len();
-            // SAFETY: each task has its own rows.
-            let (inputs, scales) = unsafe {
-                (inputs.part(rows.start * blocks, height * blocks), scales.part(rows.start, height))
-            };
-            vectorised!(simd, {
-                for (r, row) in rows.map(input).enumerate() {
-                    let (scale, inverse) =
-                        if W::SCALED { int8_scale(simd, row.as_flattened()) } else { (1.0, 1.0) };
-                    scales[r] = scale;
-                    for (block, lanes) in row.iter().enumerate() {
-                        inputs[block * height + r] =
-                            simd.encode(simd.mul(simd.load(lanes), simd.splat(inverse)));
-                    }
-                }
-            });
-        });
-    }
-}
 
 /// Part `i` of `layer` takes the next `counts[i]` rows of `input`.
 pub fn linear<S: Dot<W>, W: Weight>(
@@ -102,9 +28,8 @@ pub fn linear<S: Dot<W>, W: Weight>(
 ) {
     assert_eq!(out.width() * counts.len(), layer.outputs);
     assert!(counts.len() == 1 || out.width().is_multiple_of(LANES), "parts must be whole strips");
-    staging.cut::<S, W>(counts);
+    staging.fill(simd, pool, layer, counts, input);
     let (blocks, out_blocks) = (layer.inputs.div_ceil(LANES), out.blocks());
-    staging.fill(simd, pool, blocks, input);
     let out = Disjoint::new(out.resize(staging.scales.len()));
     let (inputs, scales) = (staging.inputs.view::<[S::Input; LANES]>(), &staging.scales);
 
@@ -119,17 +44,24 @@ pub fn linear<S: Dot<W>, W: Weight>(
         let first = part.index * part_strips + within;
         let strips = &layer.strips[first..][..panel_strips.min(part_strips - within)];
         let mut sums = [[0.0; LANES]; MAX_ROWS * MAX_STRIPS];
+        let panel = &tiles[first * blocks..][..strips.len() * blocks];
+        // The bands share out the fetching of the next panel, so memory stays busy while this one is
+        // multiplied again and again.
+        let passes = part.bands.count * strips.len().div_ceil(strips_per_pass::<S, W>(part.rows(0).len()));
+        let mut next = Lookahead::new([panel.as_ptr_range().end.addr()], size_of_val(panel), passes * blocks);
         for band in 0..part.bands.count {
             let rows = part.rows(band);
-            let operand = Operand {
-                tiles: &tiles[first * blocks..],
-                strips: strips.len(),
-                blocks,
-                locate: move |strip, block| strip * blocks + block,
-                upcoming: move |strip, block| (strip + panel_strips) * blocks + block,
-                prefetch_lines: part.bands.prefetch_share::<W>(band),
-            };
-            multiply(simd, rows.len(), &inputs[rows.start * blocks..], &operand, &mut sums);
+            let inputs = &inputs[rows.start * blocks..];
+            let locate = move |strip, block| strip * blocks + block;
+            if rows.len() <= IN_ORDER_ROWS {
+                let operand =
+                    Operand { tiles: panel, strips: strips.len(), blocks, locate, look_ahead: || () };
+                multiply_in_order(simd, rows.len(), inputs, operand, &mut sums);
+            } else {
+                let look_ahead = || next.step();
+                let operand = Operand { tiles: panel, strips: strips.len(), blocks, locate, look_ahead };
+                multiply(simd, rows.len(), inputs, operand, &mut sums);
+            }
 
             vectorised!(simd, {
                 for (row, sums) in rows.zip(sums.chunks_exact(strips.len())) {

@@ -9,6 +9,13 @@ use super::tile::{LANES, Lanes, ROUNDER};
 /// which lets attention run over masked positions without changing a bit of the result.
 #[inline(always)]
 pub fn exp2<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    exp2_each(simd, [simd.min(simd.splat(128.0), x)], 6)[0]
+}
+
+/// [`exp2`] of values up to 128, from a series of this `degree`: 4 is within one part in 17,000.
+/// Each step waits for the one before, so several vectors take hardly longer than one.
+#[inline(always)]
+pub fn exp2_each<S: Simd, const N: usize>(simd: S, mut x: [S::Vector; N], degree: usize) -> [S::Vector; N] {
     const TAYLOR: [f32; 7] = {
         let mut terms = [1.0; 7];
         let mut i = 1;
@@ -18,15 +25,22 @@ pub fn exp2<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
         }
         terms
     };
-    let x = simd.min(simd.splat(128.0), simd.max(simd.splat(-127.0), x));
     let rounder = simd.splat(ROUNDER + 127.0);
-    let exponent = simd.add(x, rounder);
-    let fraction = simd.sub(x, simd.sub(exponent, rounder));
-    let mut power = simd.splat(TAYLOR[6]);
-    for &term in TAYLOR[..6].iter().rev() {
-        power = simd.mul_add(power, fraction, simd.splat(term));
+    let (mut exponents, mut powers) = (x, [simd.splat(TAYLOR[degree]); N]);
+    for n in 0..N {
+        x[n] = simd.max(simd.splat(-127.0), x[n]);
+        exponents[n] = simd.add(x[n], rounder);
+        x[n] = simd.sub(x[n], simd.sub(exponents[n], rounder));
     }
-    simd.mul(power, simd.into_exponent(exponent))
+    for &term in TAYLOR[..degree].iter().rev() {
+        for n in 0..N {
+            powers[n] = simd.mul_add(powers[n], x[n], simd.splat(term));
+        }
+    }
+    for n in 0..N {
+        powers[n] = simd.mul(powers[n], simd.into_exponent(exponents[n]));
+    }
+    powers
 }
 
 /// `x / (1 + e^-x)`.

@@ -19,12 +19,17 @@ mod linear;
 mod logits;
 mod math;
 mod memory;
+mod mix;
 mod norm;
 mod numa;
 mod pack;
+mod peak;
 mod pool;
+mod prefetch;
 mod product;
 mod rows;
+mod softmax;
+mod staging;
 mod tile;
 
 use std::fs::File;
@@ -38,12 +43,12 @@ use self::cache::Layout;
 use self::group::Group;
 pub use self::isa::Isa;
 use self::isa::with_simd;
-use self::linear::{Input, Staging};
 use self::norm::Norm;
 pub use self::numa::confine_to_node;
 use self::pack::{Packed, Source};
 use self::pool::Pool;
 pub use self::rows::Rows;
+use self::staging::{Input, Staging};
 use self::tile::with_weight;
 use crate::{CacheShape, Device, Logits, Matrix, Precision, Result, Rotary, Share, Span, Want};
 
@@ -216,7 +221,7 @@ impl Device for Cpu {
                 .checked_sub(*first_token)
                 .filter(|&column| column < table.outputs)
             {
-                Some(column) => table.column(column, out),
+                Some(column) => with_simd!(self.isa, simd => table.column(simd, column, out)),
                 None => out.fill(Default::default()),
             }
         });

@@ -7,6 +7,7 @@ use super::disjoint::Disjoint;
 use super::isa::{Simd, vectorised};
 use super::math::int8_scale;
 use super::memory::Memory;
+use super::mix::mix;
 use super::pool::Pool;
 use super::tile::{LANES, Lanes, Tile, Weight, set_column, with_weight};
 use crate::{Matrix, Precision, Result};
@@ -17,6 +18,15 @@ pub enum Source<'a> {
     Stacked(&'a [Matrix]),
     /// Strips alternate between gate and up, so a pass ends with both halves of a product at hand.
     Gated(&'a Matrix, &'a Matrix),
+}
+
+impl Source<'_> {
+    fn is_quantized(self) -> bool {
+        match self {
+            Self::Stacked(parts) => parts.iter().any(|part| part.scales.is_some()),
+            Self::Gated(gate, up) => gate.scales.is_some() || up.scales.is_some(),
+        }
+    }
 }
 
 /// What turns the sums of one strip into outputs.
@@ -32,6 +42,8 @@ pub struct Packed {
     pub(super) inputs: usize,
     pub(super) outputs: usize,
     pub(super) gated: bool,
+    /// Weights that are quantized here are [`mix`]ed first, and their inputs must be too.
+    pub(super) mixed: bool,
     pub(super) strips: Vec<Strip>,
     /// Strip after strip. Padding is zero.
     pub(super) tiles: Memory,
@@ -48,13 +60,14 @@ impl Packed {
             Source::Stacked(parts) => (parts[0].columns, parts.iter().map(|part| part.rows).sum(), false),
             Source::Gated(gate, _) => (gate.columns, gate.rows, true),
         };
+        let mixed = precision == Precision::Int8 && !source.is_quantized();
         let blocks = inputs.div_ceil(LANES);
         let mut strips = vec![Strip::default(); outputs.div_ceil(LANES) * if gated { 2 } else { 1 }];
         let mut tiles = Memory::new(strips.len() * blocks * LANES * LANES * precision.bytes())?;
 
         let failure = OnceLock::new();
         with_weight!(precision, W => {
-            let mut readers: Vec<Reader<W>> = (0..pool.threads()).map(|_| Reader::new(inputs)).collect();
+            let mut readers: Vec<Reader<W>> = (0..pool.threads()).map(|_| Reader::new(inputs, mixed)).collect();
             let count = strips.len();
             let (strips, tiles) = (Disjoint::new(&mut strips), Disjoint::new(tiles.view_mut()));
             pool.run_with(&mut readers, count, |index, reader| {
@@ -67,12 +80,12 @@ impl Packed {
         });
         match failure.into_inner() {
             Some(error) => Err(error.into()),
-            None => Ok(Self { precision, inputs, outputs, gated, strips, tiles }),
+            None => Ok(Self { precision, inputs, outputs, gated, mixed, strips, tiles }),
         }
     }
 
     /// Decodes the weights of one output column, which is how a token's embedding is looked up.
-    pub(super) fn column(&self, column: usize, out: &mut [Lanes]) {
+    pub(super) fn column(&self, simd: impl Simd, column: usize, out: &mut [Lanes]) {
         let (strip, lane) = (column / LANES, column % LANES);
         let scale = self.strips[strip].scales[lane];
         with_weight!(self.precision, W => {
@@ -81,6 +94,9 @@ impl Packed {
                 *lanes = std::array::from_fn(|depth| Weight::to_f32(tile[W::index(lane, depth)]) * scale);
             }
         });
+        if self.mixed {
+            vectorised!(simd, mix(simd, &mut out.as_flattened_mut()[..self.inputs]));
+        }
     }
 }
 
@@ -88,11 +104,12 @@ impl Packed {
 struct Reader<W> {
     floats: Vec<f32>,
     weights: Vec<W>,
+    mixed: bool,
 }
 
 impl<W: Weight> Reader<W> {
-    fn new(inputs: usize) -> Self {
-        Self { floats: vec![0.0; LANES * inputs], weights: vec![W::zeroed(); LANES * inputs] }
+    fn new(inputs: usize, mixed: bool) -> Self {
+        Self { floats: vec![0.0; LANES * inputs], weights: vec![W::zeroed(); LANES * inputs], mixed }
     }
 
     #[inline(always)]
@@ -149,13 +166,16 @@ impl<W: Weight> Reader<W> {
         }
 
         matrix.read_floats(first, floats)?;
-        let rows = floats.chunks_exact(matrix.columns).zip(weights.chunks_exact_mut(matrix.columns));
+        let rows = floats.chunks_exact_mut(matrix.columns).zip(weights.chunks_exact_mut(matrix.columns));
         for ((floats, weights), scale) in rows.zip(scales) {
+            if self.mixed {
+                mix(simd, floats);
+            }
             let mut inverse = 1.0;
             if W::SCALED {
                 (*scale, inverse) = int8_scale(simd, floats);
             }
-            for (weight, value) in weights.iter_mut().zip(floats) {
+            for (weight, value) in weights.iter_mut().zip(&*floats) {
                 *weight = W::from_f32(value * inverse);
             }
         }

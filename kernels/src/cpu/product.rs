@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use super::isa::{Dot, vectorised};
-use super::tile::{LANES, LINE_BYTES, Lanes, Tile, Weight};
+use super::tile::{LANES, Lanes, Tile, Weight};
 
 /// No instruction set takes more rows, or more strips, in one pass.
 pub const MAX_ROWS: usize = 12;
@@ -30,15 +30,6 @@ impl Bands {
     pub fn rows(self, band: usize) -> Range<usize> {
         (self.rows * band).div_ceil(self.count)..(self.rows * (band + 1)).div_ceil(self.count)
     }
-
-    /// The lines of each upcoming tile that a band prefetches. Between them the bands cover it all,
-    /// so memory stays busy while the same tiles are multiplied again and again: on Zen 5 that makes
-    /// 16 rows 30% faster. A lone band streams steadily, and is faster left to the hardware.
-    #[inline(always)]
-    pub fn prefetch_share<W>(self, band: usize) -> Range<usize> {
-        let lines = if self.count > 1 { size_of::<Tile<W>>() / LINE_BYTES } else { 0 };
-        lines * band / self.count..lines * (band + 1) / self.count
-    }
 }
 
 /// The right-hand side of a product: `strips` by `blocks` tiles.
@@ -48,9 +39,8 @@ pub struct Operand<'a, W, F, G> {
     pub blocks: usize,
     /// From (strip, block) to an index into `tiles`.
     pub locate: F,
-    /// From (strip, block) to the index of a tile that will be needed soon. It may be out of range.
-    pub upcoming: G,
-    pub prefetch_lines: Range<usize>,
+    /// Called before each block of each pass, to prefetch a little of what comes next.
+    pub look_ahead: G,
 }
 
 /// How many strips one pass over `rows` rows takes.
@@ -68,7 +58,7 @@ pub fn multiply<S: Dot<W>, W: Weight>(
     simd: S,
     rows: usize,
     inputs: &[[S::Input; LANES]],
-    operand: &Operand<W, impl Fn(usize, usize) -> usize, impl Fn(usize, usize) -> usize>,
+    operand: Operand<W, impl Fn(usize, usize) -> usize, impl FnMut()>,
     out: &mut [Lanes],
 ) {
     // Only the shapes that a set uses are compiled.
@@ -91,14 +81,33 @@ pub fn multiply<S: Dot<W>, W: Weight>(
     by_height!(1 2 3 4 5 6 7 8 9 10 11 12);
 }
 
+/// The most rows that [`multiply_in_order`] takes. With more, one strip leaves the multipliers waiting.
+pub const IN_ORDER_ROWS: usize = 2;
+
+/// Like [`multiply`], with the same results, but a strip at a time. Hardware prefetchers follow one
+/// long stream best: on Zen 4 it is read 12 to 25% faster than four short ones.
+#[inline(always)]
+pub fn multiply_in_order<S: Dot<W>, W: Weight>(
+    simd: S,
+    rows: usize,
+    inputs: &[[S::Input; LANES]],
+    operand: Operand<W, impl Fn(usize, usize) -> usize, impl FnMut()>,
+    out: &mut [Lanes],
+) {
+    match rows {
+        1 => passes::<S, W, 1, 1>(simd, inputs, operand, out),
+        _ => passes::<S, W, IN_ORDER_ROWS, 1>(simd, inputs, operand, out),
+    }
+}
+
 #[inline(never)]
 fn passes<S: Dot<W>, W: Weight, const R: usize, const N: usize>(
     simd: S,
     inputs: &[[S::Input; LANES]],
-    operand: &Operand<W, impl Fn(usize, usize) -> usize, impl Fn(usize, usize) -> usize>,
+    operand: Operand<W, impl Fn(usize, usize) -> usize, impl FnMut()>,
     out: &mut [Lanes],
 ) {
-    let Operand { tiles, strips, blocks, ref locate, ref upcoming, ref prefetch_lines } = *operand;
+    let Operand { tiles, strips, blocks, locate, mut look_ahead } = operand;
     let inputs = &inputs.as_chunks::<R>().0[..blocks];
     vectorised!(simd, {
         for first in (0..strips).step_by(N) {
@@ -106,14 +115,10 @@ fn passes<S: Dot<W>, W: Weight, const R: usize, const N: usize>(
             let pass: [usize; N] = std::array::from_fn(|n| (first + n).min(strips - 1));
             let mut sums = [[simd.splat(0.0); N]; R];
             for (block, inputs) in inputs.iter().enumerate() {
-                for line in prefetch_lines.clone() {
-                    for strip in pass {
-                        let tile = tiles.as_ptr().wrapping_add(upcoming(strip, block));
-                        simd.prefetch(tile.cast::<u8>().wrapping_add(line * LINE_BYTES));
-                    }
-                }
+                look_ahead();
                 simd.accumulate(&mut sums, inputs, std::array::from_fn(|n| &tiles[locate(pass[n], block)]));
             }
+            simd.settle(&mut sums);
             for r in 0..R {
                 for n in 0..N {
                     out[r * strips + pass[n]] = simd.lanes(sums[r][n]);

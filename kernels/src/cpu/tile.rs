@@ -15,6 +15,7 @@ pub const LANES: usize = 16;
 pub const LINE_BYTES: usize = 64;
 
 pub type Lanes = [f32; LANES];
+pub type Line = [[u8; 4]; LANES];
 pub type Tile<W> = [W; LANES * LANES];
 
 /// What a tile is made of.
@@ -87,16 +88,30 @@ impl Weight for i8 {
 
 /// The 32-bit words of a tile, line by line.
 #[inline(always)]
-pub fn words<W: Weight>(tile: &Tile<W>) -> &[[[u8; 4]; LANES]] {
+pub fn words<W: Weight>(tile: &Tile<W>) -> &[Line] {
     bytemuck::cast_slice(tile)
 }
 
 /// Stores the 16 depth steps of one column.
 #[inline(always)]
 pub fn set_column<W: Weight>(tile: &mut Tile<W>, column: usize, values: &[W; LANES]) {
-    let lines: &mut [[[u8; 4]; LANES]] = bytemuck::cast_slice_mut(tile);
+    let lines: &mut [Line] = bytemuck::cast_slice_mut(tile);
     for (line, word) in lines.iter_mut().zip(bytemuck::cast_slice::<W, [u8; 4]>(values)) {
         line[column] = *word;
+    }
+}
+
+/// Stores one depth step of all 16 columns, as a whole line so that it is a vector operation.
+#[inline(always)]
+pub fn set_depth<W: Weight>(tile: &mut Tile<W>, depth: usize, values: &[W; LANES]) {
+    let lines: &mut [Line] = bytemuck::cast_slice_mut(tile);
+    let bits = 8 * size_of::<W>();
+    let shift = depth % W::PER_WORD * bits;
+    let others = !(u32::MAX >> (32 - bits) << shift);
+    for (word, value) in lines[depth / W::PER_WORD].iter_mut().zip(values) {
+        let mut bytes = [0; 4];
+        bytes[..size_of::<W>()].copy_from_slice(bytemuck::bytes_of(value));
+        *word = (u32::from_le_bytes(*word) & others | u32::from_le_bytes(bytes) << shift).to_le_bytes();
     }
 }
 

@@ -60,6 +60,8 @@ struct Setup {
     threads: usize,
     shape: CacheShape,
     chunk: usize,
+    /// The one row of each step that is wanted, if not all are.
+    only: Option<usize>,
 }
 
 impl Setup {
@@ -67,7 +69,7 @@ impl Setup {
         Isa::available().into_iter().flat_map(move |isa| {
             [Precision::Float32, Precision::Bfloat16].map(|precision| {
                 let shape = CacheShape { group: 0, layers: 2, heads, page_tokens: 16, precision };
-                Self { isa, threads: 2, shape, chunk: usize::MAX }
+                Self { isa, threads: 2, shape, chunk: usize::MAX, only: None }
             })
         })
     }
@@ -90,10 +92,17 @@ impl Setup {
             let spans: Vec<_> = tables.iter().map(|pages| Span { tokens: &ids, position, pages }).collect();
             let (qkv, mut batch) = (rows_of(&mut cpu, &qkv, width), Default::default());
             let [mut angles, mut out] = [1, heads.query].map(|n| cpu.new_rows(len, n * heads.dim).unwrap());
-            cpu.upload(&spans, &[], &mut batch).unwrap();
+            cpu.upload(&spans, self.only.as_slice(), &mut batch).unwrap();
             cpu.angles(&rotary(heads), &batch, &mut angles).unwrap();
             let head_norms = Some((&query_norm, &key_norm));
-            let op = Attention { layer: 1, qkv: &qkv, head_norms, angles: &angles, batch: &batch };
+            let op = Attention {
+                layer: 1,
+                qkv: &qkv,
+                head_norms,
+                angles: &angles,
+                batch: &batch,
+                wanted_only: self.only.is_some(),
+            };
             cpu.attention(op, &mut cache, &mut out).unwrap();
             contents(&out, len)
         };
@@ -136,6 +145,19 @@ fn bits_do_not_depend_on_chunks_pages_threads_or_company() {
         for (chunk, page_tokens, threads) in [(1, 32, 1), (7, 48, 3), (100, 128, 2), (257, 16, 5)] {
             let setup = Setup { chunk, threads, shape: CacheShape { page_tokens, ..whole.shape }, ..whole };
             assert!(bits(&setup.run(&[&other, &qkv])[1]) == expected, "{setup:?}");
+        }
+    }
+}
+
+#[test]
+fn a_wanted_row_is_the_same_when_the_others_are_left_out() {
+    let heads = Heads { query: 2, key_value: 1, dim: 16 };
+    let (qkv, width) = (noise(3, 150 * qkv_width(heads)), heads.query * heads.dim);
+    for whole in Setup::all(heads) {
+        let expected = bits(&whole.run(&[&qkv])[0]);
+        for row in [0, 47, 48, 95, 96, 149] {
+            let actual = bits(&Setup { only: Some(row), ..whole }.run(&[&qkv])[0]);
+            assert_eq!(actual[row * width..][..width], expected[row * width..][..width], "{whole:?} {row}");
         }
     }
 }

@@ -29,11 +29,27 @@ fn random_matrix(seed: usize, rows: usize, columns: usize) -> Matrix {
     }
 }
 
+/// The Hadamard transform across groups of 4 vectors, and then across groups of 16.
+fn mixed(row: &[f32]) -> Vec<f32> {
+    let mut row = widen(row);
+    for stride in [16, 64] {
+        for group in row.chunks_exact_mut(4 * stride) {
+            let before = group.to_vec();
+            for (index, value) in group.iter_mut().enumerate() {
+                let sign = |k: usize| (-1.0_f64).powi((k & (index / stride)).count_ones() as i32);
+                *value = (0..4).map(|k| sign(k) * before[k * stride + index % stride] / 2.0).sum();
+            }
+        }
+    }
+    row.into_iter().map(|value| value as f32).collect()
+}
+
 /// A row as `precision` holds it.
 fn rounded(row: &[f32], precision: Precision) -> Vec<f64> {
     if precision != Precision::Int8 {
         return widen(row);
     }
+    let row = mixed(row);
     let largest = row.iter().fold(0.0_f32, |largest, value| largest.max(value.abs()));
     let step = f64::from(largest) / 127.0;
     row.iter().map(|value| f64::from((value * (127.0 / largest)).round_ties_even()) * step).collect()
@@ -62,7 +78,9 @@ fn variants() -> impl Iterator<Item = (Isa, Precision)> {
 fn stacked_layers_match_scalar_code() {
     for (isa, precision) in variants() {
         let mut cpu = Cpu::new(isa, 3).unwrap();
-        for (inputs, heights) in [(1, [1, 1, 1]), (15, [17, 3, 30]), (64, [16, 32, 16]), (203, [5, 70, 6])] {
+        for (inputs, heights) in
+            [(1, [1, 1, 1]), (15, [17, 3, 30]), (64, [16, 32, 16]), (203, [5, 70, 6]), (333, [2, 1, 1])]
+        {
             let parts = heights.map(|rows| random_matrix(rows, rows, inputs));
             let layer = cpu.load_linear(&parts, precision).unwrap();
             for len in (0..=13).chain([25, 49]) {
@@ -121,6 +139,26 @@ fn a_row_gives_the_same_bits_in_any_batch_on_any_threads() {
 }
 
 #[test]
+fn one_huge_channel_costs_int8_little_accuracy() {
+    let (inputs, outputs) = (512, 200);
+    let mut weights = noise(1, outputs * inputs);
+    weights.chunks_mut(inputs).for_each(|row| row[9] = 0.0);
+    let matrix = Matrix { bias: Some(vec![0.0; outputs]), ..stored(Element::F32, &weights, inputs) };
+    let mut input = noise(2, inputs);
+    input[9] = 60.0;
+    let exact = scalar_product(&matrix, &input, Precision::Float32);
+    for isa in Isa::available() {
+        let mut cpu = Cpu::new(isa, 1).unwrap();
+        let layer = cpu.load_linear(std::slice::from_ref(&matrix), Precision::Int8).unwrap();
+        let actual = widen(&apply(&mut cpu, &layer, &input, inputs, outputs));
+        let errors: Vec<_> = actual.iter().zip(&exact).map(|(actual, exact)| actual - exact).collect();
+        // Steps of 60 / 127 would make this 0.24.
+        let error = (dot(&errors, &errors) / dot(&exact, &exact)).sqrt();
+        assert!(error < 0.08, "{isa:?}: {error}");
+    }
+}
+
+#[test]
 fn int8_extremes_do_not_saturate() {
     let inputs = 20_000;
     let weights = [vec![-128_i8; inputs], vec![127; inputs]].concat();
@@ -171,6 +209,20 @@ fn embeddings_come_back_from_every_stored_type() {
             cpu.embed(&loaded, &batch, &mut out).unwrap();
             assert_close(&contents(&out, 5), &expected, 0.0, (isa, precision, table.element));
         }
+    }
+}
+
+#[test]
+fn wide_embeddings_come_back_from_int8() {
+    let width = 341;
+    let values = noise(6, 3 * width);
+    for isa in Isa::available() {
+        let mut cpu = Cpu::new(isa, 1).unwrap();
+        let (mut batch, mut out) = (Default::default(), cpu.new_rows(3, width).unwrap());
+        cpu.upload(&[Span { tokens: &[0, 1, 2], position: 0, pages: &[] }], &[], &mut batch).unwrap();
+        let loaded = cpu.load_embedding(&stored(Element::F32, &values, width), 0, Precision::Int8).unwrap();
+        cpu.embed(&loaded, &batch, &mut out).unwrap();
+        assert_close(&contents(&out, 3), &widen(&values), 0.02, isa);
     }
 }
 

@@ -66,11 +66,11 @@ impl<D: Device> Model<D> for Dense<D> {
             device.add_norm(&layer.attention_norm, residual, (index > 0).then_some(delta), normed)?;
             device.linear(&layer.qkv, normed, qkv)?;
             let head_norms = layer.head_norms.as_ref().map(|(query, key)| (query, key));
-            let op = Attention { layer: index, qkv, head_norms, angles, batch };
+            // The last layer completes the cache. What remains matters only to rows whose logits are wanted.
+            let wanted_only = index + 1 == self.weights.layers.len();
+            let op = Attention { layer: index, qkv, head_norms, angles, batch, wanted_only };
             device.attention(op, cache, attended)?;
-
-            // The cache is complete now. What remains matters only to rows whose logits are wanted.
-            if index + 1 == self.weights.layers.len() {
+            if wanted_only {
                 device.keep_wanted(attended, batch)?;
                 device.keep_wanted(residual, batch)?; // [wanted, hidden]
             }

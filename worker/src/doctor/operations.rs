@@ -229,7 +229,14 @@ impl<D: Device> Bench<'_, D> {
                 device.embed(&table, batch, &mut qkv)?;
                 device.angles(&rotary, batch, &mut angles)?;
                 let head_norms = Some((&query_norm, &key_norm));
-                let op = Attention { layer: 0, qkv: &qkv, head_norms, angles: &angles, batch: &*batch };
+                let op = Attention {
+                    layer: 0,
+                    qkv: &qkv,
+                    head_norms,
+                    angles: &angles,
+                    batch: &*batch,
+                    wanted_only: false,
+                };
                 device.attention(op, &mut cache, &mut out)
             })?;
             device.finish()?;

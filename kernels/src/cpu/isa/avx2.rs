@@ -5,8 +5,8 @@ use std::arch::x86_64::*;
 use bytemuck::cast;
 use half::bf16;
 
-use super::{Dot, Simd, accumulate_floats};
-use crate::cpu::tile::{LANES, Lanes, Tile, Weight, words};
+use super::{Dot, Simd, accumulate_floats, accumulate_widened};
+use crate::cpu::tile::{LANES, Lanes, Line, Tile, words};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Avx2(());
@@ -114,6 +114,16 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn widen(self, pairs: &Line, second: bool) -> Vector {
+        let (pairs, high_half): (Integers, _) = (cast(*pairs), [avx2!(_mm256_set1_epi32(-1 << 16)); 2]);
+        cast(if second {
+            both!(_mm256_and_si256, pairs, high_half)
+        } else {
+            both!(_mm256_slli_epi32::<16>, pairs)
+        })
+    }
+
+    #[inline(always)]
     fn sum_lanes(self, a: Vector) -> f32 {
         fold!(_mm256_add_ps, _mm_add_ps, a)
     }
@@ -146,7 +156,6 @@ impl Dot<f32> for Avx2 {
     }
 }
 
-/// Weights are widened in registers, and inputs stay `f32`.
 impl Dot<bf16> for Avx2 {
     type Input = f32;
     // One fewer than for `f32`, to leave registers for the widening.
@@ -165,20 +174,7 @@ impl Dot<bf16> for Avx2 {
         inputs: &[Lanes; R],
         tiles: [&Tile<bf16>; N],
     ) {
-        let high_half = [avx2!(_mm256_set1_epi32(-1 << 16)); 2];
-        for line in 0..LANES / 2 {
-            for n in 0..N {
-                let pairs: Integers = cast(words(tiles[n])[line]);
-                let first = cast(both!(_mm256_slli_epi32::<16>, pairs));
-                for r in 0..R {
-                    sums[r][n] = self.mul_add(self.splat(inputs[r][2 * line]), first, sums[r][n]);
-                }
-                let second = cast(both!(_mm256_and_si256, pairs, high_half));
-                for r in 0..R {
-                    sums[r][n] = self.mul_add(self.splat(inputs[r][2 * line + 1]), second, sums[r][n]);
-                }
-            }
-        }
+        accumulate_widened(self, sums, inputs, tiles);
     }
 }
 
@@ -191,7 +187,8 @@ impl Dot<i8> for Avx2 {
 
     #[inline(always)]
     fn encode(self, values: Vector) -> [i8; LANES] {
-        self.lanes(values).map(i8::from_f32)
+        let [a, b, c, d]: [__m128i; 4] = cast(both!(_mm256_cvtps_epi32, values));
+        cast(avx2!(_mm_packs_epi16(_mm_packs_epi32(a, b), _mm_packs_epi32(c, d))))
     }
 
     #[inline(always)]

@@ -1,24 +1,23 @@
-//! AVX-512 with the BF16 and VNNI dot products: Zen 4, Sapphire Rapids and later.
+//! AVX-512: Skylake and later. `DOT` adds the BF16 and VNNI dot products of Zen 4, Sapphire Rapids and later.
 
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
 use half::bf16;
 
-use super::{Dot, Simd, accumulate_floats};
-use crate::cpu::tile::{LANES, Lanes, Tile, words};
+use super::{Dot, Simd, accumulate_floats, accumulate_widened};
+use crate::cpu::tile::{LANES, Lanes, Line, Tile, words};
 
 #[derive(Clone, Copy, Debug)]
-pub struct Avx512(());
+pub struct Avx512<const DOT: bool>(());
 
-impl Avx512 {
+impl<const DOT: bool> Avx512<DOT> {
     pub fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
-            && is_x86_feature_detected!("avx512bf16")
-            && is_x86_feature_detected!("avx512vnni");
+            && (!DOT || is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("avx512vnni"));
         present.then_some(Self(()))
     }
 }
@@ -31,16 +30,20 @@ macro_rules! avx512 {
     };
 }
 
-impl Simd for Avx512 {
+impl<const DOT: bool> Simd for Avx512<DOT> {
     type Vector = __m512;
 
     #[inline(always)]
     fn enter<R>(self, work: impl FnOnce() -> R) -> R {
         #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,avx512vnni")]
+        fn run_with_dot<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
         fn run<R>(work: impl FnOnce() -> R) -> R {
             work()
         }
-        avx512!(run(work))
+        avx512!(if DOT { run_with_dot(work) } else { run(work) })
     }
 
     #[inline(always)]
@@ -99,6 +102,18 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn widen(self, pairs: &Line, second: bool) -> __m512 {
+        avx512!({
+            let pairs = transmute::<Line, __m512i>(*pairs);
+            _mm512_castsi512_ps(if second {
+                _mm512_and_si512(pairs, _mm512_set1_epi32(-1 << 16))
+            } else {
+                _mm512_slli_epi32::<16>(pairs)
+            })
+        })
+    }
+
+    #[inline(always)]
     fn sum_lanes(self, a: __m512) -> f32 {
         avx512!(_mm512_reduce_add_ps(a))
     }
@@ -109,11 +124,14 @@ impl Simd for Avx512 {
     }
 }
 
-// Of 32 registers, 24 hold sums: 12 rows by 2 strips, or 6 by 4.
-const ROWS: usize = 12;
-const SUMS: usize = 24;
+// Of 32 registers, the dot products keep sums in 24: 12 rows by 2 strips, or 6 by 4.
+const DOT_ROWS: usize = 12;
+const DOT_SUMS: usize = 24;
+// The others keep them in 16, since they need registers to prepare their operands.
+const ROWS: usize = 8;
+const SUMS: usize = 16;
 
-impl Dot<f32> for Avx512 {
+impl<const DOT: bool> Dot<f32> for Avx512<DOT> {
     type Input = f32;
     const ROWS: usize = ROWS;
     const SUMS: usize = SUMS;
@@ -134,12 +152,10 @@ impl Dot<f32> for Avx512 {
     }
 }
 
-type Line = [[u8; 4]; LANES];
-
-impl Dot<bf16> for Avx512 {
+impl Dot<bf16> for Avx512<true> {
     type Input = bf16;
-    const ROWS: usize = ROWS;
-    const SUMS: usize = SUMS;
+    const ROWS: usize = DOT_ROWS;
+    const SUMS: usize = DOT_SUMS;
 
     #[inline(always)]
     fn encode(self, values: __m512) -> [bf16; LANES] {
@@ -167,10 +183,10 @@ impl Dot<bf16> for Avx512 {
 }
 
 /// VNNI multiplies unsigned by signed bytes, so inputs are stored plus 128 and `decode` takes it off.
-impl Dot<i8> for Avx512 {
+impl Dot<i8> for Avx512<true> {
     type Input = u8;
-    const ROWS: usize = ROWS;
-    const SUMS: usize = SUMS;
+    const ROWS: usize = DOT_ROWS;
+    const SUMS: usize = DOT_SUMS;
 
     #[inline(always)]
     fn encode(self, values: __m512) -> [u8; LANES] {
@@ -201,5 +217,69 @@ impl Dot<i8> for Avx512 {
     fn decode(self, sum: __m512, weight_sums: &[i32; LANES]) -> __m512 {
         let excess = avx512!(_mm512_slli_epi32::<7>(transmute::<[i32; LANES], __m512i>(*weight_sums)));
         avx512!(_mm512_cvtepi32_ps(_mm512_sub_epi32(_mm512_castps_si512(sum), excess)))
+    }
+}
+
+impl Dot<bf16> for Avx512<false> {
+    type Input = f32;
+    const ROWS: usize = ROWS;
+    const SUMS: usize = SUMS;
+
+    #[inline(always)]
+    fn encode(self, values: __m512) -> Lanes {
+        self.lanes(values)
+    }
+
+    #[inline(always)]
+    fn accumulate<const R: usize, const N: usize>(
+        self,
+        sums: &mut [[__m512; N]; R],
+        inputs: &[Lanes; R],
+        tiles: [&Tile<bf16>; N],
+    ) {
+        accumulate_widened(self, sums, inputs, tiles);
+    }
+}
+
+/// As on AVX2, each weight's sign moves to its input, for `maddubs`.
+impl Dot<i8> for Avx512<false> {
+    type Input = i8;
+    const ROWS: usize = ROWS;
+    const SUMS: usize = SUMS;
+
+    #[inline(always)]
+    fn encode(self, values: __m512) -> [i8; LANES] {
+        avx512!(transmute::<__m128i, [i8; LANES]>(_mm512_cvtepi32_epi8(_mm512_cvtps_epi32(values))))
+    }
+
+    #[inline(always)]
+    fn accumulate<const R: usize, const N: usize>(
+        self,
+        sums: &mut [[__m512; N]; R],
+        inputs: &[[i8; LANES]; R],
+        tiles: [&Tile<i8>; N],
+    ) {
+        let (zeros, ones) = avx512!((_mm512_setzero_si512(), _mm512_set1_epi16(1)));
+        for line in 0..LANES / 4 {
+            for n in 0..N {
+                let weights = avx512!(transmute::<Line, __m512i>(words(tiles[n])[line]));
+                let (magnitudes, negative) =
+                    avx512!((_mm512_abs_epi8(weights), _mm512_movepi8_mask(weights)));
+                for r in 0..R {
+                    let quad = avx512!(_mm512_set1_epi32(bytemuck::cast(inputs[r].as_chunks::<4>().0[line])));
+                    let signed = avx512!(_mm512_mask_sub_epi8(quad, negative, zeros, quad));
+                    let quads = avx512!(_mm512_madd_epi16(_mm512_maddubs_epi16(magnitudes, signed), ones));
+                    sums[r][n] = avx512!(_mm512_castsi512_ps(_mm512_add_epi32(
+                        _mm512_castps_si512(sums[r][n]),
+                        quads
+                    )));
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn decode(self, sum: __m512, _weight_sums: &[i32; LANES]) -> __m512 {
+        avx512!(_mm512_cvtepi32_ps(_mm512_castps_si512(sum)))
     }
 }

@@ -8,11 +8,14 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 
 use bytemuck::Pod;
+use half::bf16;
 
-use super::tile::{LANES, Lanes, Tile, Weight};
+use super::tile::{LANES, Lanes, Line, Tile, Weight, words};
 use crate::{Error, Result};
 
 /// An instruction set that this processor has.
@@ -22,9 +25,15 @@ pub struct Isa(pub(super) Set);
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Set {
     #[cfg(target_arch = "x86_64")]
-    Avx512(avx512::Avx512),
+    Avx512(avx512::Avx512<true>),
+    #[cfg(target_arch = "x86_64")]
+    Avx512F(avx512::Avx512<false>),
     #[cfg(target_arch = "x86_64")]
     Avx2(avx2::Avx2),
+    #[cfg(target_arch = "aarch64")]
+    NeonI8mm(neon::Neon<true>),
+    #[cfg(target_arch = "aarch64")]
+    Neon(neon::Neon<false>),
     Portable(portable::Portable),
 }
 
@@ -35,7 +44,13 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             avx512::Avx512::detect().map(Set::Avx512),
             #[cfg(target_arch = "x86_64")]
+            avx512::Avx512::detect().map(Set::Avx512F),
+            #[cfg(target_arch = "x86_64")]
             avx2::Avx2::detect().map(Set::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            neon::Neon::detect().map(Set::NeonI8mm),
+            #[cfg(target_arch = "aarch64")]
+            neon::Neon::detect().map(Set::Neon),
             Some(Set::Portable(portable::Portable)),
         ];
         sets.into_iter().flatten().map(Self).collect()
@@ -58,7 +73,13 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Set::Avx512(_) => "avx512",
             #[cfg(target_arch = "x86_64")]
+            Set::Avx512F(_) => "avx512f",
+            #[cfg(target_arch = "x86_64")]
             Set::Avx2(_) => "avx2",
+            #[cfg(target_arch = "aarch64")]
+            Set::NeonI8mm(_) => "neon-i8mm",
+            #[cfg(target_arch = "aarch64")]
+            Set::Neon(_) => "neon",
             Set::Portable(_) => "portable",
         }
     }
@@ -71,7 +92,13 @@ macro_rules! with_simd {
             #[cfg(target_arch = "x86_64")]
             $crate::cpu::isa::Set::Avx512($simd) => $body,
             #[cfg(target_arch = "x86_64")]
+            $crate::cpu::isa::Set::Avx512F($simd) => $body,
+            #[cfg(target_arch = "x86_64")]
             $crate::cpu::isa::Set::Avx2($simd) => $body,
+            #[cfg(target_arch = "aarch64")]
+            $crate::cpu::isa::Set::NeonI8mm($simd) => $body,
+            #[cfg(target_arch = "aarch64")]
+            $crate::cpu::isa::Set::Neon($simd) => $body,
             $crate::cpu::isa::Set::Portable($simd) => $body,
         }
     };
@@ -110,19 +137,10 @@ pub trait Simd: Copy + Send + Sync {
     fn min(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// Moves the low bits of each lane into its exponent.
     fn into_exponent(self, a: Self::Vector) -> Self::Vector;
+    /// The first or the second BF16 value of each word.
+    fn widen(self, pairs: &Line, second: bool) -> Self::Vector;
     fn sum_lanes(self, a: Self::Vector) -> f32;
     fn max_lane(self, a: Self::Vector) -> f32;
-
-    /// Asks for the cache line at `address`, which need not be valid.
-    #[inline(always)]
-    fn prefetch(self, address: *const u8) {
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: every x86-64 processor has SSE, and a prefetch never faults.
-        unsafe {
-            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
-        }
-        let _ = address;
-    }
 }
 
 /// Multiplies rows of inputs by tiles of `W`.
@@ -148,6 +166,10 @@ pub trait Dot<W: Weight>: Simd {
         tiles: [&Tile<W>; N],
     );
 
+    /// Ends a pass, for a set that keeps its sums in another order while it accumulates.
+    #[inline(always)]
+    fn settle<const R: usize, const N: usize>(self, _sums: &mut [[Self::Vector; N]; R]) {}
+
     /// A finished sum as floats. `weight_sums` is the sum of each column's integer weights.
     #[inline(always)]
     fn decode(self, sum: Self::Vector, _weight_sums: &[i32; LANES]) -> Self::Vector {
@@ -168,6 +190,27 @@ fn accumulate_floats<S: Simd, const R: usize, const N: usize>(
             let weights = simd.load(&tiles[n].as_chunks().0[depth]);
             for r in 0..R {
                 sums[r][n] = simd.mul_add(simd.splat(inputs[r][depth]), weights, sums[r][n]);
+            }
+        }
+    }
+}
+
+/// [`Dot::accumulate`] for BF16 tiles on a set that cannot multiply them. Weights are widened in
+/// registers, and inputs stay `f32`.
+#[inline(always)]
+fn accumulate_widened<S: Simd, const R: usize, const N: usize>(
+    simd: S,
+    sums: &mut [[S::Vector; N]; R],
+    inputs: &[Lanes; R],
+    tiles: [&Tile<bf16>; N],
+) {
+    for line in 0..LANES / 2 {
+        for half in 0..2 {
+            for n in 0..N {
+                let weights = simd.widen(&words(tiles[n])[line], half == 1);
+                for r in 0..R {
+                    sums[r][n] = simd.mul_add(simd.splat(inputs[r][2 * line + half]), weights, sums[r][n]);
+                }
             }
         }
     }

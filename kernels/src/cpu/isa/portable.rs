@@ -4,8 +4,8 @@ use std::array::from_fn;
 
 use half::bf16;
 
-use super::{Dot, Simd, accumulate_floats};
-use crate::cpu::tile::{LANES, Lanes, Tile, Weight, words};
+use super::{Dot, Simd, accumulate_floats, accumulate_widened};
+use crate::cpu::tile::{LANES, Lanes, Line, Tile, Weight, words};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Portable;
@@ -75,6 +75,13 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn widen(self, pairs: &Line, second: bool) -> Lanes {
+        pairs
+            .map(u32::from_le_bytes)
+            .map(|pair| f32::from_bits(if second { pair & 0xffff_0000 } else { pair << 16 }))
+    }
+
+    #[inline(always)]
     fn sum_lanes(self, a: Lanes) -> f32 {
         a.into_iter().sum()
     }
@@ -127,17 +134,7 @@ impl Dot<bf16> for Portable {
         inputs: &[Lanes; R],
         tiles: [&Tile<bf16>; N],
     ) {
-        for line in 0..LANES / 2 {
-            for n in 0..N {
-                let pairs = words(tiles[n])[line].map(u32::from_le_bytes);
-                let first = pairs.map(|pair| f32::from_bits(pair << 16));
-                let second = pairs.map(|pair| f32::from_bits(pair & 0xffff_0000));
-                for r in 0..R {
-                    let sum = self.mul_add(self.splat(inputs[r][2 * line]), first, sums[r][n]);
-                    sums[r][n] = self.mul_add(self.splat(inputs[r][2 * line + 1]), second, sum);
-                }
-            }
-        }
+        accumulate_widened(self, sums, inputs, tiles);
     }
 }
 

@@ -1,0 +1,38 @@
+//! The ceiling that kernel benchmarks measure against.
+
+use std::hint::black_box;
+
+use bytemuck::Zeroable;
+
+use super::isa::{Dot, Isa, vectorised, with_simd};
+use super::tile::{LANES, Tile, Weight, with_weight};
+use crate::Precision;
+
+impl Isa {
+    /// Multiplies for some milliseconds, with every operand in the first-level cache and enough sums to
+    /// keep the multipliers busy. Returns the operations done, two for each multiply-add.
+    pub fn multiply_at_peak(self, precision: Precision) -> usize {
+        with_simd!(self, simd => with_weight!(precision, W => spin::<_, W>(simd)))
+    }
+}
+
+fn spin<S: Dot<W>, W: Weight>(simd: S) -> usize {
+    if const { S::SUMS >= 16 } { spin_on::<S, W, 8, 2>(simd) } else { spin_on::<S, W, 4, 1>(simd) }
+}
+
+fn spin_on<S: Dot<W>, W: Weight, const R: usize, const N: usize>(simd: S) -> usize {
+    const BLOCKS: usize = 100_000;
+    #[repr(align(64))]
+    struct Aligned<T>(T);
+    let tiles: Aligned<[Tile<W>; N]> = Aligned(Zeroable::zeroed());
+    let inputs = [[S::Input::zeroed(); LANES]; R];
+    vectorised!(simd, {
+        let mut sums = [[simd.splat(0.0); N]; R];
+        for _ in 0..BLOCKS {
+            let (inputs, tiles) = black_box((&inputs, &tiles));
+            simd.accumulate(&mut sums, inputs, tiles.0.each_ref());
+        }
+        black_box(sums);
+    });
+    2 * BLOCKS * R * N * LANES * LANES
+}
