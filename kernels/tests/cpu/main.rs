@@ -7,7 +7,7 @@ mod rows;
 
 use half::bf16;
 use pypto_kernels::Device;
-use pypto_kernels::cpu::{Cpu, Rows};
+use pypto_kernels::cpu::{Cpu, Isa, Rows};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
@@ -52,4 +52,14 @@ fn dot(a: &[f64], b: &[f64]) -> f64 {
 fn rms_norm(row: &[f64], weights: &[f32], epsilon: f64) -> Vec<f64> {
     let scale = (dot(row, row) / row.len() as f64 + epsilon).sqrt().recip();
     row.iter().zip(weights).map(|(value, &weight)| value * scale * f64::from(weight)).collect()
+}
+
+/// An emulated run names the sets that it means to test.
+#[test]
+fn the_expected_instruction_sets_are_found() {
+    let found: Vec<_> = Isa::available().into_iter().map(Isa::name).collect();
+    assert_eq!(found.last(), Some(&"portable"));
+    if let Ok(expected) = std::env::var("EXPECTED_KERNELS") {
+        assert_eq!(found.join(","), expected);
+    }
 }
