@@ -9,9 +9,10 @@ KIND on PATH. ARGs override the built-in settings, so variants of a peer can run
     compare_servers.py --model models/smollm2-135m --server pypto-serving \\
         --server llama-server --server "llama-server:nofa --flash-attn off"
 
-A server is launched once per client count, sized for those workloads. Its first launch
-may fill the page cache; the 16-client launch then shows a warm start. Ratios
-are against the best peer, above 1 being better. The client shares the server's cores.
+The servers are launched once per client count, sized for those workloads. They are up together
+and take each round in turn, so that a shared host's drift reaches them alike. A first launch may
+fill the page cache; the 16-client launch then shows a warm start. Ratios are against the best
+peer, above 1 being better. The client shares the servers' cores.
 """
 
 from __future__ import annotations
@@ -33,9 +34,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -209,28 +210,61 @@ def measure(pool: ThreadPoolExecutor, port: int, args: argparse.Namespace, load:
     return metrics
 
 
-def benchmark(server: Server, args: argparse.Namespace, clients: int) -> dict[str, list[float]]:
-    """Launch `server` for the chosen workloads that have `clients` clients; return all samples."""
+class Entrant:
+    """One launch of a server, and what has been measured of it."""
+
+    def __init__(self, server: Server, args: argparse.Namespace, clients: int) -> None:
+        self.server, self.args, self.clients = server, args, clients
+        self.samples: dict[str, list[float]] = {}
+        self.slow: set[str] = set()
+        self.pid = self.port = 0
+
+    def launch(self, stack: contextlib.ExitStack, pool: ThreadPoolExecutor, length: int) -> None:
+        with socket.create_server((HOST, 0)) as probe:
+            self.port = probe.getsockname()[1]
+        argv, env = command(self.server, self.args, self.port, self.clients, length)
+        print(f"{self.server.name}: {shlex.join(argv)}", file=sys.stderr)
+        launched = time.monotonic()
+        self.pid = stack.enter_context(running(argv, env, self.port, self.args.timeout))
+        self.samples[f"{self.clients}-client launch: first token s"] = [self.first_token() - launched]
+        measure(pool, self.port, self.args, Workload(self.clients, 64, 8), "warm-up")
+
+    def first_token(self) -> float:
+        return complete(self.port, self.args, list(PROMPT_IDS[:8]), 1)[1]
+
+    def take_turn(self, pool: ThreadPoolExecutor, name: str, index: int) -> None:
+        if name in self.slow:
+            return
+        began = self.first_token()  # Brings back any weights that were paged out while it waited.
+        for metric, value in measure(pool, self.port, self.args, WORKLOADS[name], f"{name}/{index}").items():
+            self.samples.setdefault(f"{name}: {metric}", []).append(value)
+        if time.monotonic() - began > self.args.patience:
+            self.slow.add(name)
+        # Read between rounds only: the read stalls the server.
+        peak = self.samples.setdefault(f"{self.clients}-client launch: peak PSS MiB", [0.0])
+        peak[0] = max(peak[0], tree_pss_mib(self.pid))
+
+
+def race(args: argparse.Namespace, clients: int, failures: list[str]) -> list[Entrant]:
+    """Run the chosen workloads that have `clients` clients. A server that fails drops out."""
     loads = {name: WORKLOADS[name] for name in args.workloads if WORKLOADS[name].clients == clients}
     length = 256 * (max(load.tokens_in + load.tokens_out for load in loads.values()) // 256 + 1)
-    with socket.create_server((HOST, 0)) as probe:
-        port = probe.getsockname()[1]
-    argv, env = command(server, args, port, clients, length)
-    print(f"{server.name}: {shlex.join(argv)}", file=sys.stderr)
-    samples: dict[str, list[float]] = {}
-    launched = time.monotonic()
-    with ThreadPoolExecutor(clients) as pool, running(argv, env, port, args.timeout) as pid:
-        start = complete(port, args, list(PROMPT_IDS[:8]), 1)[1] - launched
-        pss = [tree_pss_mib(pid)]  # Read between rounds only: the read stalls the server.
-        measure(pool, port, args, Workload(clients, 64, 8), "warm-up")
-        for name, load in loads.items():
-            for index in range(args.rounds):
-                for metric, value in measure(pool, port, args, load, f"{name}/{index}").items():
-                    samples.setdefault(f"{name}: {metric}", []).append(value)
-                pss.append(tree_pss_mib(pid))
-    samples[f"{clients}-client launch: first token s"] = [start]
-    samples[f"{clients}-client launch: peak PSS MiB"] = [max(pss)]
-    return samples
+    entrants = [Entrant(server, args, clients) for server in args.server]
+
+    def in_turn(action: Callable[..., None], *arguments: object) -> None:
+        for entrant in entrants.copy():
+            try:
+                action(entrant, *arguments)
+            except (OSError, RuntimeError, ValueError, http.client.HTTPException) as error:
+                entrants.remove(entrant)
+                failures.append(f"{entrant.server.name}, {clients}-client launch: {error}")
+                print(f"FAILED {failures[-1]}", file=sys.stderr)
+
+    with ThreadPoolExecutor(clients) as pool, contextlib.ExitStack() as stack:
+        in_turn(Entrant.launch, stack, pool, length)
+        for name, index in product(loads, range(args.rounds)):
+            in_turn(Entrant.take_turn, pool, name, index)
+    return entrants
 
 
 def print_table(medians: dict[str, Metrics]) -> None:
@@ -256,6 +290,7 @@ def main() -> int:
     add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     add("--precision", choices=("bf16", "int8"), default="bf16")
     add("--rounds", type=int, choices=range(1, 21), default=3, metavar="1..20")
+    add("--patience", type=float, default=math.inf, metavar="S", help="do not repeat a round that took longer")
     add("--cpus", type=int, nargs="+", default=sorted(os.sched_getaffinity(0)))
     add("--timeout", type=float, default=600, help="seconds for one launch or one reply")
     add("--json", type=Path, metavar="FILE", help="write the medians and every sample")
@@ -266,14 +301,10 @@ def main() -> int:
     os.sched_setaffinity(0, args.cpus)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
-    failures = []
-    for server in args.server:
-        for clients in sorted({WORKLOADS[name].clients for name in args.workloads}):
-            try:
-                samples[server.name] |= benchmark(server, args, clients)
-            except (OSError, RuntimeError, ValueError, http.client.HTTPException) as error:
-                failures.append(f"{server.name}, {clients}-client launch: {error}")
-                print(f"FAILED {failures[-1]}", file=sys.stderr)
+    failures: list[str] = []
+    for clients in sorted({WORKLOADS[name].clients for name in args.workloads}):
+        for entrant in race(args, clients, failures):
+            samples[entrant.server.name] |= entrant.samples
     medians = {
         name: {metric: statistics.median(values) for metric, values in column.items()}
         for name, column in samples.items()

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import checkpoints
+import perplexity
 from check_reference import score
 from harness import CHAT, FIXTURES, SMOLLM2, TINY, Server
 
@@ -61,6 +62,14 @@ def test_the_cache_may_have_its_own_type():
 
 def test_smollm2(smollm2):
     assert_matches(smollm2, SMOLLM2_EXPECTED, "bfloat16")
+
+
+@pytest.mark.full
+def test_quantizing_costs_smollm2_under_3_percent_of_perplexity(smollm2):
+    passages = perplexity.manual()
+    with Server("--quantization", "w8a8", model=SMOLLM2) as quantized:
+        (exact, _), (rounded, _) = (perplexity.perplexity(server.url, passages) for server in (smollm2, quantized))
+    assert rounded < 1.03 * exact
 
 
 def test_smollm2_in_float32():
