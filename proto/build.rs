@@ -3,6 +3,7 @@
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=worker.proto");
     let descriptors = protox::compile(["worker.proto"], ["."])?;
-    tonic_prost_build::configure().compile_fds(descriptors)?;
+    // An adapter's weights go to every rank, without a copy for each.
+    tonic_prost_build::configure().bytes(".pypto.worker.ModuleUpdate").compile_fds(descriptors)?;
     Ok(())
 }

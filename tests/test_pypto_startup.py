@@ -8,7 +8,7 @@ import pytest
 
 import checkpoints
 from bundles import Calls, editing, generate, make_bundle, refusal_of, serve
-from harness import FIXTURES, TINY, run
+from harness import FIXTURES, TINY, refusal, run
 
 
 @pytest.fixture(scope="module")
@@ -23,6 +23,12 @@ def bundle(pristine, tmp_path):
 
 def mismatches(*args, **options):
     return refusal_of(*args, **options).partition("does not fit: ")[2].split("; ")
+
+
+@pytest.mark.parametrize("flag", ["--enable-lora", "--enable-sleep-mode", "--host-cache-bytes=1GiB"])
+def test_what_a_bundle_cannot_do_is_refused_by_name(pristine, flag):
+    flags = ["--model", TINY, "--port", 0, "--backend", "npu", "--pypto-bundle", pristine, flag]
+    assert f"{flag.partition('=')[0]} cannot go with a PyPTO bundle" in refusal(*flags)
 
 
 def test_every_mismatch_is_listed_and_nothing_else(tmp_path):

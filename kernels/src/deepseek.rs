@@ -7,6 +7,7 @@
 //!
 //! A lane with nothing to do still runs every operation, on no rows.
 
+use crate::offload::Paged;
 use crate::{Device, Matrix, Precision, Result, Rotary, Share};
 
 /// Tokens to an entry in the layers whose blocks overlap, and where an indexer chooses among the entries.
@@ -169,7 +170,7 @@ pub struct Attend<'a, D: Deepseek + ?Sized> {
 pub trait Deepseek: Device {
     /// The streams, and whatever the operations keep or need for themselves. It counts as scratch.
     type Workspace;
-    type Store;
+    type Store: Paged<Self>;
     type Connection;
     type Compressor;
     type Indexer;

@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use crate::Matrix;
+use crate::offload::{Offload, Paged};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -154,14 +155,14 @@ pub struct Decoding {
 ///
 /// An operation sets its output's row count from its input's. It may only queue its work, and then a
 /// fault shows when something is read back, or in [`Self::finish`].
-pub trait Device {
+pub trait Device: Offload {
     /// Activations: a row for each token.
     type Rows;
     type Linear;
     type Embedding;
     type Norm;
     type Rotary;
-    type Cache;
+    type Cache: Paged<Self>;
     /// A step's tokens, positions and page tables, where the device can read them.
     type Batch: Default;
 

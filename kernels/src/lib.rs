@@ -6,7 +6,9 @@ pub mod cpu;
 pub mod deepseek;
 mod device;
 pub mod int8;
+pub mod lora;
 mod matrix;
+pub mod offload;
 pub mod simpler;
 
 pub use device::{

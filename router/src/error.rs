@@ -12,6 +12,10 @@ pub enum RequestError {
     Malformed(String),
     #[error("model: {asked:?} does not exist; this server has {served:?}")]
     UnknownModel { asked: String, served: String },
+    #[error("{0}")]
+    NotFound(String),
+    #[error("this route needs a server that was started with {0}")]
+    NeedsFlag(&'static str),
     #[error("the queue is full; try again shortly")]
     Overloaded,
     #[error(

@@ -6,6 +6,17 @@ use tokio::sync::watch;
 
 pub type Board = watch::Sender<Health>;
 
+pub const ASLEEP: &str = "the server is asleep; POST /wake_up wakes it";
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Wakefulness {
+    Awake,
+    /// Open requests are finishing, or the memory is being freed.
+    Falling,
+    /// Wholly or in part.
+    Asleep,
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Phase {
     Loading,
@@ -22,6 +33,7 @@ pub enum RankState {
     /// All ranks of a replica serve, or none.
     Serving,
     Restarting,
+    Sleeping,
     Stopped,
 }
 
@@ -39,6 +51,7 @@ pub struct RankHealth {
 #[derive(Debug)]
 pub struct Health {
     pub phase: Phase,
+    pub wakefulness: Wakefulness,
     pub ranks: Vec<RankHealth>,
 }
 
@@ -52,7 +65,11 @@ impl Health {
             restarts: 0,
             loaded: Progress::default(),
         };
-        Board::new(Self { phase: Phase::Loading, ranks: devices.into_iter().enumerate().map(rank).collect() })
+        Board::new(Self {
+            phase: Phase::Loading,
+            wakefulness: Wakefulness::Awake,
+            ranks: devices.into_iter().enumerate().map(rank).collect(),
+        })
     }
 
     /// Why new requests are turned away, if they are.
@@ -68,6 +85,9 @@ impl Health {
     /// Why inference cannot run now, if it cannot.
     pub fn ready(&self) -> Result<(), String> {
         self.accepting()?;
+        if self.wakefulness != Wakefulness::Awake {
+            return Err(ASLEEP.into());
+        }
         if self.serving_ranks() > 0 { Ok(()) } else { Err("the ranks are restarting".into()) }
     }
 

@@ -1,13 +1,19 @@
 //! The series behind `/metrics`. Each replica or lane has its own, under the label `engine`.
 
 use std::borrow::Cow;
+use std::collections::BTreeSet;
 use std::sync::atomic::AtomicU64;
+use std::time::UNIX_EPOCH;
 
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::{Metric, Registry};
+use pypto_proto::Residence;
+use pypto_proto::residence::Weights;
+
+use crate::scheduler::AdaptersInUse;
 
 const SECONDS: [f64; 18] = [
     0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 25.0, 50.0, 100.0, 250.0,
@@ -20,6 +26,7 @@ type Series<M> = Family<Labels, M>;
 pub struct Metrics {
     registry: Registry,
     pub replicas: Vec<ReplicaMetrics>,
+    adapters: Series<Gauge<f64, AtomicU64>>,
 }
 
 pub struct ReplicaMetrics {
@@ -31,6 +38,8 @@ pub struct ReplicaMetrics {
     pub generation_tokens: Counter,
     pub prefix_queries: Counter,
     pub prefix_hits: Counter,
+    pub host_queries: Counter,
+    pub host_hits: Counter,
     pub preemptions: Counter,
     pub drafts: Counter,
     pub draft_tokens: Counter,
@@ -39,6 +48,7 @@ pub struct ReplicaMetrics {
     pub inter_token_latency: Histogram,
     pub time_per_output_token: Histogram,
     pub request_latency: Histogram,
+    sleep_state: Series<Gauge>,
     finished: Series<Counter>,
     accepted_at: Series<Counter>,
     labels: Labels,
@@ -83,7 +93,12 @@ impl Metrics {
         let prefix_queries: Series<_> =
             names.add("prefix_cache_queries", "Prompt tokens looked up in the prefix cache");
         let prefix_hits: Series<_> =
-            names.add("prefix_cache_hits", "Prompt tokens found in the prefix cache");
+            names.add("prefix_cache_hits", "Prompt tokens found in the device's prefix cache");
+        let host_queries: Series<_> =
+            names.add("external_prefix_cache_queries", "Prompt tokens looked up in the host tier");
+        let host_hits: Series<_> =
+            names.add("external_prefix_cache_hits", "Prompt tokens found in the host tier");
+        let sleep_state: Series<_> = names.add("engine_sleep_state", "1 for the state that the engine is in");
         let preemptions: Series<_> =
             names.add("num_preemptions", "Times a request gave its pages to an older one");
         let drafts: Series<_> =
@@ -98,6 +113,8 @@ impl Metrics {
         let token_gap = names.seconds("inter_token_latency", "Between the tokens of a request");
         let mean_gap = names.seconds("request_time_per_output_token", "A request's mean gap between tokens");
         let latency = names.seconds("e2e_request_latency", "From joining the queue to the last token");
+        let adapters =
+            names.add("lora_requests_info", "The adapters that requests have, with the time as its value");
 
         let replica = |index: usize| {
             let labels = vec![("engine", index.to_string())];
@@ -110,6 +127,9 @@ impl Metrics {
                 generation_tokens: generation_tokens.get_or_create_owned(&labels),
                 prefix_queries: prefix_queries.get_or_create_owned(&labels),
                 prefix_hits: prefix_hits.get_or_create_owned(&labels),
+                host_queries: host_queries.get_or_create_owned(&labels),
+                host_hits: host_hits.get_or_create_owned(&labels),
+                sleep_state: sleep_state.clone(),
                 preemptions: preemptions.get_or_create_owned(&labels),
                 drafts: drafts.get_or_create_owned(&labels),
                 draft_tokens: draft_tokens.get_or_create_owned(&labels),
@@ -125,9 +145,25 @@ impl Metrics {
             ["stop", "length", "aborted", "error"]
                 .into_iter()
                 .for_each(|reason| _ = metrics.finished(reason));
+            metrics.set_residence(Residence::default());
             metrics
         };
-        Self { replicas: (0..replicas).map(replica).collect(), registry: names.registry }
+        Self { replicas: (0..replicas).map(replica).collect(), registry: names.registry, adapters }
+    }
+
+    /// Gateways read the series with the latest time. There is one for all lanes, as they expect.
+    pub fn set_adapters(&self, slots: u32, lanes: &[AdaptersInUse]) {
+        let list = |names: fn(&AdaptersInUse) -> &[String]| {
+            let names = Vec::from_iter(BTreeSet::from_iter(lanes.iter().flat_map(names).map(String::as_str)));
+            names.join(",")
+        };
+        let labels = vec![
+            ("running_lora_adapters", list(|lane| &lane.running)),
+            ("waiting_lora_adapters", list(|lane| &lane.waiting)),
+            ("max_lora", slots.to_string()),
+        ];
+        self.adapters.clear();
+        self.adapters.get_or_create(&labels).set(UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64());
     }
 
     /// In the OpenMetrics text format.
@@ -140,6 +176,18 @@ impl Metrics {
 }
 
 impl ReplicaMetrics {
+    pub fn set_residence(&self, residence: Residence) {
+        let states = [
+            ("awake", residence == Residence::default()),
+            ("weights_offloaded", residence.weights() == Weights::OnHost),
+            ("discard_all", residence.weights() == Weights::Dropped),
+        ];
+        for (state, is_so) in states {
+            let labels = [&self.labels[..], &[("sleep_state", state.into())]].concat();
+            self.sleep_state.get_or_create(&labels).set(is_so.into());
+        }
+    }
+
     pub fn accepted_at(&self, place: usize) -> Counter {
         self.accepted_at.get_or_create_owned(&[&self.labels[..], &[("position", place.to_string())]].concat())
     }

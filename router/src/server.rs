@@ -32,7 +32,8 @@ pub struct ServerSettings {
 }
 
 /// Serves until a signal asks for a stop, or the restart budget is spent.
-pub fn serve(settings: Settings, server: ServerSettings) -> Result<()> {
+pub fn serve(mut settings: Settings, server: ServerSettings) -> Result<()> {
+    settings.lora.base_name = Some(server.api.model_name.clone());
     if server.port != 0 && server.grpc_port == Some(server.port) {
         refuse!("--grpc-port and --port are both {}", server.port);
     }
@@ -67,7 +68,8 @@ pub fn serve(settings: Settings, server: ServerSettings) -> Result<()> {
             );
         }
         let (close, closing) = oneshot::channel::<()>();
-        let http = tokio::spawn(http::serve(listener, Arc::clone(&api).routes(), client_timeout, closing));
+        let http =
+            tokio::spawn(http::serve(listener, Arc::clone(&api).routes(&settings), client_timeout, closing));
 
         let launch = Launch::begin(settings, Fallback::Checkpoint, board.clone(), metrics);
         let (outcome, deadline) = run(launch, &api, &board, &mut signals, server.drain_timeout).await;

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use crate::health::{Board, Health, Phase};
+use crate::health::{Board, Health, Phase, Wakefulness};
 
 const RETRY: Duration = Duration::from_millis(200);
 /// While the model loads, systemd's start timeout is kept this far away. A load that stops advancing is
@@ -61,6 +61,7 @@ fn message(health: &Health) -> String {
     match (&health.phase, health.loaded()) {
         (Phase::Loading, Some((done, total))) => format!("STATUS=Loading weights: {}%", 100 * done / total),
         (Phase::Loading, None) => "STATUS=Loading".into(),
+        (Phase::Open, _) if health.wakefulness == Wakefulness::Asleep => "READY=1\nSTATUS=Asleep".into(),
         (Phase::Open, _) => {
             format!("READY=1\nSTATUS=Serving on {} of {} ranks", health.serving_ranks(), health.ranks.len())
         }

@@ -7,6 +7,8 @@ mod config_file;
 mod dialect;
 mod foreign;
 mod logs;
+mod lora;
+mod memory;
 mod npu;
 mod parse;
 mod profile;
@@ -30,6 +32,8 @@ use self::backend::BackendFlags;
 use self::dialect::DialectFlags;
 use self::foreign::ForeignFlags;
 use self::logs::LogFlags;
+use self::lora::LoraFlags;
+use self::memory::MemoryFlags;
 pub use self::parse::parse;
 pub use self::profile::{ProfileFlags, trace_output};
 pub use self::seconds::Seconds;
@@ -172,6 +176,10 @@ pub struct EngineFlags {
     #[command(flatten)]
     speculation: SpeculationFlags,
     #[command(flatten)]
+    lora: LoraFlags,
+    #[command(flatten)]
+    memory: MemoryFlags,
+    #[command(flatten)]
     generation: GenerationFlags,
     #[command(flatten)]
     dialect: DialectFlags,
@@ -210,6 +218,11 @@ impl EngineFlags {
                 expert_parallel,
                 npu,
                 pypto: self.backend.pypto()?,
+                adapters: self.lora.limits(),
+                host_cache_bytes: self
+                    .memory
+                    .host_cache_bytes(replicas * ranks_per_replica, !scheduling.no_enable_prefix_caching)?,
+                may_sleep: self.memory.enable_sleep_mode,
                 ..LoadRequest::default()
             },
             check_config: pypto_worker::check_config,
@@ -242,6 +255,7 @@ impl EngineFlags {
             defaults: self.generation.merged().options().or_refuse()?,
             seed: self.generation.seed,
             chat: self.dialect.settings().or_refuse()?,
+            lora: self.lora.settings()?,
             source: Source::find(model.model.as_ref().expect("clap requires it"))?,
         })
     }

@@ -3,9 +3,10 @@
 use std::fmt;
 
 use anyhow::Result;
+use pypto_kernels::lora::Slots;
 use pypto_kernels::{Device, Precision, Share};
 use pypto_proto::speculation::Method;
-use pypto_proto::{CacheGroup, Dtype, LoadRequest};
+use pypto_proto::{CacheGroup, Dtype, LoadRequest, Module};
 
 use crate::budget::Limits;
 use crate::executor::Model;
@@ -19,6 +20,7 @@ pub struct Order {
     pub cache_precision: Precision,
     /// How many times the model's draft layer is to run in a step.
     pub draft_passes: u32,
+    pub adapter_slots: Option<Slots>,
     /// For work on the host while loading.
     pub threads: usize,
 }
@@ -39,6 +41,11 @@ impl Order {
             precision: if request.quantize { Precision::Int8 } else { precision(request.dtype()) },
             cache_precision: precision(request.cache_dtype()),
             draft_passes: by_draft_layer.map_or(0, |speculation| speculation.drafts),
+            adapter_slots: request.adapters.as_ref().map(|limits| Slots {
+                count: limits.slots as usize,
+                rank: limits.max_rank as usize,
+                precision: precision(request.dtype()),
+            }),
             threads: request.placement.as_ref().map_or(1, |placement| placement.threads as usize),
         }
     }
@@ -57,6 +64,8 @@ pub struct Outline {
     pub weight_bytes: u64,
     /// Of each matrix.
     pub precisions: Vec<Precision>,
+    /// Those that an adapter may update.
+    pub modules: Vec<Module>,
 }
 
 impl fmt::Display for Outline {

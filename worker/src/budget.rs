@@ -5,6 +5,8 @@ use anyhow::{Result, ensure};
 use pypto_common::log::Bytes;
 use pypto_proto::LoadRequest;
 
+use crate::blueprint::Pool;
+
 const DEFAULT_PAGE_TOKENS: u32 = 32;
 const DEFAULT_SEQUENCES: u32 = 32;
 /// Prefill is no faster with more, and running streams wait for the whole step.
@@ -110,6 +112,32 @@ impl Limits {
         self.sequence_tokens = self.sequence_tokens.min(held);
         Ok(pages)
     }
+}
+
+/// Gives each group host pages for the same number of prefixes' ends, since a hit needs its share of all groups.
+pub fn size_host_tier(request: &LoadRequest, pools: &mut [Pool]) -> Result<()> {
+    let bytes = request.host_cache_bytes;
+    if bytes == 0 {
+        return Ok(());
+    }
+    let free = request.placement.as_ref().map_or(u64::MAX, |placement| placement.memory_bytes);
+    ensure!(
+        bytes < free,
+        "--host-cache-bytes gives a rank {}, but it has only {}",
+        Bytes(bytes),
+        Bytes(free)
+    );
+    let spacing = pools.iter().map(|pool| pool.group.page_tokens).max().unwrap_or(1);
+    let pages = |Pool { group, .. }: &Pool| {
+        u64::from(group.window_tokens.unwrap_or(spacing).min(spacing).div_ceil(group.page_tokens))
+    };
+    let least: u64 = pools.iter().map(|pool| pages(pool) * pool.page_bytes).sum();
+    ensure!(bytes >= least, "--host-cache-bytes gives a rank {bytes} bytes, but one page takes {least}");
+    for pool in pools {
+        pool.group.host_pages = (bytes / least * pages(pool)).try_into().unwrap_or(u32::MAX);
+        pool.group.page_bytes = pool.page_bytes;
+    }
+    Ok(())
 }
 
 #[cfg(test)]

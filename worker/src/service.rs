@@ -17,6 +17,7 @@ use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
 use pypto_common::Refusal;
 use pypto_proto::load_event::Event;
+use pypto_proto::residence::Weights;
 use pypto_proto::worker_server::{Worker, WorkerServer};
 use pypto_proto::{
     ABSENT_RANK, Invitation, LoadEvent, LoadRequest, MAX_MESSAGE_BYTES, Met, Step, StepResult,
@@ -75,7 +76,7 @@ type Replies<T> = UnboundedSender<Result<T, Status>>;
 enum Call {
     Load(Box<LoadRequest>, Replies<LoadEvent>),
     Meet(Invitation),
-    Step(Step, Replies<StepResult>),
+    Step(Box<Step>, Replies<StepResult>),
 }
 
 /// The device thread. A reply that cannot be sent means that the router has gone, and so will we.
@@ -106,9 +107,11 @@ fn drive(calls: &mpsc::Receiver<Call>, health: &HealthReporter, runtime: &tokio:
             }
             Call::Meet(_) => tracing::warn!("The router ended a wait that had not begun"),
             Call::Step(step, replies) => {
+                let is_last = step.residence.is_some_and(|residence| residence.weights() == Weights::Dropped);
                 let result = attempt(|| {
-                    stopwatch::run_step(executor.as_deref_mut().context("no model is loaded")?, step)
+                    stopwatch::run_step(executor.as_deref_mut().context("no model is loaded")?, *step)
                 });
+                executor.take_if(|_| is_last && result.is_ok());
                 // The reply goes first, since giving back a card that has failed may hang.
                 let has_failed = result.is_err();
                 drop(replies.send(result));
@@ -170,7 +173,7 @@ impl Worker for Service {
         tracing::info!("Worker entering busy loop");
         tokio::spawn(async move {
             while let Ok(Some(step)) = steps.message().await
-                && calls.send(Call::Step(step, replies.clone())).is_ok()
+                && calls.send(Call::Step(step.into(), replies.clone())).is_ok()
             {}
         });
         Ok(Response::new(results.into()))

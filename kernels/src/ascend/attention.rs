@@ -4,7 +4,9 @@
 use std::ops::Range;
 
 use super::cann::{Dtype, Scalar, Stream, Tensor};
+use super::offload::Pages;
 use super::{Ascend, Batch, Fusion, Norm, Rows, rotary};
+use crate::offload::Paged;
 use crate::{Attention, CacheShape, Error, Heads, Precision, Result};
 
 const FUSED_DIM: usize = 128;
@@ -37,6 +39,16 @@ pub struct Cache {
     layers: Vec<[Tensor; 2]>,
     /// Present if the fused operator can be used.
     mask: Option<Tensor>,
+}
+
+impl Paged<Ascend> for Cache {
+    fn pages(&mut self) -> Vec<Pages> {
+        self.layers
+            .iter()
+            .flatten()
+            .map(|tensor| Pages { group: self.shape.group, tensor: tensor.clone() })
+            .collect()
+    }
 }
 
 impl Cache {

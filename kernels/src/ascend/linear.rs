@@ -67,13 +67,7 @@ impl Linear {
         }
         let both = stream.temp(Dtype::Bf16, &[rows, 2 * width])?;
         self.multiply(stream, x, &both)?;
-        if device.options.fuses(Fusion::Swiglu) {
-            return stream.swiglu(&both, -1, out);
-        }
-        let (gate, up) = (both.narrow(1, 0..width), both.narrow(1, width..2 * width));
-        stream.sigmoid(&gate, out)?;
-        stream.mul(out, &gate, out)?;
-        stream.mul(out, &up, out)
+        device.swiglu(&both, out)
     }
 
     fn multiply(&self, stream: &Stream, x: &Tensor, out: &Tensor) -> Result<()> {
@@ -88,6 +82,20 @@ impl Linear {
             }
         }
         self.bias.as_ref().map_or(Ok(()), |bias| stream.add(out, bias, Scalar(1.0), out))
+    }
+}
+
+impl Ascend {
+    /// The first half of each row of `both` gates the second.
+    pub(super) fn swiglu(&self, both: &Tensor, out: &Tensor) -> Result<()> {
+        let (stream, width) = (&self.stream, out.shape()[1]);
+        if self.options.fuses(Fusion::Swiglu) {
+            return stream.swiglu(both, -1, out);
+        }
+        let (gate, up) = (both.narrow(1, 0..width), both.narrow(1, width..2 * width));
+        stream.sigmoid(&gate, out)?;
+        stream.mul(out, &gate, out)?;
+        stream.mul(out, &up, out)
     }
 }
 

@@ -27,7 +27,7 @@ const STRETCH_RUNS: usize = 16;
 /// The pages of one cache group, with each thread's memory for attending over them.
 pub struct Cache {
     pub(super) layout: Layout,
-    memory: Memory,
+    pub(super) memory: Memory,
     scratch: Vec<Scratch>,
 }
 

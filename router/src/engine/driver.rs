@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use pypto_proto::{Step, StepResult};
-use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
+use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use tokio::time::Instant;
 
 use super::restarts::RestartBudget;
@@ -19,14 +19,14 @@ use crate::scheduler::{Job, Request, RequestId, Scheduler, Update, plan};
 /// One running and one waiting behind it. More would only delay new requests.
 const STEPS_IN_FLIGHT: usize = 2;
 
+type Visitor = Box<dyn FnOnce(&mut [Scheduler]) + Send>;
+
 pub enum Command {
     Submit(Vec<Submission>),
     Abort(RequestId),
     Drain,
-    /// Answered by dropping it.
-    Ping(oneshot::Sender<()>),
-    /// Answered by dropping it.
-    ResetPrefixCache(oneshot::Sender<()>),
+    /// Is given every lane, between two plans.
+    Visit(Visitor),
     Replica(usize, Report),
 }
 
@@ -37,6 +37,8 @@ pub enum Report {
     Settled(Vec<StepResult>),
     /// It has failed, or failed to come back, for this reason.
     Down(String),
+    /// It takes no steps until it is up again. No request is open.
+    Asleep,
 }
 
 pub struct Submission {
@@ -144,10 +146,7 @@ impl Driver {
                     self.restarts.refund(job.suspected_of());
                 }
             }
-            Command::Ping(answer) => drop(answer),
-            Command::ResetPrefixCache(_answer) => {
-                self.lanes.iter_mut().for_each(Scheduler::reset_prefix_cache)
-            }
+            Command::Visit(visitor) => visitor(&mut self.lanes),
             Command::Drain => self.draining = true,
             Command::Replica(index, Report::Settled(results)) => {
                 let mut span = Span::begin(Kind::SETTLE);
@@ -159,6 +158,10 @@ impl Driver {
             Command::Replica(index, Report::Up(steps)) => {
                 self.replicas[index] = Some(steps);
                 self.reroute();
+            }
+            Command::Replica(index, Report::Asleep) => {
+                self.replicas[index] = None;
+                self.lanes_of(index).iter_mut().for_each(Scheduler::forget_workers);
             }
             Command::Replica(index, Report::Down(cause)) => {
                 let fault = self.restarts.charge(cause, Instant::now());
@@ -245,6 +248,8 @@ impl Driver {
             metrics.cache_usage.set(scheduler.cache_usage());
             metrics.prefix_queries.inc_by(tally.prefix_queries);
             metrics.prefix_hits.inc_by(tally.prefix_hits);
+            metrics.host_queries.inc_by(tally.host_queries);
+            metrics.host_hits.inc_by(tally.host_hits);
             metrics.prefill_tokens.inc_by(tally.prefilled);
             metrics.preemptions.inc_by(tally.preemptions);
             metrics.drafts.inc_by(tally.drafts);

@@ -5,6 +5,7 @@
 //! receiving end, in a [`Generation`].
 
 mod choice;
+mod door;
 mod driver;
 mod generation;
 mod restarts;
@@ -13,10 +14,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use pypto_proto::Description;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 
 use self::choice::Choice;
 pub use self::choice::{Delta, Finish, Placed};
+pub use self::door::Door;
 use self::driver::{Command, Submission};
 pub use self::driver::{Driver, Report};
 pub use self::generation::{Generation, Usage};
@@ -24,7 +26,7 @@ use self::restarts::RestartBudget;
 use crate::error::{RequestError, invalid};
 use crate::metrics::Metrics;
 use crate::request::Prepared;
-use crate::scheduler::{Policy, RequestId, Scheduler};
+use crate::scheduler::{AdaptersInUse, Policy, RequestId, Reset, Scheduler};
 use crate::text::Tokenizer;
 
 #[derive(Clone, Copy, Debug)]
@@ -38,9 +40,7 @@ pub struct EngineSettings {
 
 pub struct Engine {
     commands: mpsc::UnboundedSender<Command>,
-    /// A permit for each request that is running or waiting.
-    places: Arc<Semaphore>,
-    capacity: usize,
+    door: Door,
     next_request: AtomicU64,
     tokenizer: Arc<Tokenizer>,
     metrics: Arc<Metrics>,
@@ -61,18 +61,22 @@ impl Engine {
         let restarts = RestartBudget::new(settings.max_restarts);
         let driver = Driver::new(schedulers, replicas.len(), inbox, restarts, Arc::clone(&metrics));
         let capacity = lanes.map(|lane| lane.max_sequences as usize).sum::<usize>() + settings.max_queued;
-        let places = Arc::new(Semaphore::new(capacity));
-        (Self { commands, places, capacity, next_request: AtomicU64::new(0), tokenizer, metrics }, driver)
+        let door = Door::new(capacity);
+        (Self { commands, door, next_request: AtomicU64::new(0), tokenizer, metrics }, driver)
     }
 
     /// How many requests can be open at once.
     pub fn capacity(&self) -> usize {
-        self.capacity
+        self.door.capacity()
+    }
+
+    pub fn door(&self) -> Door {
+        self.door.clone()
     }
 
     /// Lets a caller turn a request away before spending anything on it.
     pub fn check_room(&self) -> Result<(), RequestError> {
-        if self.places.available_permits() > 0 { Ok(()) } else { Err(RequestError::Overloaded) }
+        self.door.check_room()
     }
 
     pub fn reporter(&self) -> Reporter {
@@ -82,20 +86,18 @@ impl Engine {
     /// Queues all of `prompts`, or none. Dropping the generation aborts what is left of them.
     pub fn submit(&self, prompts: Vec<Prepared>) -> Result<Generation, RequestError> {
         let count = prompts.len();
-        if count > self.capacity {
+        if count > self.capacity() {
             return Err(invalid(
                 if prompts.iter().any(|prompt| prompt.request.choice > 0) { "n" } else { "prompt" },
-                format!("{count} answers are more than the {} that the queue holds", self.capacity),
+                format!("{count} answers are more than the {} that the queue holds", self.capacity()),
             ));
         }
-        let places = Arc::clone(&self.places).try_acquire_many_owned(count as u32);
-        self.enqueue(prompts, places.map_err(|_| RequestError::Overloaded)?)
+        self.enqueue(prompts, self.door.enter(count)?)
     }
 
     /// Waits for a place in the queue, instead of being refused.
     pub async fn submit_when_free(&self, prompt: Prepared) -> Result<Generation, RequestError> {
-        let place = Arc::clone(&self.places).acquire_owned().await.map_err(|_| stopping())?;
-        self.enqueue(vec![prompt], place)
+        self.enqueue(vec![prompt], self.door.enter_when_free().await)
     }
 
     fn enqueue(
@@ -123,18 +125,35 @@ impl Engine {
         ))
     }
 
+    /// Has the driver call `work` with each lane. The results are none if it has ended.
+    fn visit<T: Send + 'static>(
+        &self,
+        work: impl FnMut(&mut Scheduler) -> T + Send + 'static,
+    ) -> impl Future<Output = Vec<T>> {
+        let (answer, answered) = oneshot::channel();
+        let visitor = |lanes: &mut [Scheduler]| _ = answer.send(lanes.iter_mut().map(work).collect());
+        let _ = self.commands.send(Command::Visit(Box::new(visitor)));
+        async { answered.await.unwrap_or_default() }
+    }
+
     /// Returns once the driver has got round to it, or has ended.
     pub async fn ping(&self) {
-        let (answer, answered) = tokio::sync::oneshot::channel();
-        let _ = self.commands.send(Command::Ping(answer));
-        let _ = answered.await;
+        self.visit(|_| ()).await;
     }
 
     /// Returns once no earlier prompt can be a cache hit.
-    pub async fn reset_prefix_cache(&self) {
-        let (answer, answered) = tokio::sync::oneshot::channel();
-        let _ = self.commands.send(Command::ResetPrefixCache(answer));
-        let _ = answered.await;
+    pub async fn reset_prefix_cache(&self, reset: Reset) {
+        self.visit(move |lane| lane.reset_prefix_cache(reset)).await;
+    }
+
+    /// After a load, an unload or a pin.
+    pub fn adapters_changed(&self) {
+        drop(self.visit(Scheduler::sweep_adapters));
+    }
+
+    /// For each lane.
+    pub async fn adapters_in_use(&self) -> Vec<AdaptersInUse> {
+        self.visit(|lane| lane.adapters_in_use()).await
     }
 
     /// Makes the driver return once no request is open.

@@ -42,7 +42,7 @@ impl LargeBodies {
 
 #[derive(Deserialize, ToSchema)]
 pub struct ModelField {
-    /// The served model's name, or nothing.
+    /// The served model's name, an adapter's, or nothing.
     model: Option<String>,
 }
 

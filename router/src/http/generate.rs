@@ -90,7 +90,11 @@ pub async fn generate<R: Route>(
         let call = Call {
             id: id.clone(),
             created: unix_time(),
-            model: api.settings.model_name.clone(),
+            model: body["model"]
+                .as_str()
+                .filter(|name| !name.is_empty())
+                .unwrap_or(&api.settings.model_name)
+                .into(),
             always_include_usage: api.settings.always_include_usage,
             tokenizer: Arc::clone(&service.intake.tokenizer),
         };

@@ -1,5 +1,6 @@
 //! The HTTP APIs. Each is a thin translation to an `Ask` and from a stream of `Delta`.
 
+mod adapters;
 mod body;
 mod chat;
 mod completions;
@@ -9,6 +10,7 @@ mod error;
 mod generate;
 mod guard;
 mod logprobs;
+mod memory;
 mod messages;
 mod openapi;
 mod profiling;
@@ -31,7 +33,8 @@ use self::openapi::Routes;
 use self::responses::Responses;
 use crate::error::{RequestError, brief};
 use crate::health::Board;
-use crate::launch::Service;
+use crate::launch::{Service, Settings};
+use crate::lora::Adapters;
 use crate::metrics::Metrics;
 
 pub struct ApiSettings {
@@ -69,7 +72,7 @@ impl Api {
         self.service.get()
     }
 
-    pub fn routes(self: Arc<Self>) -> Router {
+    pub fn routes(self: Arc<Self>, settings: &Settings) -> Router {
         let mut routes = Routes::default();
         routes.generate::<Completions>("/v1/completions", "Continue a text");
         routes.generate::<Chat>("/v1/chat/completions", "Answer a conversation");
@@ -78,6 +81,8 @@ impl Api {
         tokens::add_routes(&mut routes);
         status::add_routes(&mut routes);
         profiling::add_routes(&mut routes);
+        adapters::add_routes(&mut routes, settings);
+        memory::add_routes(&mut routes, settings);
         let router =
             routes.finish().fallback(error::no_route).method_not_allowed_fallback(error::wrong_method);
         // Around the whole router, so that the guards come before any routing.
@@ -90,7 +95,14 @@ impl Api {
         Ok(Arc::clone(self.service.get().expect("it is set before requests are accepted")))
     }
 
+    fn adapters(&self) -> Option<&Adapters> {
+        self.loaded_service()?.intake.adapters.as_ref()
+    }
+
     fn check_model(&self, asked: &str) -> Result<(), RequestError> {
+        if let Some(adapters) = self.adapters() {
+            return adapters.find(asked).map(drop);
+        }
         if asked.is_empty() || asked == self.settings.model_name {
             return Ok(());
         }

@@ -71,6 +71,25 @@ impl Routes {
         }
     }
 
+    pub fn post_for_text<T: 'static>(
+        &mut self,
+        path: &'static str,
+        summary: &str,
+        body: &[Fields],
+        handler: impl Handler<T, Arc<Api>>,
+    ) {
+        self.post::<ApiError, T>(path, summary, body, handler);
+        self.paths[path]["post"]["responses"]["200"]["content"] = json!({"text/plain": {}});
+    }
+
+    /// Describes an argument in the query of a POST route that has been added.
+    pub fn query(&mut self, path: &str, name: &str, values: &[&str]) {
+        let operation = &mut self.paths[path]["post"];
+        let mut parameters = operation["parameters"].as_array().cloned().unwrap_or_default();
+        parameters.push(json!({"name": name, "in": "query", "schema": {"type": "string", "enum": values}}));
+        operation["parameters"] = parameters.into();
+    }
+
     pub fn get<Out: ToSchema, T: 'static>(
         &mut self,
         path: &'static str,
@@ -89,6 +108,11 @@ impl Routes {
         handler: impl Handler<T, Arc<Api>>,
     ) {
         self.add(path, "get", summary, json!({kind: {}}), get(handler));
+    }
+
+    /// Leaves routes out of the document, since all they can do is to name the flag that they need.
+    pub fn conceal(&mut self, paths: &[&str]) {
+        self.paths.retain(|path, _| !paths.contains(&path.as_str()));
     }
 
     pub fn finish(self) -> Router<Arc<Api>> {

@@ -13,19 +13,19 @@ use utoipa::ToSchema;
 
 use super::Api;
 use super::openapi::Routes;
-use crate::error::{RequestError, invalid};
+use crate::error::{RequestError, brief, invalid};
+use crate::lora::{Adapters, Loaded};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 pub fn add_routes(routes: &mut Routes) {
-    routes.get::<ModelList, _>("/v1/models", "The served model", models);
-    routes.get::<ModelCard, _>("/v1/models/{*name}", "The served model, by name", model);
+    routes.get::<ModelList, _>("/v1/models", "The served model and its adapters", models);
+    routes.get::<ModelCard, _>("/v1/models/{*name}", "The served model or an adapter, by name", model);
     routes.get::<Version, _>("/version", "The server's version", version);
     routes.get::<Probe, _>("/health", "Whether inference can run", health);
     routes.get::<Probe, _>("/health/live", "Whether the server is alive", live);
     routes.get::<Ranks, _>("/health/ranks", "The state of each rank", ranks);
     routes.get_text("/metrics", "Metrics", OPEN_METRICS, metrics);
-    routes.post::<Success, _>("/reset_prefix_cache", "Forget all cached prefixes", &[], reset_prefix_cache);
 }
 
 #[derive(Serialize, ToSchema)]
@@ -34,37 +34,62 @@ struct ModelList {
     data: Vec<ModelCard>,
 }
 
-#[derive(Serialize, ToSchema)]
+#[derive(Clone, Serialize, ToSchema)]
 struct ModelCard {
     id: String,
     object: &'static str,
     owned_by: &'static str,
     created: u64,
     max_model_len: u32,
+    /// Of an adapter: the base model's name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    parent: Option<String>,
+    /// Of an adapter: its folder.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    root: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pinned: Option<bool>,
 }
 
 impl Api {
-    fn model_card(&self) -> Result<ModelCard, RequestError> {
-        Ok(ModelCard {
+    /// The base model's comes first.
+    fn model_cards(&self) -> Result<Vec<ModelCard>, RequestError> {
+        let base = ModelCard {
             id: self.settings.model_name.clone(),
             object: "model",
             owned_by: "pypto",
             created: self.started,
             max_model_len: self.service()?.intake.worker.max_sequence_tokens,
-        })
+            parent: None,
+            root: None,
+            pinned: None,
+        };
+        let card = |Loaded { adapter, path }| ModelCard {
+            id: adapter.name.clone(),
+            parent: Some(base.id.clone()),
+            root: Some(path),
+            pinned: Some(adapter.is_pinned()),
+            ..base.clone()
+        };
+        Ok([base.clone()]
+            .into_iter()
+            .chain(self.adapters().into_iter().flat_map(Adapters::list).map(card))
+            .collect())
     }
 }
 
 async fn models(State(api): State<Arc<Api>>) -> Result<Json<ModelList>, RequestError> {
-    Ok(Json(ModelList { object: "list", data: vec![api.model_card()?] }))
+    Ok(Json(ModelList { object: "list", data: api.model_cards()? }))
 }
 
 async fn model(
     State(api): State<Arc<Api>>,
     name: Result<Path<String>, PathRejection>,
 ) -> Result<Json<ModelCard>, RequestError> {
-    api.check_model(&name.map_err(|_| invalid("model", "its name is not UTF-8"))?)?;
-    api.model_card().map(Json)
+    let Path(name) = name.map_err(|_| invalid("model", "its name is not UTF-8"))?;
+    let unknown =
+        || RequestError::UnknownModel { asked: brief(&name), served: api.settings.model_name.clone() };
+    api.model_cards()?.into_iter().find(|card| card.id == name).map(Json).ok_or_else(unknown)
 }
 
 #[derive(Serialize, ToSchema)]
@@ -108,15 +133,13 @@ async fn ranks(State(api): State<Arc<Api>>) -> Json<Ranks> {
 }
 
 async fn metrics(State(api): State<Arc<Api>>) -> impl IntoResponse {
+    if let Some((service, adapters)) = api.loaded_service().zip(api.adapters()) {
+        api.metrics.set_adapters(adapters.slots(), &service.engine.adapters_in_use().await);
+    }
     ([(header::CONTENT_TYPE, OPEN_METRICS)], api.metrics.encode())
 }
 
 #[derive(Serialize, ToSchema)]
 pub struct Success {
     pub success: bool,
-}
-
-async fn reset_prefix_cache(State(api): State<Arc<Api>>) -> Result<Json<Success>, RequestError> {
-    api.service()?.engine.reset_prefix_cache().await;
-    Ok(Json(Success { success: true }))
 }

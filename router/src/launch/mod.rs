@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Result, anyhow};
-use futures_util::future::{join_all, try_join_all};
+use futures_util::future::{join, join_all, try_join_all};
 use pypto_common::OrRefuse;
 use pypto_grammar::Vocabulary;
 use pypto_proto::{Description, LoadRequest};
@@ -26,9 +26,11 @@ use crate::chat::{ChatSettings, Prompter};
 use crate::engine::{Engine, EngineSettings};
 use crate::error::RequestError;
 use crate::health::{Board, Phase, RankState};
+use crate::lora::{Adapters, LoraSettings};
 use crate::metrics::Metrics;
 use crate::progress::{Progress, Unit};
 use crate::request::{Intake, Options, Seeds};
+use crate::sleep::{Keeper, Sleep};
 use crate::supervisor::{RankSettings, Replica};
 
 /// Rendering and tokenizing run on these. A flood of requests queues for them.
@@ -47,6 +49,7 @@ pub struct Settings {
     /// What the seeds of requests without one are drawn from.
     pub seed: Option<u64>,
     pub chat: ChatSettings,
+    pub lora: LoraSettings,
 }
 
 impl Settings {
@@ -69,6 +72,8 @@ pub enum Fallback {
 pub struct Service {
     pub intake: Intake,
     pub engine: Engine,
+    /// Absent without `--enable-sleep-mode`.
+    pub sleep: Option<Sleep>,
 }
 
 /// The task that owns the ranks and drives the engine. Its methods may be cancelled.
@@ -144,7 +149,7 @@ async fn run(
 
     let descriptions: Vec<_> = groups.iter().map(|group| &group.description).collect();
     let shortest = descriptions.iter().min_by_key(|description| description.max_sequence_tokens);
-    let intake = intake(
+    let mut intake = intake(
         &dir,
         files,
         settings.defaults,
@@ -152,18 +157,25 @@ async fn run(
         fallback,
         shortest.expect("there is a replica"),
     );
+    if let Some(limits) = intake.worker.adapters.clone() {
+        let (lora, name) = (settings.lora, settings.source.name());
+        intake.adapters =
+            Some(tokio::task::spawn_blocking(|| Adapters::new(lora, name, limits)).await?.or_refuse()?);
+    }
     let (engine, mut driver) =
-        Engine::new(settings.engine, &descriptions, Arc::clone(&intake.tokenizer), metrics);
+        Engine::new(settings.engine, &descriptions, Arc::clone(&intake.tokenizer), Arc::clone(&metrics));
+    let (keeper, sleep, orders) = Keeper::new(replicas.len(), engine.door(), board.clone(), metrics);
     let supervisors = replicas
         .iter_mut()
         .zip(groups)
-        .map(|(replica, group)| replica.supervise(group, &request, engine.reporter()));
+        .zip(orders)
+        .map(|((replica, group), orders)| replica.supervise(group, &request, engine.reporter(), orders));
     let supervisors = join_all(supervisors);
-    let _ = loaded.send(Arc::new(Service { intake, engine }));
+    let _ = loaded.send(Arc::new(Service { intake, engine, sleep: request.may_sleep.then_some(sleep) }));
 
     let outcome = tokio::select! {
         outcome = driver.run() => outcome,
-        _ = supervisors => unreachable!("they never return"),
+        _ = join(supervisors, keeper.run()) => unreachable!("they never return"),
     };
     if let Err(error) = &outcome {
         driver.fail_all(&RequestError::Unavailable(format!("{error:#}")));
@@ -222,5 +234,6 @@ fn intake(
         eos_tokens: files.eos_tokens.into_iter().filter(|&token| token < worker.vocab_size).collect(),
         worker: worker.clone(),
         seeds: Seeds::new(seed),
+        adapters: None,
     }
 }

@@ -33,6 +33,12 @@ fn with_engine(
     asks: Vec<Named<Ask>>,
     work: impl AsyncFnOnce(&Engine, Vec<Named<Prepared>>) -> Result<()>,
 ) -> Result<()> {
+    if std::mem::take(&mut settings.worker.may_sleep) {
+        tracing::warn!("No effect without a server: --enable-sleep-mode");
+    }
+    if settings.lora.dir.is_some() {
+        tracing::warn!("No effect without a server: --lora-dir");
+    }
     settings.defaults.max_tokens = Some(settings.defaults.max_tokens_or(DEFAULT_MAX_TOKENS));
     let (board, metrics) =
         (Health::board(settings.ranks.devices()), Metrics::new("pypto", "", settings.ranks.engines()));

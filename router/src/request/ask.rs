@@ -23,6 +23,8 @@ pub enum Prompt {
 
 /// One API call, whichever API it came through.
 pub struct Ask {
+    /// It may name an adapter.
+    pub model: String,
     pub prompts: Vec<Prompt>,
     pub options: Options,
     pub format: Option<Format>,
@@ -62,6 +64,7 @@ impl Ask {
         // A template writes its own.
         let add_special_tokens = !matches!(prompts[..], [Prompt::Chat(_)]);
         Self {
+            model: String::new(),
             prompts,
             options,
             format: None,
@@ -85,6 +88,7 @@ impl Ask {
         refuse_unless(body, "best_of", &[json!(1), json!(options.choices())])?;
         let mut ask =
             Self { format: fields::<FormatFields>(body)?.format()?, ..Self::plain(prompts, options) };
+        ask.model = body["model"].as_str().unwrap_or_default().into();
         ask.add_special_tokens = shared.add_special_tokens.unwrap_or(ask.add_special_tokens);
         if ask.options.max_tokens == Some(0) && matches!(ask.prompts[..], [Prompt::Chat(_)]) {
             let field =

@@ -10,6 +10,7 @@ use super::options::{Options, check_token};
 use super::seeds::Seeds;
 use crate::chat::{Dialect, Ending, Layout, Tools};
 use crate::error::{RequestError, invalid};
+use crate::lora::Adapters;
 use crate::scheduler::Request;
 use crate::structure::{Compiler, Format};
 use crate::text::{Encoded, Tokenizer};
@@ -62,6 +63,7 @@ pub struct Intake {
     pub eos_tokens: Vec<u32>,
     pub worker: Description,
     pub seeds: Seeds,
+    pub adapters: Option<Adapters>,
 }
 
 impl Intake {
@@ -73,6 +75,7 @@ impl Intake {
                 "this server's executor gives no log-probabilities for a prompt; leave out echo or logprobs";
             return Err(invalid("echo", reason));
         }
+        let adapter = self.adapters.as_ref().map_or(Ok(None), |adapters| adapters.find(&ask.model))?;
         let options = ask.options.clone().or(&self.defaults);
         let stop: Arc<[String]> = options.stops().cloned().collect();
         let limit = self.worker.max_sequence_tokens as usize;
@@ -115,6 +118,7 @@ impl Intake {
                 sampling,
                 score_prompt,
                 cache_salt: options.cache_salt.clone(),
+                adapter: adapter.clone(),
                 priority: options.priority.unwrap_or(0),
                 choice: 0,
             };

@@ -1,11 +1,13 @@
 //! A request as the scheduler keeps it, through any number of admissions.
 
 use std::mem::take;
+use std::sync::Arc;
 
 use pypto_proto::{Admission, Sampling, Token, WorkResult};
 
+use super::Adapter;
 use super::cache::Cache;
-use super::prefix::History;
+use super::prefix::{History, root};
 use super::recovery::Record;
 
 /// `max_tokens` is often a mere ceiling, so routing expects no more than this of it.
@@ -30,6 +32,7 @@ pub struct Request {
     /// Report a log-probability for each prompt token after the first.
     pub score_prompt: bool,
     pub cache_salt: Option<String>,
+    pub adapter: Option<Arc<Adapter>>,
     /// Lower goes first.
     pub priority: i64,
     /// Which of its prompt's `n` choices this is. Their ids are consecutive.
@@ -65,6 +68,7 @@ pub struct Job {
     pub(super) history: History,
     /// The first choice for the same prompt, whose pages this one will share.
     pub leader: Option<RequestId>,
+    pub(super) adapter: Option<Arc<Adapter>>,
     pub(super) priority: i64,
     pub(super) record: Record,
     name: String,
@@ -79,8 +83,17 @@ pub struct Job {
 
 impl Job {
     pub fn new(id: RequestId, request: Request, cache: &Cache) -> Self {
-        let Request { name, prompt, max_tokens, sampling, score_prompt, cache_salt, priority, choice } =
-            request;
+        let Request {
+            name,
+            prompt,
+            max_tokens,
+            sampling,
+            score_prompt,
+            cache_salt,
+            adapter,
+            priority,
+            choice,
+        } = request;
         Self {
             id,
             leader: (choice > 0).then(|| RequestId(id.0 - choice)),
@@ -88,7 +101,8 @@ impl Job {
             name,
             record: Record::default(),
             prompt_len: prompt.len(),
-            history: cache.history(prompt, cache_salt.as_deref()),
+            history: cache.history(prompt, root(cache_salt.as_deref(), adapter.as_deref())),
+            adapter,
             max_tokens,
             sampling,
             score_prompt,
@@ -157,6 +171,7 @@ impl Job {
             score_from: self.unscored().map(|position| position as u32),
             sampling: Some(self.sampling.clone()),
             request_id: self.name.clone(),
+            adapter_slot: None,
         }
     }
 

@@ -5,28 +5,32 @@ use std::mem::take;
 
 use pypto_proto::{Step, Workload};
 
-use super::Scheduler;
+use super::{Scheduler, is_taken};
 
 /// The next step of each lane, or `None` until something changes.
 pub fn plan(lanes: &mut [Scheduler]) -> Option<Vec<Step>> {
     let mut steps = vec![Step::default(); lanes.len()];
+    lanes.iter_mut().for_each(Scheduler::park_for_slots);
     for (lane, step) in lanes.iter_mut().zip(&mut steps).filter(|(lane, _)| lane.has_suspect()) {
         if lane.steps_in_flight > 0 {
             return None;
         }
         lane.plan_suspect(step);
-        if !step.work.is_empty() {
+        if is_taken(step) {
             break;
         }
     }
-    let is_for_a_suspect = steps.iter().any(|step| !step.work.is_empty());
+    let is_for_a_suspect = steps.iter().any(is_taken);
     for (lane, step) in lanes.iter_mut().zip(&mut steps) {
         if !is_for_a_suspect {
             lane.fill(step);
         }
+        lane.fetch();
+        step.copies = lane.cache.take_copies();
         step.released = take(&mut lane.released);
+        lane.slots.tell(step);
     }
-    if steps.iter().all(|step| step.work.is_empty() && step.released.is_empty()) {
+    if steps.iter().all(|step| *step == Step::default()) {
         return None;
     }
     lanes.iter_mut().for_each(|lane| lane.steps_in_flight += 1);

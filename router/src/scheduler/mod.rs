@@ -10,6 +10,7 @@
 //! right, so planning need not wait for that either. For a worker that cannot mix prompts and generated tokens
 //! in a step, the two take turns.
 
+mod adapters;
 mod cache;
 mod job;
 mod lanes;
@@ -22,9 +23,11 @@ mod tests;
 use std::collections::{BTreeMap, VecDeque};
 use std::mem::take;
 
-use pypto_proto::{Description, Step, StepResult, Work};
+use pypto_proto::{Admission, Description, Step, StepResult, Work};
 
-use self::cache::{Cache, Tables};
+use self::adapters::Slots;
+pub use self::adapters::{Adapter, AdaptersInUse};
+use self::cache::{Cache, STEP_FETCH_BYTES, Tables, Tiers};
 use self::job::SequenceId;
 pub use self::job::{End, Job, Request, RequestId, Update};
 pub use self::lanes::plan;
@@ -59,6 +62,9 @@ impl Chunking {
 pub struct Tally {
     pub prefix_queries: u64,
     pub prefix_hits: u64,
+    /// Of those that the device did not have.
+    pub host_queries: u64,
+    pub host_hits: u64,
     pub prefilled: u64,
     pub preemptions: u64,
     /// Runs of guesses.
@@ -77,6 +83,14 @@ impl Tally {
     }
 }
 
+/// What a reset of the prefix cache takes with it.
+#[derive(Clone, Copy, Debug)]
+pub struct Reset {
+    /// Their tokens are computed again.
+    pub running: bool,
+    pub host_tier: bool,
+}
+
 /// The running sequences that a step is for.
 #[derive(Clone, Copy, PartialEq)]
 enum Turn {
@@ -89,6 +103,7 @@ enum Turn {
 impl Turn {
     fn includes(self, sequence: &Sequence) -> bool {
         match self {
+            _ if sequence.tables.is_fetching() => false,
             _ if sequence.job.record.is_suspect() => self == Self::Suspects,
             Self::Everyone => true,
             Self::Prompts => sequence.planned < sequence.admitted_len,
@@ -118,7 +133,10 @@ pub struct Scheduler {
     /// The one that has waited longest comes first.
     turns: Vec<Turn>,
     cache: Cache,
+    slots: Slots,
     waiting: BTreeMap<(i64, RequestId), Job>,
+    /// Out of the queue's way until there is a slot for their adapters.
+    parked: BTreeMap<(i64, RequestId), Job>,
     running: BTreeMap<SequenceId, Sequence>,
     next_sequence: u64,
     steps_in_flight: usize,
@@ -140,7 +158,9 @@ impl Scheduler {
                 vec![Turn::Everyone]
             },
             cache: Cache::new(worker, policy.prefix_caching),
+            slots: Slots::new(worker.adapters.as_ref().map_or(0, |adapters| adapters.slots as usize)),
             waiting: BTreeMap::new(),
+            parked: BTreeMap::new(),
             running: BTreeMap::new(),
             next_sequence: 0,
             steps_in_flight: 0,
@@ -154,7 +174,11 @@ impl Scheduler {
     }
 
     pub fn waiting(&self) -> usize {
-        self.waiting.len()
+        self.waiting.len() + self.parked.len()
+    }
+
+    fn queued(&self) -> impl Iterator<Item = &Job> {
+        self.parked.values().chain(self.waiting.values())
     }
 
     pub fn cache_usage(&self) -> f64 {
@@ -181,24 +205,26 @@ impl Scheduler {
     /// The tokens that are pending here, and those that `job` would add.
     pub fn cost(&self, job: &mut Job) -> usize {
         let running = self.running.values().map(|sequence| sequence.job.workload(sequence.planned));
-        let pending: usize = running.chain(self.waiting.values().map(|job| job.workload(0))).sum();
+        let pending: usize = running.chain(self.queued().map(|job| job.workload(0))).sum();
         let reusable = job.reusable();
-        let cached = self.cache.longest_hit(&mut job.history, reusable);
+        let cached = self.cache.longest_hit(&mut job.history, reusable, Tiers::Both);
         pending + job.workload(cached)
     }
 
     /// Forgets a request and frees its pages.
     pub fn abort(&mut self, id: RequestId) -> Option<Job> {
-        let turn = self.waiting.keys().find(|(_, waiting)| *waiting == id).copied();
-        turn.and_then(|turn| self.waiting.remove(&turn)).or_else(|| {
+        let turn = self.queued().find(|job| job.id == id).map(Job::turn);
+        turn.and_then(|turn| self.waiting.remove(&turn).or_else(|| self.parked.remove(&turn))).or_else(|| {
             let (&sequence, _) = self.running.iter().find(|(_, sequence)| sequence.job.id == id)?;
             Some(self.retire(sequence))
         })
     }
 
-    /// Nothing that has been computed so far will be reused.
-    pub fn reset_prefix_cache(&mut self) {
-        self.cache.forget_prefixes();
+    pub fn reset_prefix_cache(&mut self, reset: Reset) {
+        while let Some((&id, _)) = self.running.last_key_value().filter(|_| reset.running) {
+            self.preempt(id);
+        }
+        self.cache.forget_prefixes(if reset.host_tier { Tiers::Both } else { Tiers::Device });
     }
 
     /// Takes the results of the oldest running step.
@@ -233,7 +259,7 @@ impl Scheduler {
             self.turns.rotate_left(1);
             let admits = self.continue_running(step, &mut budget, turn) && turn != Turn::Generating;
             while admits && self.admit_next(step, &mut budget, false) {}
-            if !step.work.is_empty() {
+            if is_taken(step) {
                 self.allow_drafts(step, budget);
                 break;
             }
@@ -274,9 +300,7 @@ impl Scheduler {
                 // The last itself just waits, keeping what it has for as long as it can.
                 let Some(last) = order.pop_back() else { break };
                 order.push_front(id);
-                let job = self.retire(last);
-                self.enqueue(job);
-                self.tally.preemptions += 1;
+                self.preempt(last);
             }
         }
         pages_to_spare
@@ -293,7 +317,7 @@ impl Scheduler {
         let shareable = self.cache.shareable(reusable);
         let is_writing_its_pages =
             |other: &Sequence| Some(other.job.id) == job.leader && other.computed < shareable && job.is_new();
-        if self.running.values().any(is_writing_its_pages) {
+        if self.running.values().any(is_writing_its_pages) || !self.slots.can_seat(job) {
             return false;
         }
         let (mut tables, cached) = self.cache.attach(&mut job.history, reusable);
@@ -305,26 +329,56 @@ impl Scheduler {
 
         let mut job = head.remove();
         if job.is_new() && self.policy.prefix_caching {
+            let is_all = !tables.is_fetching();
+            let on_device =
+                if is_all { cached } else { self.cache.longest_hit(&mut job.history, cached, Tiers::Device) };
             self.tally.prefix_queries += job.len() as u64;
-            self.tally.prefix_hits += cached as u64;
+            self.tally.prefix_hits += on_device as u64;
+            if self.cache.has_host_tier() {
+                self.tally.host_queries += (job.len() - on_device) as u64;
+                self.tally.host_hits += (cached - on_device) as u64;
+            }
         }
         let id = SequenceId(self.next_sequence);
         self.next_sequence += 1;
-        step.admitted.push(job.admit(id, cached));
+        let adapter_slot = self.slots.seat(&job);
+        step.admitted.push(Admission { adapter_slot, ..job.admit(id, cached) });
         let (admitted_len, drafts) = (job.len(), VecDeque::new());
         let mut sequence = Sequence { job, tables, planned: cached, drafts, computed: cached, admitted_len };
-        step.work.push(sequence.advance(id, tokens, &mut self.tally));
-        *budget -= tokens;
+        if !sequence.tables.is_fetching() {
+            step.work.push(sequence.advance(id, tokens, &mut self.tally));
+            *budget -= tokens;
+        }
         self.running.insert(id, sequence);
+        self.park_for_slots();
         true
+    }
+
+    /// Brings more of their prefixes back from the host tier, for the oldest sequences first.
+    fn fetch(&mut self) {
+        let mut budget = STEP_FETCH_BYTES;
+        self.running.values_mut().for_each(|sequence| self.cache.fetch(&mut sequence.tables, &mut budget));
+    }
+
+    fn preempt(&mut self, id: SequenceId) {
+        let job = self.retire(id);
+        self.enqueue(job);
+        self.tally.preemptions += 1;
     }
 
     fn retire(&mut self, id: SequenceId) -> Job {
         let sequence = self.running.remove(&id).expect("the sequence is running");
         self.cache.release(sequence.tables);
+        self.slots.release(&sequence.job);
         self.released.push(id.0);
         sequence.job
     }
+}
+
+/// Whether a turn has had `step`. One that only admits counts too: were the next turn to preempt that sequence,
+/// the worker would be told to release it before it had been admitted.
+fn is_taken(step: &Step) -> bool {
+    !step.work.is_empty() || !step.admitted.is_empty()
 }
 
 impl Sequence {

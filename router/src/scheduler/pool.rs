@@ -32,24 +32,36 @@ pub struct Pool {
     /// Not held, but published. The least recently used comes first.
     idle: BTreeMap<u64, u32>,
     published: HashMap<Key, u32>,
+    /// Set aside for sequences, but not chosen yet, so that what they hold is evicted as late as can be.
+    promised: usize,
     clock: u64,
 }
 
 impl Pool {
     pub fn new(capacity: usize) -> Self {
         let (states, blank, idle, published) = Default::default();
-        Self { capacity, states, blank, idle, published, clock: 0 }
+        Self { capacity, states, blank, idle, published, promised: 0, clock: 0 }
     }
 
-    pub fn held(&self) -> usize {
-        self.states.len() - self.blank.len() - self.idle.len()
+    pub fn capacity(&self) -> usize {
+        self.capacity
     }
 
-    pub fn available(&self) -> usize {
-        self.capacity - self.held()
+    /// Held or promised. It may be over the capacity until a promise that cannot be kept is revoked.
+    pub fn taken(&self) -> usize {
+        self.states.len() - self.blank.len() - self.idle.len() + self.promised
     }
 
-    pub fn allocate(&mut self) -> Option<Page> {
+    pub fn promise(&mut self, pages: usize) {
+        self.promised += pages;
+    }
+
+    pub fn revoke(&mut self, pages: usize) {
+        self.promised -= pages;
+    }
+
+    /// Also returns the key of what the page held, if that has been evicted.
+    pub fn allocate(&mut self) -> Option<(Page, Option<Key>)> {
         let id = if let Some(id) = self.blank.pop() {
             id
         } else if self.states.len() < self.capacity {
@@ -59,11 +71,13 @@ impl Pool {
             self.idle.pop_first()?.1
         };
         let state = &mut self.states[id as usize];
-        if let Some(key) = state.key.take() {
-            self.published.remove(&key);
-        }
+        let evicted = state.key.take().inspect(|key| _ = self.published.remove(key));
         state.holders = 1;
-        Some(Page(id))
+        Some((Page(id), evicted))
+    }
+
+    pub fn key(&self, page: &Page) -> Option<Key> {
+        self.states[page.0 as usize].key
     }
 
     pub fn has(&self, key: &Key) -> bool {
@@ -109,9 +123,10 @@ impl Pool {
 
     /// Panics unless every page is in exactly one state, and `holds` are all the holds there are.
     #[cfg(test)]
-    pub fn audit(&self, holds: &[u32]) {
+    pub fn audit(&self, holds: &[u32], promised: usize) {
         let count = |ids: &mut dyn Iterator<Item = &u32>, id| ids.filter(|&&other| other == id).count();
-        assert!(self.states.len() <= self.capacity);
+        assert!(self.states.len() <= self.capacity && self.taken() <= self.capacity);
+        assert_eq!(self.promised, promised);
         for (id, state) in (0..).zip(&self.states) {
             let free = state.holders == 0;
             assert_eq!(count(&mut holds.iter(), id), state.holders as usize, "holders of page {id}");

@@ -2,7 +2,9 @@
 //! digest is a BLAKE3 hash of the one before it and the tokens between, so it stands for the whole prefix,
 //! and a client cannot make two prefixes collide.
 
-type Digest = [u8; 32];
+use super::Adapter;
+
+pub type Digest = [u8; 32];
 
 /// What a page holds: the digest of the first boundary at or after its end, and its index.
 pub type Key = (Digest, usize);
@@ -15,19 +17,24 @@ pub struct Boundaries {
     pub overhang: usize,
 }
 
+/// Stands for everything besides tokens that decides what the cache holds, and who may reuse it.
+pub fn root(salt: Option<&str>, adapter: Option<&Adapter>) -> Digest {
+    let salt = salt.map_or([0; 32], |salt| blake3::derive_key("pypto-serving cache salt", salt.as_bytes()));
+    adapter
+        .map_or(salt, |adapter| blake3::derive_key("pypto-serving adapter", &[salt, adapter.digest].concat()))
+}
+
 /// A request's tokens so far, with their digests, which are worked out as they are needed.
 pub struct History {
     /// These only grow.
     pub tokens: Vec<u32>,
     boundaries: Boundaries,
-    /// The first stands for everything besides tokens that decides what the cache holds.
+    /// The first is the [`root`].
     digests: Vec<Digest>,
 }
 
 impl History {
-    pub fn new(tokens: Vec<u32>, boundaries: Boundaries, salt: Option<&str>) -> Self {
-        let root =
-            salt.map_or([0; 32], |salt| blake3::derive_key("pypto-serving cache salt", salt.as_bytes()));
+    pub fn new(tokens: Vec<u32>, boundaries: Boundaries, root: Digest) -> Self {
         Self { tokens, boundaries, digests: vec![root] }
     }
 

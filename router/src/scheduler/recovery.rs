@@ -11,7 +11,7 @@ use std::mem::take;
 
 use pypto_proto::Step;
 
-use super::{Job, Scheduler, Sequence, Turn};
+use super::{Job, Scheduler, Sequence, Tiers, Turn};
 
 const SUSPECT_STRIKES: usize = 2;
 const GUILTY_STRIKES: usize = 4;
@@ -66,7 +66,7 @@ impl Scheduler {
         while let Some((&id, sequence)) = self.running.last_key_value() {
             let Sequence { planned, computed, .. } = *sequence;
             let mut job = self.retire(id);
-            if planned > job.record.furthest {
+            if planned > job.record.furthest.max(computed) {
                 job.record.strikes.push(fault);
             }
             if computed < planned.min(job.record.furthest) {
@@ -74,17 +74,23 @@ impl Scheduler {
             }
             self.enqueue(job);
         }
-        self.cache.forget_prefixes();
+        self.forget_workers();
+    }
+
+    /// Forgets all that the workers held, and the steps in flight. No sequence is running.
+    pub fn forget_workers(&mut self) {
+        self.cache.forget_prefixes(Tiers::Both);
+        self.slots.clear();
         self.released.clear();
         self.steps_in_flight = 0;
     }
 
     pub fn take_waiting(&mut self) -> impl Iterator<Item = Job> + use<> {
-        take(&mut self.waiting).into_values()
+        take(&mut self.parked).into_values().chain(take(&mut self.waiting).into_values())
     }
 
     pub fn suspected_faults(&self) -> impl Iterator<Item = FaultId> {
-        let jobs = self.running.values().map(|sequence| &sequence.job).chain(self.waiting.values());
+        let jobs = self.running.values().map(|sequence| &sequence.job).chain(self.queued());
         jobs.flat_map(Job::suspected_of).copied()
     }
 

@@ -8,7 +8,7 @@ use anyhow::anyhow;
 use futures_util::future::select_all;
 use futures_util::{StreamExt, stream};
 use pypto_proto::{
-    ABSENT_RANK, Admission, Description, NewPages, Sampling, Step, StepResult, Work, Workload,
+    ABSENT_RANK, Admission, Description, NewPages, Residence, Sampling, Step, StepResult, Work, Workload,
 };
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
@@ -45,7 +45,10 @@ impl Group {
         let pages = |description: &Description| {
             description.cache_groups.iter().map(|group| group.pages).collect::<Vec<_>>()
         };
-        Self { links, description: descriptions.into_iter().min_by_key(pages).expect("a group has a rank") }
+        let digest =
+            descriptions.iter().fold(0, |sum: u64, description| sum.wrapping_add(description.digest));
+        let least = descriptions.into_iter().min_by_key(pages).expect("a group has a rank");
+        Self { links, description: Description { digest, ..least } }
     }
 
     /// Runs one token through everything that a request will use, collectives included.
@@ -76,20 +79,49 @@ impl Group {
         Ok(())
     }
 
+    /// Has every rank move its memory, within the first of `limits`. A rank may be silent for the second.
+    pub async fn reside(
+        &mut self,
+        wanted: Residence,
+        (limit, silent): (Duration, Duration),
+    ) -> Result<(), Fault> {
+        let step = Step { residence: Some(wanted), ..Step::default() };
+        send(self.links.iter().map(|link| &link.steps), vec![step], limit);
+        let slow = || anyhow!("moving its memory took over {limit:?}; --init-timeout raises the limit");
+        let moves = self.links.iter_mut().enumerate().map(async |(member, Link { results, channel, .. })| {
+            let moved = async {
+                // Steps that were in flight when the run was broken off are answered first.
+                while !check(member, results.next().await, slow)?.has_moved {}
+                Ok(())
+            };
+            tokio::select! {
+                moved = moved => moved,
+                () = silence(channel.clone(), silent) => Err(Fault { member, cause: hang(silent) }),
+                () = tokio::time::sleep(limit + REPORT_GRACE) => Err(Fault { member, cause: slow() }),
+            }
+        });
+        futures_util::future::try_join_all(moves).await.map(drop)
+    }
+
     /// Passes on steps and results until something goes wrong.
     pub async fn run(
-        self,
+        &mut self,
         mut steps: mpsc::UnboundedReceiver<Vec<Step>>,
         limit: Duration,
         mut settled: impl FnMut(Vec<StepResult>),
     ) -> Fault {
         let hung = || hang(limit);
         let (mut outboxes, mut results, mut silences) = (Vec::new(), stream::SelectAll::new(), Vec::new());
-        for (member, link) in self.links.into_iter().enumerate() {
-            outboxes.push(link.steps);
-            results
-                .push(link.results.map(Some).chain(stream::iter([None])).map(move |answer| (member, answer)));
-            silences.push(Box::pin(silence(link.channel, limit)));
+        for (member, link) in self.links.iter_mut().enumerate() {
+            outboxes.push(link.steps.clone());
+            results.push(
+                link.results
+                    .by_ref()
+                    .map(Some)
+                    .chain(stream::iter([None]))
+                    .map(move |answer| (member, answer)),
+            );
+            silences.push(Box::pin(silence(link.channel.clone(), limit)));
         }
         let mut silences = select_all(silences);
         let (mut in_flight, mut step_began) = (0_usize, Instant::now());

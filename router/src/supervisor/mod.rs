@@ -10,6 +10,7 @@ mod output;
 mod placement;
 mod rank;
 mod replica;
+mod sleep;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,6 +23,7 @@ use self::placement::Machine;
 use self::rank::SHARED_MEMORY_PATH;
 pub use self::replica::Replica;
 use self::replica::Seat;
+pub use self::sleep::{Order, Orders};
 use crate::health::Board;
 
 #[derive(Clone, Debug)]

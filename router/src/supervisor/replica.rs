@@ -19,6 +19,7 @@ use super::RankSettings;
 use super::group::{Fault, Group, hang};
 use super::meeting::Meeting;
 use super::rank::{Link, Rank, silence};
+use super::sleep::{Orders, next_order};
 use crate::engine::{Report, Reporter};
 use crate::health::{Board, RankHealth, RankState};
 
@@ -42,10 +43,10 @@ pub struct Seat {
 pub struct Replica {
     index: usize,
     seats: Vec<Seat>,
-    settings: RankSettings,
+    pub(super) settings: RankSettings,
     board: Board,
     /// Any future here may be dropped at any point, and [`Self::stop`] still finds every process.
-    ranks: Vec<Rank>,
+    pub(super) ranks: Vec<Rank>,
 }
 
 impl Replica {
@@ -70,7 +71,13 @@ impl Replica {
     }
 
     /// Runs `group`, and replaces it after each fault. The engine decides when that has to end.
-    pub async fn supervise(&mut self, mut group: Group, request: &LoadRequest, engine: Reporter) {
+    pub async fn supervise(
+        &mut self,
+        mut group: Group,
+        request: &LoadRequest,
+        engine: Reporter,
+        mut orders: Orders,
+    ) {
         let (description, mut pause) = (group.description.clone(), FIRST_PAUSE);
         loop {
             let (steps, inbox) = mpsc::unbounded_channel();
@@ -79,7 +86,15 @@ impl Replica {
                 pause = FIRST_PAUSE;
                 engine.report(self.index, Report::Settled(result));
             };
-            let mut fault = group.run(inbox, self.settings.step_timeout, settled).await;
+            let mut fault = tokio::select! {
+                fault = group.run(inbox, self.settings.step_timeout, settled) => fault,
+                order = next_order(&mut orders) => {
+                    engine.report(self.index, Report::Asleep);
+                    group = self.sleep(group, order, &mut orders, request).await;
+                    continue;
+                }
+            };
+            drop(group);
             let began = Instant::now();
             group = loop {
                 engine.report(self.index, Report::Down(self.investigate(fault, RankState::Restarting).await));
@@ -105,7 +120,11 @@ impl Replica {
     }
 
     /// Starts, loads and warms up every rank. A restart must give the model that there was `before`.
-    async fn load(&mut self, request: &LoadRequest, before: Option<&Description>) -> Result<Group, Fault> {
+    pub(super) async fn load(
+        &mut self,
+        request: &LoadRequest,
+        before: Option<&Description>,
+    ) -> Result<Group, Fault> {
         let RankSettings { init_timeout, step_timeout, .. } = self.settings;
         let channels = self.spawn().context("it cannot be started").map_err(Fault::of(self.ranks.len()))?;
         let silences =
@@ -163,7 +182,7 @@ impl Replica {
     }
 
     /// Stops the ranks, and says which one failed and how. Its last lines go to the log.
-    async fn investigate(&mut self, Fault { member, cause }: Fault, state: RankState) -> String {
+    pub(super) async fn investigate(&mut self, Fault { member, cause }: Fault, state: RankState) -> String {
         self.update(|rank| rank.state = state);
         let (member, what) = match timeout(EXIT_GRACE, first_exit(&mut self.ranks)).await {
             Ok((dead, Some(status))) => (dead, format!("exited ({status})")),
@@ -183,13 +202,13 @@ impl Replica {
         verdict
     }
 
-    fn update(&self, change: impl Fn(&mut RankHealth)) {
+    pub(super) fn update(&self, change: impl Fn(&mut RankHealth)) {
         self.board
             .send_modify(|health| self.seats.iter().for_each(|seat| change(&mut health.ranks[seat.number])));
     }
 }
 
-async fn first_exit(ranks: &mut [Rank]) -> (usize, Option<ExitStatus>) {
+pub(super) async fn first_exit(ranks: &mut [Rank]) -> (usize, Option<ExitStatus>) {
     if ranks.is_empty() {
         return std::future::pending().await;
     }

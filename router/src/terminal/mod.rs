@@ -50,12 +50,13 @@ pub fn chat_with_model(settings: Settings, session: Session) -> Result<()> {
         log_requests: false,
     };
     let api = Api::new(api, board.clone(), Arc::clone(&metrics));
+    let routes = Arc::clone(&api).routes(&settings);
     block_on(async {
         let mut launch = Launch::begin(settings, Fallback::Checkpoint, board.clone(), metrics);
         let Some(service) = launch.loaded().await else { return launch.ended().await };
         api.set_service(service);
         board.send_modify(|health| health.phase = Phase::Open);
-        let outcome = session.run(&Client::Local(api.routes())).await;
+        let outcome = session.run(&Client::Local(routes)).await;
         launch.stop().await.and(outcome)
     })
 }

@@ -1,13 +1,14 @@
-//! A number that tells checkpoints apart, without reading them whole.
+//! Numbers that tell checkpoints apart.
 
 use anyhow::Result;
-use pypto_kernels::Storage;
+use pypto_kernels::{Share, Storage};
 
 use super::Checkpoint;
 
 /// Each is a seek, so a checkpoint with many more is sampled.
 const SAMPLED_TENSORS: usize = 1024;
 const SAMPLE_BYTES: usize = 64;
+const READ_BYTES: usize = 1 << 20;
 
 impl Checkpoint {
     /// Of `config`, the tensors' names and sizes, and their first bytes. Call it before taking any.
@@ -26,6 +27,25 @@ impl Checkpoint {
                 advancing();
             }
         }
-        Ok(u64::from_le_bytes(*hasher.finalize().as_bytes().first_chunk().expect("a hash has 32 bytes")))
+        Ok(number(&hasher))
     }
+
+    /// Of one share of every tensor's bytes, so that a group's ranks read all of them once between them.
+    pub fn digest(&self, share: Share, advancing: impl Fn()) -> Result<u64> {
+        let (mut hasher, mut buffer) = (blake3::Hasher::new(), vec![0; READ_BYTES]);
+        for stored in self.tensors.values() {
+            let own = share.of(stored.bytes());
+            for start in own.clone().step_by(READ_BYTES) {
+                let bytes = &mut buffer[..READ_BYTES.min(own.end - start)];
+                stored.read(start, bytes)?;
+                hasher.update(bytes);
+            }
+            advancing();
+        }
+        Ok(number(&hasher))
+    }
+}
+
+fn number(hasher: &blake3::Hasher) -> u64 {
+    u64::from_le_bytes(*hasher.finalize().as_bytes().first_chunk().expect("a hash has 32 bytes"))
 }

@@ -28,6 +28,7 @@ pub struct DeepseekBlueprint {
 
 impl DeepseekBlueprint {
     pub fn new(config: Config, checkpoint: &mut Checkpoint, order: &Order) -> Result<Self> {
+        ensure!(order.adapter_slots.is_none(), "--enable-lora needs a dense model, and {FAMILY} is not one");
         let shape = config.shard(order.attention, order.experts)?;
         let mut tensors = Tensors::take(checkpoint, &config, &shape, order.attention, order.precision)?;
         let Order { cache_precision, draft_passes, threads, .. } = *order;
@@ -65,6 +66,7 @@ impl<D: Deepseek> Blueprint<D> for DeepseekBlueprint {
             page_tokens: Some(PAGE_TOKENS as u32),
             weight_bytes: self.tensors.weights().map(Weight::bytes).sum(),
             precisions: self.tensors.weights().map(|weight| weight.precision).collect(),
+            modules: Vec::new(),
         }
     }
 

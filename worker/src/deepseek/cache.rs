@@ -36,6 +36,7 @@ pub fn groups(shape: &Shape, limits: &Limits, lookahead_tokens: u32) -> [CacheGr
             window_tokens: Some(window),
             stride_tokens: stride,
             lookahead_tokens,
+            ..CacheGroup::default()
         }
     };
     [
@@ -59,6 +60,11 @@ pub struct Compressed<S> {
 }
 
 impl<S> Stores<S> {
+    pub fn all(&mut self) -> impl Iterator<Item = &mut S> {
+        let compressed = self.attention.iter_mut().chain(&mut self.indexer);
+        [&mut self.window].into_iter().chain(compressed.flat_map(|it| [&mut it.state, &mut it.entries]))
+    }
+
     /// Calls `make` for each store that a layer of this kind has.
     pub fn new(
         shape: &Shape,

@@ -13,6 +13,7 @@ use std::ops::Range;
 
 use pypto_kernels::Result;
 use pypto_kernels::deepseek::{Attend, Capacity, Deepseek, Index, Shape};
+use pypto_kernels::offload::Paged;
 
 pub use self::blueprint::{DeepseekBlueprint, FAMILY};
 use self::cache::{Compressed, Stores};
@@ -59,6 +60,10 @@ impl<D: Deepseek> Model<D> for DeepseekV4<D> {
     fn draft_logits(&mut self, device: &mut D, rows: Range<usize>) -> Result<&D::Rows> {
         let own = self.weights.drafter.as_ref().and_then(|drafter| drafter.head.as_ref());
         self.scratch.logits(device, own.unwrap_or(&self.weights.head), rows)
+    }
+
+    fn cache(&mut self) -> Vec<D::Pages<'_>> {
+        self.stores.iter_mut().flat_map(Stores::all).flat_map(Paged::pages).collect()
     }
 }
 

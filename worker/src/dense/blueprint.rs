@@ -1,9 +1,11 @@
 //! A checked dense checkpoint, and how it becomes a model on a device.
 
 use anyhow::{Result, ensure};
-use pypto_kernels::{CacheShape, Device, Precision};
+use pypto_kernels::lora::{Adapt, Slots};
+use pypto_kernels::{CacheShape, Precision};
 use pypto_proto::CacheGroup;
 
+use super::adapters::{self, Adapters};
 use super::{Config, Dense, Scratch, Shard, Tensors, Weights};
 use crate::blueprint::{Blueprint, Order, Outline, Pool};
 use crate::budget::Limits;
@@ -14,6 +16,7 @@ pub struct DenseBlueprint {
     shard: Shard,
     pub tensors: Tensors,
     cache_precision: Precision,
+    adapter_slots: Option<Slots>,
 }
 
 impl DenseBlueprint {
@@ -27,7 +30,13 @@ impl DenseBlueprint {
         let shard = Shard::new(&config, order.attention)?;
         let tensors = Tensors::take(checkpoint, &config, &shard, order.precision)?;
         checkpoint.warn_of_leftovers(Tensors::is_redundant);
-        Ok(Self { config, shard, tensors, cache_precision: order.cache_precision })
+        ensure!(
+            order.adapter_slots.is_none() || !tensors.is_smoothed(),
+            "--enable-lora cannot go with a smoothed checkpoint, whose layers take other inputs than an adapter was \
+             trained on; use the unquantized checkpoint with --quantization w8a8"
+        );
+        let Order { cache_precision, adapter_slots, .. } = *order;
+        Ok(Self { config, shard, tensors, cache_precision, adapter_slots })
     }
 
     fn cache_shape(&self, limits: &Limits) -> CacheShape {
@@ -41,8 +50,8 @@ impl DenseBlueprint {
     }
 }
 
-impl<D: Device> Blueprint<D> for DenseBlueprint {
-    type Scratch = Scratch<D>;
+impl<D: Adapt> Blueprint<D> for DenseBlueprint {
+    type Scratch = (Scratch<D>, Adapters<D>);
     type Model = Dense<D>;
 
     fn outline(&self) -> Outline {
@@ -54,14 +63,19 @@ impl<D: Device> Blueprint<D> for DenseBlueprint {
             page_tokens: None,
             weight_bytes: self.tensors.linears().map(|fused| fused.bytes()).sum(),
             precisions: self.tensors.linears().map(|fused| fused.precision).collect(),
+            modules: adapters::modules(&self.config, &self.shard),
         }
     }
 
-    fn scratch(&self, device: &mut D, limits: &Limits) -> Result<Scratch<D>> {
-        Ok(Scratch::new(device, &self.config, &self.shard, limits.step_tokens as usize)?)
+    fn scratch(&self, device: &mut D, limits: &Limits) -> Result<Self::Scratch> {
+        let (Self { config, shard, .. }, rows) = (self, limits.step_tokens as usize);
+        Ok((
+            Scratch::new(device, config, shard, rows)?,
+            Adapters::new(device, config, shard, self.adapter_slots, rows)?,
+        ))
     }
 
-    fn pools(&self, device: &D, _: &Scratch<D>, limits: &Limits) -> Result<Vec<Pool>> {
+    fn pools(&self, device: &D, _: &Self::Scratch, limits: &Limits) -> Result<Vec<Pool>> {
         let group = CacheGroup { page_tokens: limits.page_tokens, ..CacheGroup::default() };
         Ok(vec![Pool { group, page_bytes: device.page_bytes(&self.cache_shape(limits))? }])
     }
@@ -70,12 +84,12 @@ impl<D: Device> Blueprint<D> for DenseBlueprint {
         &self,
         device: &mut D,
         limits: &Limits,
-        scratch: Scratch<D>,
+        (scratch, adapters): Self::Scratch,
         loaded: &mut dyn FnMut(u64),
     ) -> Result<Dense<D>> {
-        let weights =
-            Weights::load(device, &self.config, &self.tensors, limits.sequence_tokens as usize, loaded)?;
-        Ok(Dense { weights, scratch, cache: None })
+        let (positions, fuses_gate) = (limits.sequence_tokens as usize, self.adapter_slots.is_none());
+        let weights = Weights::load(device, &self.config, &self.tensors, positions, fuses_gate, loaded)?;
+        Ok(Dense { weights, scratch, adapters, cache: None })
     }
 
     fn make_cache(

@@ -84,6 +84,11 @@ impl Tensors {
         ["lm_head.weight", ".inv_freq", ".input_scale", "_zero_point"].iter().any(|end| name.ends_with(end))
     }
 
+    /// Whether quantizing has moved part of the weights' range into the norms before them.
+    pub fn is_smoothed(&self) -> bool {
+        self.layers.iter().any(|layer| layer.attention_norm.bias.is_some() || layer.mlp_norm.bias.is_some())
+    }
+
     pub fn linears(&self) -> impl Iterator<Item = &Fused> {
         let layers =
             self.layers.iter().flat_map(|layer| [&layer.qkv, &layer.output, &layer.gate_up, &layer.down]);

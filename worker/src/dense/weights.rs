@@ -27,12 +27,13 @@ pub struct Weights<D: Device> {
 
 impl<D: Device> Weights<D> {
     /// No sequence will be longer than `positions`. `loaded` is told the size of each matrix once it is
-    /// on the device.
+    /// on the device. Without `fuses_gate`, `gate_up` is a plain layer with twice the outputs.
     pub fn load(
         device: &mut D,
         config: &Config,
         tensors: &Tensors,
         positions: usize,
+        fuses_gate: bool,
         loaded: &mut dyn FnMut(u64),
     ) -> Result<Self> {
         let first_token = device.share().of(config.vocab).start;
@@ -42,7 +43,7 @@ impl<D: Device> Weights<D> {
             tensors.embedding.precision,
         )?;
         loaded(tensors.embedding.bytes());
-        let mut loader = Loader { device, epsilon: config.epsilon, loaded };
+        let mut loader = Loader { device, epsilon: config.epsilon, fuses_gate, loaded };
         Ok(Self {
             rotary: loader.device.load_rotary(&config.rotary, positions)?,
             layers: tensors.layers.iter().map(|layer| loader.layer(layer)).collect::<Result<_>>()?,
@@ -59,6 +60,7 @@ impl<D: Device> Weights<D> {
 struct Loader<'a, D> {
     device: &'a mut D,
     epsilon: f32,
+    fuses_gate: bool,
     loaded: &'a mut dyn FnMut(u64),
 }
 
@@ -73,7 +75,11 @@ impl<D: Device> Loader<'_, D> {
             },
             output: self.linear(&tensors.output)?,
             mlp_norm: self.norm(&tensors.mlp_norm)?,
-            gate_up: self.gated(&tensors.gate_up)?,
+            gate_up: if self.fuses_gate {
+                self.gated(&tensors.gate_up)
+            } else {
+                self.linear(&tensors.gate_up)
+            }?,
             down: self.linear(&tensors.down)?,
         })
     }

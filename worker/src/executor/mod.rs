@@ -3,6 +3,7 @@
 mod draft;
 mod idle;
 mod ngram;
+mod offload;
 mod on_device;
 mod predict;
 mod sequence;

@@ -3,17 +3,21 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, bail, ensure};
 use pypto_kernels::{Device, Error};
 use pypto_proto::kernel_timing::Kernel;
 use pypto_proto::speculation::Method;
-use pypto_proto::{Description, Speculation, Step, StepResult, Work, WorkResult, Workload};
+use pypto_proto::{AdapterChanges, Description, Speculation, Step, StepResult, Work, WorkResult, Workload};
 
 use super::Executor;
 use super::predict::Prediction;
 use super::sequences::Sequences;
 use crate::sampler::Sampler;
 use crate::stopwatch::Stopwatch;
+
+/// A forward pass has more operations if a row has an adapter. Draft passes are numbered from 1.
+const BASE_PASS: usize = 0;
+const ADAPTED_PASS: usize = usize::MAX;
 
 /// An architecture, with its weights and cache on a device.
 pub trait Model<D: Device> {
@@ -30,6 +34,16 @@ pub trait Model<D: Device> {
     fn draft_logits(&mut self, device: &mut D, rows: Range<usize>) -> pypto_kernels::Result<&D::Rows> {
         self.logits(device, rows)
     }
+
+    /// All the memory of its cache, in an order that does not change.
+    fn cache(&mut self) -> Vec<D::Pages<'_>>;
+
+    fn forget_adapters(&mut self) {}
+    fn change_adapters(&mut self, _device: &mut D, _changes: AdapterChanges) -> Result<()> {
+        bail!("the model takes no adapters")
+    }
+    /// Before a batch is uploaded: each row's adapter slot, and the rows that are wanted.
+    fn assign_adapters(&mut self, _device: &mut D, _slots: &[Option<usize>], _wanted: &[usize]) {}
 }
 
 pub struct OnDevice<D: Device, M> {
@@ -39,6 +53,9 @@ pub struct OnDevice<D: Device, M> {
     pub(super) batch: D::Batch,
     pub(super) sequences: Sequences,
     pub(super) sampler: Sampler,
+    pub(super) host_pages: Option<D::HostPages>,
+    /// It has none while it sleeps.
+    pub(super) has_cache: bool,
     speculation: Option<Speculation>,
 }
 
@@ -58,7 +75,17 @@ impl<D: Device, M: Model<D>> OnDevice<D, M> {
         speculation: Option<Speculation>,
     ) -> Self {
         let (batch, sequences) = Default::default();
-        Self { device, model, limits, batch, sequences, sampler, speculation }
+        Self {
+            device,
+            model,
+            limits,
+            batch,
+            sequences,
+            sampler,
+            host_pages: None,
+            has_cache: true,
+            speculation,
+        }
     }
 
     pub fn into_parts(self) -> (D, M) {
@@ -85,27 +112,26 @@ impl<D: Device, M: Model<D>> OnDevice<D, M> {
 
     fn forward(&mut self, runs: &[Run]) -> Result<Vec<Prediction>> {
         let (mut spans, mut rows, mut predictions) = (Vec::new(), Vec::new(), Vec::new());
-        let mut first_row = 0;
+        let mut slots = Vec::new();
         for (work, run) in runs.iter().enumerate() {
             let sequence = &self.sequences[run.sequence];
-            for (row, position) in (first_row..).zip(run.positions.start + 1..=run.positions.end) {
+            for (row, position) in (slots.len()..).zip(run.positions.start + 1..=run.positions.end) {
                 if sequence.needs(position) {
                     rows.push(row);
                     predictions.push(Prediction { work, position, want: sequence.want(position) });
                 }
             }
-            first_row += run.positions.len();
+            slots.extend(run.positions.clone().map(|_| sequence.adapter_slot));
             spans.push(sequence.span(&run.positions));
         }
+        self.model.assign_adapters(&mut self.device, &slots, &rows);
         self.device.upload(&spans, &rows, &mut self.batch)?;
-        self.device.run(0, &self.batch, |device| self.model.forward(device, &self.batch))?;
+        let pass = if slots.iter().any(Option::is_some) { ADAPTED_PASS } else { BASE_PASS };
+        self.device.run(pass, &self.batch, |device| self.model.forward(device, &self.batch))?;
         Ok(predictions)
     }
-}
 
-impl<D: Device, M: Model<D>> Executor for OnDevice<D, M> {
-    fn step(&mut self, step: Step) -> Result<StepResult> {
-        self.device.set_deadline(Instant::now() + Duration::from_millis(step.timeout_ms));
+    fn compute(&mut self, step: Step) -> Result<StepResult> {
         self.sampler.begin_step(Duration::from_millis(step.timeout_ms));
         let (busiest, timed) = (step.busiest, step.timed());
         let work = self.sequences.apply(step, &self.limits, &self.sampler)?;
@@ -134,6 +160,24 @@ impl<D: Device, M: Model<D>> Executor for OnDevice<D, M> {
             result.computed_tokens = self.sequences[result.sequence].computed() as u32;
         }
         let results = if self.device.share().leads() { results } else { Vec::new() };
-        Ok(StepResult { results, timing: watch.read_on(&mut self.device)? })
+        Ok(StepResult { results, timing: watch.read_on(&mut self.device)?, has_moved: false })
+    }
+}
+
+impl<D: Device, M: Model<D>> Executor for OnDevice<D, M> {
+    fn step(&mut self, mut step: Step) -> Result<StepResult> {
+        self.device.set_deadline(Instant::now() + Duration::from_millis(step.timeout_ms));
+        if let Some(residence) = step.residence {
+            return self.reside(residence).map(|()| StepResult { has_moved: true, ..StepResult::default() });
+        }
+        ensure!(self.has_cache, "the worker is asleep");
+        if let Some(changes) = step.adapters.take() {
+            self.model.change_adapters(&mut self.device, changes)?;
+        }
+        if let Some(copies) = &step.copies {
+            self.begin_copies(copies)?;
+        }
+        let result = self.compute(step)?;
+        self.finish_copies().map(|()| result)
     }
 }

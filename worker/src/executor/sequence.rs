@@ -21,22 +21,27 @@ pub struct Sequence {
     /// A page table for each cache group.
     pages: Vec<Vec<u32>>,
     pub chooser: Chooser,
+    pub adapter_slot: Option<usize>,
 }
 
 impl Sequence {
     pub fn admit(admission: Admission, limits: &Description, sampler: &Sampler) -> Result<Self> {
-        let Admission { tokens, prompt_tokens, cached_tokens, score_from, sampling, .. } = admission;
+        let Admission { tokens, prompt_tokens, cached_tokens, score_from, sampling, adapter_slot, .. } =
+            admission;
         let sampling = sampling.context("it has no sampling settings")?;
         let (prompt_len, computed) = (prompt_tokens as usize, cached_tokens as usize);
         ensure!(prompt_len <= tokens.len() && computed < tokens.len(), "its counts exceed its tokens");
         let biased = sampling.logit_bias.iter().map(|entry| &entry.token);
         let highest = tokens.iter().chain(&sampling.stop_tokens).chain(biased).max();
         ensure!(highest < Some(&limits.vocab_size), "token {highest:?} is outside the vocabulary");
+        let slots = limits.adapters.as_ref().map_or(0, |adapters| adapters.slots);
+        ensure!(adapter_slot.is_none_or(|slot| slot < slots), "there is no adapter slot {adapter_slot:?}");
 
         Ok(Self {
             chooser: sampler.chooser(sampling, &tokens, prompt_len),
             scored: score_from.map_or(0..0, |from| from as usize..prompt_len),
             pages: vec![Vec::new(); limits.cache_groups.len()],
+            adapter_slot: adapter_slot.map(|slot| slot as usize),
             known: tokens.len(),
             tokens,
             computed,

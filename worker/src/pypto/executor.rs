@@ -137,6 +137,6 @@ impl Executor for OnPrograms {
                 results[index] = result;
             }
         }
-        Ok(StepResult { results, timing: watch.read() })
+        Ok(StepResult { results, timing: watch.read(), has_moved: false })
     }
 }

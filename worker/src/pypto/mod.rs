@@ -52,6 +52,7 @@ impl Prepared {
             contract::check(&bundle, model, request).or_refuse()?;
         let rings = rings::settle(flags, &bundle.rings).or_refuse()?;
         let outline = Outline {
+            modules: Vec::new(),
             family: format!("{:?}", model.config.family),
             layers: dimensions.layers,
             vocab: dimensions.vocab,

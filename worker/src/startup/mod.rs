@@ -15,13 +15,13 @@ use pypto_common::log::Bytes;
 use pypto_grammar::Vocabulary;
 use pypto_kernels::Device;
 use pypto_kernels::cpu::Isa;
-use pypto_proto::{Description, LoadRequest, Progress};
+use pypto_proto::{AdapterLimits, Description, LoadRequest, Progress};
 
 use self::devices::Opened;
 pub use self::devices::fusion_names;
 use crate::blueprint::{Blueprint, Order, Outline, Pool};
-use crate::budget::{Limits, MemoryPlan};
-use crate::checkpoint::refuse_bad_values;
+use crate::budget::{Limits, MemoryPlan, size_host_tier};
+use crate::checkpoint::{Checkpoint, refuse_bad_values};
 use crate::executor::{Executor, Idle, Model, OnDevice};
 use crate::family::Family;
 use crate::sampler::Sampler;
@@ -70,12 +70,18 @@ pub fn start(request: &LoadRequest, report: &dyn Fn(Progress), meet: Meet) -> Re
     if let Some(flags) = &request.pypto {
         return start.load_programs(flags, &family);
     }
-    start.on_device(|start, device| match (device, family) {
+    let digest = request.may_sleep.then(|| {
+        let advancing = || report(Progress::default());
+        Checkpoint::open(Path::new(&request.model_dir), advancing)?.digest(start.order.experts, advancing)
+    });
+    let digest = digest.transpose().or_refuse()?.unwrap_or(0);
+    let (executor, description) = start.on_device(|start, device| match (device, family) {
         (Opened::Cpu(cpu), Family::Dense(blueprint)) => start.load(*cpu, &*blueprint).map(boxed),
         (Opened::Cpu(cpu), Family::Deepseek(blueprint)) => start.load(*cpu, &*blueprint).map(boxed),
         (Opened::Npu(npu), Family::Dense(blueprint)) => start.load_on_card(*npu, &*blueprint, meet),
         (Opened::Npu(npu), Family::Deepseek(blueprint)) => start.load_on_card(*npu, &*blueprint, meet),
-    })
+    })?;
+    Ok((executor, Description { digest, ..description }))
 }
 
 /// Goes as far as a start can without reading weights.
@@ -124,7 +130,9 @@ impl Start<'_> {
         let (plan, mut model) = self.load_weights(&mut device, blueprint)?;
         blueprint.make_cache(&mut device, &mut model, &plan.limits, &plan.pools).or_refuse()?;
         self.note_lowered_length(&plan);
-        Ok(self.executor(device, model, &plan))
+        let (mut executor, description) = self.executor(device, model, &plan);
+        executor.open_host_tier().or_refuse()?;
+        Ok((executor, description))
     }
 
     /// Settles the limits and shares out the memory, without reading any weights.
@@ -137,8 +145,9 @@ impl Start<'_> {
         let free = device.free_bytes()?;
         let scratch = blueprint.scratch(device, &limits).or_refuse()?;
         let mut pools = blueprint.pools(device, &scratch, &limits).or_refuse()?;
+        size_host_tier(self.request, &mut pools).or_refuse()?;
         let memory = MemoryPlan {
-            free,
+            free: if self.request.npu.is_some() { free } else { free - self.request.host_cache_bytes },
             weights: outline.weight_bytes,
             scratch: device.scratch_bytes(),
             windows: pools[1..].iter().map(Pool::bytes).sum(),
@@ -203,6 +212,11 @@ impl Start<'_> {
             max_drafts: self.request.speculation.map_or(0, |speculation| speculation.drafts),
             caches_next_token: self.order.draft_passes > 0,
             lanes: lanes.map_or(0, |group| group.ranks),
+            adapters: self.request.adapters.clone().map(|asked| AdapterLimits {
+                dtype: self.request.dtype,
+                modules: outline.modules.clone(),
+                ..asked
+            }),
             ..Description::default()
         }
     }

@@ -89,6 +89,7 @@ impl Start<'_> {
                 began.elapsed().as_secs_f64()
             );
         }
+        executor.open_host_tier().or_refuse()?;
         self.note_lowered_length(&plan);
         Ok(boxed((executor, limits)))
     }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use pypto_common::refuse;
-use pypto_proto::{Description, Pypto};
+use pypto_proto::{Description, LoadRequest, Pypto};
 
 use super::{Plan, Start, Started};
 use crate::dense::DenseBlueprint;
@@ -11,11 +11,11 @@ use crate::pypto::{OnPrograms, Prepared};
 
 impl Start<'_> {
     pub(super) fn plan_programs(&self, flags: &Pypto, family: &Family) -> Result<Plan> {
-        Ok(Prepared::new(self.request, flags, dense(family)?)?.plan)
+        Ok(Prepared::new(self.request, flags, dense(self.request, family)?)?.plan)
     }
 
     pub(super) fn load_programs(&self, flags: &Pypto, family: &Family) -> Result<Started> {
-        let model = dense(family)?;
+        let model = dense(self.request, family)?;
         let prepared = Prepared::new(self.request, flags, model)?;
         let plan = &prepared.plan;
         tracing::info!("Memory: {plan}");
@@ -29,7 +29,17 @@ impl Start<'_> {
     }
 }
 
-fn dense(family: &Family) -> Result<&DenseBlueprint> {
+fn dense<'a>(request: &LoadRequest, family: &'a Family) -> Result<&'a DenseBlueprint> {
+    let features = [
+        ("--enable-lora", request.adapters.is_some()),
+        ("--enable-sleep-mode", request.may_sleep),
+        ("--host-cache-bytes", request.host_cache_bytes > 0),
+    ];
+    if let Some((flag, _)) = features.into_iter().find(|(_, is_wanted)| *is_wanted) {
+        refuse!(
+            "{flag} cannot go with a PyPTO bundle; leave out --pypto-bundle to use the operator back end"
+        );
+    }
     match family {
         Family::Dense(model) => Ok(model),
         Family::Deepseek(_) => refuse!(

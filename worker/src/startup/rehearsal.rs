@@ -22,9 +22,11 @@ struct Part {
     tokens: u32,
     /// Whether its prompt's log-probabilities are wanted.
     is_scored: bool,
+    /// Whether it uses an adapter, if there can be any.
+    is_adapted: bool,
 }
 
-const ONE_TOKEN: Part = Part { cached: 0, tokens: 1, is_scored: false };
+const ONE_TOKEN: Part = Part { cached: 0, tokens: 1, is_scored: false, is_adapted: false };
 
 /// Enough pages of full history for any of these steps. Fused attention wants as many as a context spans.
 pub fn pages(limits: &Limits) -> u32 {
@@ -41,7 +43,7 @@ impl Rehearsal<'_> {
             (self.limits.max_sequences.min(max_step_tokens), (max_sequence_tokens - 1).max(1));
         let part = |index: u32| {
             let tokens = ((max_step_tokens + index) / count).min(longest);
-            Part { cached: 0, tokens, is_scored: index * tokens < logit_rows }
+            Part { cached: 0, tokens, is_scored: index * tokens < logit_rows, is_adapted: true }
         };
         self.run((0..count).map(part), Sampling { top_logprobs: Some(0), ..Sampling::greedy() })?;
         let sampled = Sampling { temperature: 1.0, top_k: candidates, ..Sampling::greedy() };
@@ -57,7 +59,7 @@ impl Rehearsal<'_> {
     fn run(&mut self, parts: impl Iterator<Item = Part>, sampling: Sampling) -> Result<()> {
         let (drafts, mut taken) = (self.limits.max_drafts, vec![0; self.limits.cache_groups.len()]);
         let (mut first, mut second) = (Step::default(), Step::default());
-        for (sequence, Part { cached, tokens, is_scored }) in (0..).zip(parts) {
+        for (sequence, Part { cached, tokens, is_scored, is_adapted }) in (0..).zip(parts) {
             let end = cached + tokens;
             let has_room = (sequence + 1) * u64::from(1 + drafts) <= self.limits.max_step_tokens.into();
             let verifies = drafts > 0 && end == 1 && has_room && 2 + drafts < self.limits.max_sequence_tokens;
@@ -72,6 +74,7 @@ impl Rehearsal<'_> {
                 cached_tokens: cached,
                 score_from: is_scored.then_some(1),
                 sampling: Some(sampling.clone()),
+                adapter_slot: (is_adapted && self.limits.adapters.is_some()).then_some(0),
                 ..Admission::default()
             });
             first.work.push(Work { sequence, tokens, pages, drafts: 0 });

@@ -3,12 +3,12 @@
 use std::cell::{Cell, RefCell};
 use std::ffi::{CStr, CString};
 use std::ptr;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::time::{Duration, Instant};
 
 use super::acl::{self, Handle};
 use super::library::Library;
-use super::memory::Allocation;
+use super::memory::{Allocation, Buffer};
 use crate::{Error, Result};
 
 /// How long a wait may take when nobody has set a deadline.
@@ -84,6 +84,7 @@ impl Installation {
             is_capturing: Cell::new(false),
             graphs: Cell::new(0),
             streams: RefCell::default(),
+            buffers: RefCell::default(),
             retired: RefCell::default(),
         }))
     }
@@ -113,6 +114,8 @@ pub struct Card {
     pub(super) is_capturing: Cell<bool>,
     pub(super) graphs: Cell<usize>,
     pub(super) streams: RefCell<Vec<Handle>>,
+    /// All that are held, and some that have been dropped.
+    pub(super) buffers: RefCell<Vec<Weak<Buffer>>>,
     /// Memory that nobody holds any more, but that queued work or a graph may still use.
     pub(super) retired: RefCell<Vec<Allocation>>,
 }

@@ -1,6 +1,7 @@
 //! Device memory and pinned host memory. CANN frees memory without waiting for the work that uses
 //! it, so what is dropped here is only retired, until [`Card::reclaim`] knows that it is idle.
 
+use std::cell::{Cell, RefCell};
 use std::ffi::c_void;
 use std::ptr;
 use std::rc::{Rc, Weak};
@@ -35,33 +36,94 @@ impl Allocation {
 }
 
 /// Device memory, which starts with any contents. The host cannot read through its address.
+///
+/// For sleep it can be *vacated*. Its address is null then, and another one afterwards.
 pub struct Buffer {
     card: Rc<Card>,
-    pub address: *mut c_void,
+    address: Cell<*mut c_void>,
     bytes: usize,
+    /// What it held, if it is to have that again.
+    on_host: RefCell<Option<Vec<u8>>>,
 }
 
 impl Buffer {
     pub fn new(card: &Rc<Card>, bytes: usize) -> Result<Rc<Self>> {
-        let (mut address, bytes) = (ptr::null_mut(), padded(bytes));
+        let (address, on_host) = Default::default();
+        let buffer = Rc::new(Self { card: Rc::clone(card), address, bytes: padded(bytes), on_host });
+        buffer.occupy()?;
+        let mut buffers = card.buffers.borrow_mut();
+        if buffers.len() == buffers.capacity() {
+            buffers.retain(|buffer| buffer.strong_count() > 0);
+        }
+        buffers.push(Rc::downgrade(&buffer));
+        Ok(buffer)
+    }
+
+    pub fn address(&self) -> *mut c_void {
+        assert!(!self.address.get().is_null(), "the card is asleep");
+        self.address.get()
+    }
+
+    /// Gives a vacant buffer memory, and returns how much.
+    pub(super) fn occupy(&self) -> Result<usize> {
+        let mut address = ptr::null_mut();
         // SAFETY: it writes one pointer.
         let mut allocate =
-            || unsafe { acl::aclrtMalloc(&raw mut address, bytes, acl::ACL_MEM_MALLOC_HUGE_FIRST) };
+            || unsafe { acl::aclrtMalloc(&raw mut address, self.bytes, acl::ACL_MEM_MALLOC_HUGE_FIRST) };
         match allocate() {
             Err(Error::Ascend(failure))
-                if failure.is_out_of_memory() && !card.retired.borrow().is_empty() =>
+                if failure.is_out_of_memory() && !self.card.retired.borrow().is_empty() =>
             {
-                card.reclaim().and_then(|()| allocate())?;
+                self.card.reclaim().and_then(|()| allocate())?;
             }
             outcome => outcome?,
         }
-        Ok(Rc::new(Self { card: Rc::clone(card), address, bytes }))
+        self.address.set(address);
+        Ok(self.bytes)
+    }
+
+    pub(super) fn vacate(&self) {
+        let address = Some(self.address.take()).filter(|address| !address.is_null());
+        self.card.retired.borrow_mut().extend(address.map(Allocation::Device));
     }
 }
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        self.card.retired.borrow_mut().push(Allocation::Device(self.address));
+        self.vacate();
+    }
+}
+
+impl Card {
+    fn live_buffers(&self) -> Vec<Rc<Buffer>> {
+        self.buffers.borrow().iter().filter_map(Weak::upgrade).collect()
+    }
+
+    /// Vacates every buffer that is not vacant yet, keeping its contents on the host.
+    pub fn move_to_host(&self) -> Result<()> {
+        self.wait_for_all()?;
+        for buffer in self.live_buffers().iter().filter(|buffer| !buffer.address.get().is_null()) {
+            let (mut contents, bytes) = (vec![0_u8; buffer.bytes], buffer.bytes);
+            let to = contents.as_mut_ptr().cast();
+            // SAFETY: both sides have that many bytes, and the copy has ended when it returns.
+            unsafe { acl::aclrtMemcpy(to, bytes, buffer.address(), bytes, acl::ACL_MEMCPY_DEVICE_TO_HOST) }?;
+            buffer.on_host.replace(Some(contents));
+            buffer.vacate();
+        }
+        Ok(())
+    }
+
+    /// Undoes [`Self::move_to_host`].
+    pub fn move_back(&self) -> Result<()> {
+        for buffer in self.live_buffers() {
+            let Some(contents) = buffer.on_host.take() else { continue };
+            let (bytes, from) = (buffer.occupy()?, contents.as_ptr().cast());
+            // SAFETY: both sides have that many bytes, and the copy has ended when it returns.
+            unsafe {
+                acl::aclrtMemcpy(buffer.address(), bytes, from, bytes, acl::ACL_MEMCPY_HOST_TO_DEVICE)
+            }?;
+        }
+        Ok(())
     }
 }
 

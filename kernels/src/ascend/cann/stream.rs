@@ -113,6 +113,22 @@ impl Stream {
         }
     }
 
+    /// Queues a copy of a dense tensor into `to`, from byte `start` on.
+    pub fn stash(&self, from: &Tensor, to: &Pinned, start: usize) -> Result<()> {
+        assert!(start + from.bytes() <= to.bytes);
+        let to = to.address.wrapping_byte_add(start);
+        // SAFETY: both have that many bytes.
+        unsafe { self.transfer(from.address(), to, from.bytes(), acl::ACL_MEMCPY_DEVICE_TO_HOST) }
+    }
+
+    /// The reverse of [`Self::stash`].
+    pub fn fetch(&self, from: &Pinned, start: usize, to: &Tensor) -> Result<()> {
+        assert!(start + to.bytes() <= from.bytes);
+        let from = from.address.wrapping_byte_add(start);
+        // SAFETY: both have that many bytes.
+        unsafe { self.transfer(from, to.address(), to.bytes(), acl::ACL_MEMCPY_HOST_TO_DEVICE) }
+    }
+
     /// [`Self::receive`] for start-up and tests, where allocating does not matter.
     pub fn read<T: Pod>(&self, from: &Tensor) -> Result<Vec<T>> {
         Ok(bytemuck::cast_slice(self.receive(from, &mut Pinned::new(&self.card, from.bytes())?)?).to_vec())

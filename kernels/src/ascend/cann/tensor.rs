@@ -253,10 +253,21 @@ impl Tensor {
         }
     }
 
+    /// Retires the memory behind this and all its views, which must not be used until it is reoccupied.
+    pub fn vacate(&self) {
+        self.buffer.vacate();
+    }
+
+    /// Returns all of the new memory, whose contents are undefined.
+    pub fn reoccupy(&self) -> Result<Self> {
+        let bytes = self.buffer.occupy()?;
+        Ok(Self::dense(Rc::clone(&self.buffer), 0, None, Dtype::I8, &[bytes]))
+    }
+
     /// Of a dense tensor's first element.
     pub(super) fn address(&self) -> *mut c_void {
         assert!(self.is_dense(), "{self:?} is not dense");
-        self.buffer.address.wrapping_byte_add(self.storage.start + self.offset * self.dtype.bytes())
+        self.buffer.address().wrapping_byte_add(self.storage.start + self.offset * self.dtype.bytes())
     }
 
     /// A new descriptor, for the caller to destroy.
@@ -265,7 +276,7 @@ impl Tensor {
             (self.address(), 0, self.fractal.unwrap_or(self.shape))
         } else {
             let whole = Dims::of([self.storage.len() / self.dtype.bytes()]);
-            (self.buffer.address.wrapping_byte_add(self.storage.start), self.offset, whole)
+            (self.buffer.address().wrapping_byte_add(self.storage.start), self.offset, whole)
         };
         let format = if self.is_fractal() { acl::ACL_FORMAT_FRACTAL_NZ } else { acl::ACL_FORMAT_ND };
         let (shape, rank, strides) = (self.shape.raw(), self.shape.len() as u64, self.strides.raw());

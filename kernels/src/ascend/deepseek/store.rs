@@ -4,8 +4,10 @@ use super::lists::{FUSED_PAGE_ROWS, List};
 use super::{Pass, Workspace};
 use crate::ascend::Ascend;
 use crate::ascend::cann::{Dtype, Tensor};
+use crate::ascend::offload::Pages;
 use crate::ascend::weights::weight_type;
 use crate::deepseek::{COARSE_RATIO, Content, StoreShape};
+use crate::offload::Paged;
 use crate::{Result, Span};
 
 const RESERVED_PAGES: usize = 2;
@@ -107,6 +109,16 @@ impl Store {
         let (keys, key_scales) = pass.work.indexer.quantize(pass.stream, rows)?;
         pass.stream.scatter_rows(&self.rows(), &slots, &keys)?;
         pass.stream.scatter_rows(&by_slot(scales), &slots, &key_scales.reshape(slots.shape()))
+    }
+}
+
+impl Paged<Ascend> for Store {
+    fn pages(&mut self) -> Vec<Pages> {
+        let pool = |all: &Tensor| Pages {
+            group: self.paging.group,
+            tensor: all.narrow(0, RESERVED_PAGES..all.shape()[0]),
+        };
+        [&self.pages].into_iter().chain(&self.scales).map(pool).collect()
     }
 }
 

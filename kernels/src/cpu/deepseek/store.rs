@@ -2,9 +2,12 @@
 
 use half::bf16;
 
+use crate::cpu::Cpu;
 use crate::cpu::memory::Memory;
+use crate::cpu::offload::Pages;
 use crate::cpu::tile::{LANES, Lanes, Weight};
 use crate::deepseek::StoreShape;
+use crate::offload::Paged;
 use crate::{Precision, Result};
 
 pub struct Store {
@@ -55,5 +58,15 @@ impl Store {
     pub(super) fn floats(&self, pages: &[u32], index: usize) -> &[Lanes] {
         assert_eq!(self.shape.precision, Precision::Float32);
         &self.memory.view()[self.locate(pages, index)]
+    }
+}
+
+impl Paged<Cpu> for Store {
+    fn pages(&mut self) -> Vec<Pages<'_>> {
+        vec![Pages {
+            group: self.shape.group,
+            page_bytes: Self::page_bytes(&self.shape),
+            memory: &mut self.memory,
+        }]
     }
 }

@@ -1,7 +1,7 @@
 use pypto_proto::Description;
 
 use super::{Rig, group, request};
-use crate::scheduler::{Chunking, Policy, Request, plan};
+use crate::scheduler::{Chunking, Policy, Request, Reset, plan};
 
 const USUAL: Policy = Policy { prefix_caching: true, chunking: Chunking::UpTo(usize::MAX) };
 
@@ -167,7 +167,7 @@ fn a_reset_forgets_prefixes_even_those_of_a_running_sequence() {
     rig.add(request(0..9, 2));
     rig.plan();
     rig.settle();
-    rig.scheduler.reset_prefix_cache();
+    rig.scheduler.reset_prefix_cache(Reset { running: false, host_tier: true });
     assert_eq!(hits(rig, [request(0..9, 1), request(0..9, 1)]), [0, 0, 8]);
 }
 

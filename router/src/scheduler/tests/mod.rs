@@ -1,17 +1,20 @@
 //! The scheduler against a checking worker, with a page audit after every event.
 
+mod adapters;
 mod behaviours;
+mod host_tier;
 mod lanes;
 mod properties;
 mod recovery;
 mod worker;
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
-use pypto_proto::{CacheGroup, Description, Sampling, Step};
+use pypto_proto::{AdapterLimits, AdapterWeights, CacheGroup, Description, Sampling, Step};
 
 use self::worker::{Worker, next_token};
-use super::{End, FaultId, Policy, Request, RequestId, Scheduler, plan};
+use super::{Adapter, End, FaultId, Policy, Request, RequestId, Scheduler, plan};
 
 fn request(prompt: impl IntoIterator<Item = u32>, max_tokens: usize) -> Request {
     let prompt = prompt.into_iter().collect();
@@ -22,9 +25,19 @@ fn request(prompt: impl IntoIterator<Item = u32>, max_tokens: usize) -> Request 
         sampling: Sampling::greedy(),
         score_prompt: false,
         cache_salt: None,
+        adapter: None,
         priority: 0,
         choice: 0,
     }
+}
+
+fn adapter(id: u64) -> Arc<Adapter> {
+    let weights = AdapterWeights { id, updates: Vec::new() };
+    Arc::new(Adapter { name: id.to_string(), digest: [id as u8; 32], weights, pinned: false.into() })
+}
+
+fn slots(slots: u32) -> Option<AdapterLimits> {
+    Some(AdapterLimits { slots, ..AdapterLimits::default() })
 }
 
 fn group(page_tokens: u32, pages: u32, window_tokens: Option<u32>) -> CacheGroup {
@@ -43,7 +56,7 @@ impl Answer {
     fn alone(request: &Request) -> Self {
         let (mut tokens, mut end) = (request.prompt.clone(), End::Length);
         while end == End::Length && tokens.len() < request.prompt.len() + request.max_tokens {
-            tokens.push(next_token(&tokens));
+            tokens.push(next_token(request.adapter.as_ref().map(|adapter| adapter.weights.id), &tokens));
             if request.sampling.stop_tokens.contains(&tokens[tokens.len() - 1]) {
                 end = End::Stop;
             }

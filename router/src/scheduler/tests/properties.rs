@@ -1,22 +1,27 @@
 //! Random events under random limits. The seed is fixed; `PROPTEST_RNG_SEED` and `PROPTEST_CASES` vary it.
 
+use std::sync::atomic::Ordering;
+
 use proptest::collection::vec;
 use proptest::prelude::*;
 use pypto_proto::{CacheGroup, Description};
 
 use super::worker::VOCAB;
-use super::{Rig, group, request};
-use crate::scheduler::{Chunking, FaultId, Policy, Request};
+use super::{Rig, adapter, group, request, slots};
+use crate::scheduler::{Chunking, FaultId, Policy, Request, Reset, STEP_FETCH_BYTES};
 use crate::testing::config;
 
 const MAX_PROMPT: u32 = 28;
 const MAX_NEW: u32 = 20;
+const ADAPTERS: usize = 4;
 
 #[derive(Clone, Debug)]
 enum Event {
-    /// With this many choices.
-    Add(Box<Request>, u64),
-    ResetPrefixCache,
+    /// With this many choices, and perhaps one of the adapters.
+    Add(Box<Request>, u64, Option<usize>),
+    ResetPrefixCache(Reset),
+    Replace(usize),
+    Pin(usize, bool),
     Abort(usize),
     Plan,
     Settle,
@@ -46,8 +51,13 @@ fn requests() -> impl Strategy<Value = Request> {
 
 fn events() -> impl Strategy<Value = Event> {
     prop_oneof![
-        3 => (requests(), prop_oneof![Just(1), 1..4_u64]).prop_map(|(request, n)| Event::Add(request.into(), n)),
-        1 => Just(Event::ResetPrefixCache),
+        3 => (requests(), prop_oneof![Just(1), 1..4_u64], prop::option::of(0..ADAPTERS))
+            .prop_map(|(request, n, adapter)| Event::Add(request.into(), n, adapter)),
+        1 => prop_oneof![
+            any::<(bool, bool)>().prop_map(|(running, host_tier)| Event::ResetPrefixCache(Reset { running, host_tier })),
+            (0..ADAPTERS).prop_map(Event::Replace),
+            (0..ADAPTERS, any::<bool>()).prop_map(|(index, pinned)| Event::Pin(index, pinned)),
+        ],
         1 => any::<usize>().prop_map(Event::Abort),
         8 => Just(Event::Plan),
         8 => Just(Event::Settle),
@@ -59,12 +69,19 @@ fn events() -> impl Strategy<Value = Event> {
 fn groups(step_tokens: u32) -> impl Strategy<Value = CacheGroup> {
     let longest = MAX_PROMPT + MAX_NEW;
     let window = (prop::option::weighted(0.4, 0..9_u32), prop_oneof![Just(0), 1..9_u32]);
-    (prop_oneof![1..5_u32, 1..7_u32], window, 0..3_u32, prop_oneof![Just(0), 0..30_u32]).prop_map(
-        move |(page_tokens, (window, stride_tokens), lookahead_tokens, spare)| {
+    let host = (prop_oneof![0..4_u32, 0..100_u32], (1..8_u64).prop_map(|pages| STEP_FETCH_BYTES / pages));
+    (prop_oneof![1..5_u32, 1..7_u32], window, 0..3_u32, prop_oneof![Just(0), 0..30_u32], host).prop_map(
+        move |(page_tokens, (window, stride_tokens), lookahead_tokens, spare, (host_pages, page_bytes))| {
             let reach = |window| window + stride_tokens.saturating_sub(1) + step_tokens + page_tokens - 1;
             let tokens = window.map_or(longest, reach).min(longest);
             let pages = (tokens + lookahead_tokens).div_ceil(page_tokens) + spare;
-            CacheGroup { lookahead_tokens, stride_tokens, ..group(page_tokens, pages, window) }
+            CacheGroup {
+                lookahead_tokens,
+                stride_tokens,
+                host_pages,
+                page_bytes,
+                ..group(page_tokens, pages, window)
+            }
         },
     )
 }
@@ -84,23 +101,38 @@ proptest! {
         (chunking, max_step_tokens, cache_groups) in limits(),
         max_sequences in 1..7_u32,
         max_drafts in prop_oneof![Just(0), 1..5_u32],
+        adapter_slots in prop_oneof![Just(0), 1..4_u32],
         caches_next_token: bool,
         unmixed_steps in prop::bool::weighted(0.3),
         prefix_caching in prop::bool::weighted(0.8),
         events in vec(events(), 0..120),
     ) {
         let limits = Description { cache_groups, max_sequences, max_step_tokens, ..Description::default() };
-        let limits = Description { max_drafts, caches_next_token, unmixed_steps, ..limits };
+        let limits = Description { max_drafts, caches_next_token, unmixed_steps, adapters: slots(adapter_slots), ..limits };
         let mut rig = Rig::of(limits, Policy { prefix_caching, chunking });
-        for event in events {
+        let mut adapters: Vec<_> = (0..ADAPTERS as u64).map(adapter).collect();
+        for (fresh_id, event) in (ADAPTERS as u64..).zip(events) {
             match event {
-                Event::Add(request, n) => (0..n).for_each(|choice| rig.add(Request { choice, ..*request.clone() })),
-                Event::ResetPrefixCache => rig.scheduler.reset_prefix_cache(),
+                Event::Add(request, n, index) => {
+                    let adapter = index.filter(|_| adapter_slots > 0).map(|index| adapters[index].clone());
+                    (0..n).for_each(|choice| rig.add(Request { choice, adapter: adapter.clone(), ..*request.clone() }));
+                }
+                Event::ResetPrefixCache(reset) => rig.scheduler.reset_prefix_cache(reset),
+                Event::Replace(index) => {
+                    adapters[index] = adapter(fresh_id);
+                    rig.scheduler.sweep_adapters();
+                }
+                Event::Pin(index, pinned) => adapters[index].pinned.store(pinned, Ordering::Relaxed),
                 Event::Abort(client) if !rig.clients.is_empty() => rig.abort(client % rig.clients.len()),
                 Event::Crash => _ = rig.crash(FaultId(0)),
                 Event::Plan if rig.in_flight.len() < 3 => _ = rig.plan(),
                 _ => _ = rig.settle(),
             }
+        }
+        rig.finish();
+        // Again, so that what was evicted meanwhile is asked for.
+        for request in Vec::from_iter(rig.clients.iter().map(|client| client.request.clone())) {
+            rig.add(request);
         }
         rig.finish();
     }

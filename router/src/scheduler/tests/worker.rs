@@ -1,28 +1,32 @@
 //! A worker whose cache slots hold a digest of the prefix that wrote them. It checks every slot that
 //! a token would read, so a wrong, stale or twice-used page is caught where it happens.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use pypto_proto::{Admission, Description, Step, StepResult, Token, WorkResult};
+use pypto_proto::{
+    AdapterChanges, Admission, Description, PageCopies, PageCopy, Seating, Step, StepResult, Token,
+    WorkResult,
+};
 
 /// Small, so that prefixes are often shared and stop tokens often drawn.
 pub const VOCAB: u32 = 12;
 
-fn digest(prefix: &[u32]) -> u64 {
+fn digest(adapter: Option<u64>, prefix: &[u32]) -> u64 {
     let mut hasher = DefaultHasher::new();
+    adapter.iter().for_each(|id| id.hash(&mut hasher));
     prefix.hash(&mut hasher);
     hasher.finish()
 }
 
 /// The whole model.
-pub fn next_token(prefix: &[u32]) -> u32 {
-    (digest(prefix) % u64::from(VOCAB)) as u32
+pub fn next_token(adapter: Option<u64>, prefix: &[u32]) -> u32 {
+    (digest(adapter, prefix) % u64::from(VOCAB)) as u32
 }
 
 /// What is cached for `position`.
-fn slot_digest(limits: &Description, tokens: &[u32], position: usize) -> u64 {
-    digest(&tokens[..=position + usize::from(limits.caches_next_token)])
+fn slot_digest(limits: &Description, adapter: Option<u64>, tokens: &[u32], position: usize) -> u64 {
+    digest(adapter, &tokens[..=position + usize::from(limits.caches_next_token)])
 }
 
 struct Sequence {
@@ -38,11 +42,16 @@ pub struct Worker {
     sequences: HashMap<u64, Sequence>,
     /// By group, page and offset.
     slots: HashMap<(usize, u32, usize), u64>,
+    host_slots: HashMap<(usize, u32, usize), u64>,
+    pub adapters: HashSet<u64>,
+    /// By adapter slot.
+    pub seated: HashMap<u32, u64>,
 }
 
 impl Worker {
     pub fn new(limits: Description) -> Self {
-        Self { limits, sequences: HashMap::new(), slots: HashMap::new() }
+        let (sequences, slots, host_slots, adapters, seated) = Default::default();
+        Self { limits, sequences, slots, host_slots, adapters, seated }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -65,8 +74,33 @@ impl Worker {
         })
     }
 
+    fn change_adapters(&mut self, AdapterChanges { forgotten, sent, seated }: AdapterChanges) {
+        forgotten.iter().for_each(|id| assert!(self.adapters.remove(id)));
+        assert!(sent.is_none_or(|sent| self.adapters.insert(sent.id)), "an adapter is sent twice");
+        for Seating { slot, adapter } in seated {
+            assert!(slot < self.limits.adapters.as_ref().unwrap().slots && self.adapters.contains(&adapter));
+            assert!(self.sequences.values().all(|sequence| sequence.admission.adapter_slot != Some(slot)));
+            self.seated.insert(slot, adapter);
+        }
+    }
+
+    fn copy(&mut self, PageCopy { group, page, host_page, to_host }: PageCopy) {
+        let limits = self.limits.cache_groups[group as usize];
+        assert!(page < limits.pages && host_page < limits.host_pages);
+        for offset in 0..limits.page_tokens as usize {
+            let (own, hosted) = ((group as usize, page, offset), (group as usize, host_page, offset));
+            match to_host {
+                true => self.host_slots.insert(hosted, self.slots[&own]),
+                false => self.slots.insert(own, self.host_slots[&hosted]),
+            };
+        }
+    }
+
     pub fn run(&mut self, step: Step) -> StepResult {
         step.released.iter().for_each(|id| assert!(self.sequences.remove(id).is_some()));
+        self.change_adapters(step.adapters.unwrap_or_default());
+        let PageCopies { urgent, others } = step.copies.unwrap_or_default();
+        urgent.into_iter().for_each(|copy| self.copy(copy));
         for admission in step.admitted {
             let (id, computed) = (admission.sequence, admission.cached_tokens as usize);
             let sequence =
@@ -86,6 +120,7 @@ impl Worker {
         let (mut results, mut reads) = (Vec::new(), Vec::new());
         for work in step.work {
             let Sequence { admission, computed, pages, .. } = self.sequences.get_mut(&work.sequence).unwrap();
+            let adapter = admission.adapter_slot.map(|slot| self.seated[&slot]);
             for new in work.pages {
                 assert!(
                     new.pages.iter().all(|&page| page < self.limits.cache_groups[new.group as usize].pages)
@@ -99,23 +134,24 @@ impl Worker {
             assert!(work.drafts <= self.limits.max_drafts && (work.drafts == 0 || end == known));
             let written = end + work.drafts as usize;
             if end == known {
-                admission.tokens.push(next_token(&admission.tokens));
+                admission.tokens.push(next_token(adapter, &admission.tokens));
             }
             // Two guesses in three are right, and none is checked after a stop token.
             let stops = &admission.sampling.as_ref().unwrap().stop_tokens;
             while end < written
-                && digest(&admission.tokens) % 36 < 24
+                && digest(adapter, &admission.tokens) % 36 < 24
                 && !stops.contains(&admission.tokens[end])
             {
-                admission.tokens.push(next_token(&admission.tokens));
+                admission.tokens.push(next_token(adapter, &admission.tokens));
                 end += 1;
             }
             *computed = end;
             for (index, group) in self.limits.cache_groups.iter().enumerate() {
                 let size = group.page_tokens as usize;
                 let slot = |position: usize| (index, pages[&(index, position / size)], position % size);
-                let filled =
-                    |position| (slot(position), slot_digest(&self.limits, &admission.tokens, position));
+                let filled = |position| {
+                    (slot(position), slot_digest(&self.limits, adapter, &admission.tokens, position))
+                };
                 self.slots.extend((start..end).map(filled));
                 let spoilt = end..written + group.lookahead_tokens as usize;
                 self.slots.extend(spoilt.map(|position| (slot(position), 0)));
@@ -140,8 +176,11 @@ impl Worker {
             });
         }
         for (slot, expected) in reads {
+            let is_being_copied = |copy: &PageCopy| (copy.group as usize, copy.page) == (slot.0, slot.1);
+            assert!(!others.iter().any(is_being_copied), "slot {slot:?} is used beside its copy");
             assert_eq!(self.slots.get(&slot), Some(&expected), "slot {slot:?} holds another prefix");
         }
-        StepResult { results, timing: None }
+        others.into_iter().for_each(|copy| self.copy(copy));
+        StepResult { results, ..StepResult::default() }
     }
 }

@@ -4,16 +4,29 @@
 //! the strength of tokens that are computed. A released page can be handed out at once, even while a
 //! step that uses it is running, because workers run steps in order.
 
+mod host;
+
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use pypto_proto::{Description, NewPages};
+use pypto_proto::{Description, NewPages, PageCopies};
 
+pub use self::host::STEP_FETCH_BYTES;
+use self::host::Source;
 use super::pool::{Page, Pool};
-use super::prefix::{Boundaries, History};
+use super::prefix::{Boundaries, Digest, History};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Tiers {
+    Device,
+    Both,
+}
 
 struct Group {
+    index: u32,
     pool: Pool,
+    host: Pool,
+    page_bytes: u64,
     page_tokens: usize,
     window: Option<usize>,
     stride: usize,
@@ -32,8 +45,14 @@ impl Group {
         self.first_needed(boundary).max(from / self.page_tokens)..boundary / self.page_tokens
     }
 
-    fn has(&self, history: &mut History, from: usize, boundary: usize) -> bool {
-        self.needed(from, boundary).all(|index| self.pool.has(&history.key(self.page_tokens, index)))
+    fn has(&self, history: &mut History, from: usize, boundary: usize, tiers: Tiers) -> bool {
+        let mut keys = self.needed(from, boundary).map(|index| history.key(self.page_tokens, index));
+        keys.all(|key| self.pool.has(&key) || tiers == Tiers::Both && self.host.has(&key))
+    }
+
+    /// How many pages a step needs that ends at position `end`.
+    fn reach(&self, end: usize) -> usize {
+        (end + self.lookahead).div_ceil(self.page_tokens)
     }
 }
 
@@ -42,6 +61,9 @@ struct Table {
     /// The index of `pages[0]`. Earlier pages have left the window.
     first: usize,
     pages: VecDeque<Page>,
+    /// What follows them: the rest of a prefix that is being fetched, and then fresh pages from the pool.
+    incoming: VecDeque<Source>,
+    promised: usize,
     /// How far the worker knows this table.
     sent: usize,
 }
@@ -76,12 +98,17 @@ pub struct Cache {
     groups: Vec<Group>,
     boundaries: Boundaries,
     prefix_caching: bool,
+    /// For the step that is being planned.
+    copies: PageCopies,
 }
 
 impl Cache {
     pub fn new(worker: &Description, prefix_caching: bool) -> Self {
-        let groups = worker.cache_groups.iter().map(|group| Group {
+        let groups = (0..).zip(&worker.cache_groups).map(|(index, group)| Group {
+            index,
             pool: Pool::new(group.pages as usize),
+            host: Pool::new(group.host_pages as usize),
+            page_bytes: group.page_bytes,
             page_tokens: group.page_tokens as usize,
             window: group.window_tokens.map(|window| window as usize),
             stride: group.stride_tokens.max(1) as usize,
@@ -91,16 +118,16 @@ impl Cache {
         let ends_pages = |tokens: &usize| groups.iter().all(|group| tokens.is_multiple_of(group.page_tokens));
         let spacing = (1..).find(ends_pages).expect("page sizes have a common multiple");
         let boundaries = Boundaries { spacing, overhang: worker.caches_next_token.into() };
-        Self { groups, boundaries, prefix_caching }
+        Self { groups, boundaries, prefix_caching, copies: PageCopies::default() }
     }
 
-    pub fn history(&self, tokens: Vec<u32>, salt: Option<&str>) -> History {
-        History::new(tokens, self.boundaries, salt)
+    pub fn history(&self, tokens: Vec<u32>, root: Digest) -> History {
+        History::new(tokens, self.boundaries, root)
     }
 
     /// The share of the full history's pages that sequences hold. Windows are sized to be filled.
     pub fn usage(&self) -> f64 {
-        let usage = |pool: &Pool| pool.held() as f64 / (pool.held() + pool.available()) as f64;
+        let usage = |pool: &Pool| pool.taken() as f64 / pool.capacity() as f64;
         self.groups
             .iter()
             .filter(|group| group.window.is_none())
@@ -110,24 +137,29 @@ impl Cache {
 
     /// Starts a sequence from the longest cached prefix of at most `limit` tokens. Returns its length.
     pub fn attach(&mut self, history: &mut History, limit: usize) -> (Tables, usize) {
-        let cached = self.longest_hit(history, limit);
+        let cached = self.longest_hit(history, limit, Tiers::Both);
         let tables = self.groups.iter_mut().map(|group| {
-            let (needed, first) = (group.needed(0, cached), group.first_needed(cached));
-            let share =
-                |index| group.pool.share(&history.key(group.page_tokens, index)).expect("it was a hit");
-            Table { first, pages: needed.map(share).collect(), sent: first }
+            let (first, (pages, incoming)) = (group.first_needed(cached), Default::default());
+            let mut table = Table { first, pages, incoming, promised: 0, sent: first };
+            for index in group.needed(0, cached) {
+                match group.hold(&history.key(group.page_tokens, index)) {
+                    Source::Device(page) if table.incoming.is_empty() => table.pages.push_back(page),
+                    source => table.incoming.push_back(source),
+                }
+            }
+            table
         });
         (Tables { groups: tables.collect(), published: cached }, cached)
     }
 
     /// The longest boundary from which every group can go on. `limit` is less than the history's length.
-    pub fn longest_hit(&self, history: &mut History, limit: usize) -> usize {
+    pub fn longest_hit(&self, history: &mut History, limit: usize, tiers: Tiers) -> usize {
         let (spacing, limit, mut hit) = (self.boundaries.spacing, self.shareable(limit), 0);
         let groups = |windowed| self.groups.iter().filter(move |group| group.window.is_some() == windowed);
-        while hit < limit && groups(false).all(|group| group.has(history, hit, hit + spacing)) {
+        while hit < limit && groups(false).all(|group| group.has(history, hit, hit + spacing, tiers)) {
             hit += spacing;
         }
-        while !groups(true).all(|group| group.has(history, 0, hit)) {
+        while !groups(true).all(|group| group.has(history, 0, hit, tiers)) {
             hit -= spacing;
         }
         hit
@@ -138,27 +170,34 @@ impl Cache {
         if self.prefix_caching { tokens - tokens % self.boundaries.spacing } else { 0 }
     }
 
-    /// Gets the pages for a step that ends at position `end`, or nothing if a pool is short.
-    /// Full-history groups take pages for all `known` tokens at once, so a prompt that starts can finish.
+    /// Gets the pages for a step that ends at position `end`, or nothing if a pool is short. Full-history groups
+    /// promise pages for all `known` tokens at once, so a prompt that starts can finish. A sequence that is
+    /// fetching gets only promises.
     pub fn reserve(&mut self, tables: &mut Tables, end: usize, known: usize) -> bool {
         let lacking = |group: &Group, table: &Table| {
             let end = if group.window.is_some() { end } else { end.max(known) };
-            (end + group.lookahead).div_ceil(group.page_tokens).saturating_sub(table.end())
+            group.reach(end).saturating_sub(table.end() + table.incoming.len() + table.promised)
         };
-        if self
-            .groups
-            .iter()
-            .zip(&tables.groups)
-            .any(|(group, table)| lacking(group, table) > group.pool.available())
-        {
+        let fits =
+            |(group, table): (&Group, _)| group.pool.taken() + lacking(group, table) <= group.pool.capacity();
+        if !self.groups.iter().zip(&tables.groups).all(fits) {
             return false;
         }
+        let is_fetching = tables.is_fetching();
         for (group, table) in self.groups.iter_mut().zip(&mut tables.groups) {
-            for _ in 0..lacking(group, table) {
-                table.pages.push_back(group.pool.allocate().expect("enough are available"));
+            let more = lacking(group, table);
+            group.pool.promise(more);
+            table.promised += more;
+            while !is_fetching && table.end() < group.reach(end) {
+                table.pages.push_back(group.redeem(&mut self.copies.urgent));
+                table.promised -= 1;
             }
         }
         true
+    }
+
+    pub fn take_copies(&mut self) -> Option<PageCopies> {
+        Some(std::mem::take(&mut self.copies)).filter(|copies| *copies != PageCopies::default())
     }
 
     /// Publishes each boundary that `computed` tokens reach, and frees the pages that have left their window.
@@ -183,13 +222,20 @@ impl Cache {
     }
 
     /// Running sequences keep their pages.
-    pub fn forget_prefixes(&mut self) {
-        self.groups.iter_mut().for_each(|group| group.pool.unpublish_all());
+    pub fn forget_prefixes(&mut self, tiers: Tiers) {
+        for group in &mut self.groups {
+            group.pool.unpublish_all();
+            if tiers == Tiers::Both {
+                group.host.unpublish_all();
+            }
+        }
     }
 
     /// Last pages first, so that they are evicted before the prefix that they depend on.
     pub fn release(&mut self, tables: Tables) {
         for (group, table) in self.groups.iter_mut().zip(tables.groups) {
+            group.pool.revoke(table.promised);
+            table.incoming.into_iter().rev().for_each(|source| group.let_go(source));
             table.pages.into_iter().rev().for_each(|page| group.pool.release(page));
         }
     }
@@ -198,9 +244,17 @@ impl Cache {
     #[cfg(test)]
     pub fn audit(&self, live: &[&Tables]) {
         for (index, group) in self.groups.iter().enumerate() {
-            let holds: Vec<_> =
-                live.iter().flat_map(|tables| &tables.groups[index].pages).map(Page::id).collect();
-            group.pool.audit(&holds);
+            let (mut holds, mut host_holds, mut promised) = (Vec::new(), Vec::new(), 0);
+            for table in live.iter().map(|tables| &tables.groups[index]) {
+                holds.extend(table.pages.iter().map(Page::id));
+                promised += table.promised;
+                table.incoming.iter().for_each(|source| match source {
+                    Source::Device(page) => holds.push(page.id()),
+                    Source::Host(page) => host_holds.push(page.id()),
+                });
+            }
+            group.pool.audit(&holds, promised + host_holds.len());
+            group.host.audit(&host_holds, 0);
         }
     }
 }

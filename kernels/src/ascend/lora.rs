@@ -1,0 +1,153 @@
+//! Adapters on a card, from stock operators. Every row goes through the matrices of all slots side by side, and
+//! a mask between the two products zeroes what is not its own. So no shape depends on which row has which
+//! adapter, and steps can be graphs.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use half::bf16;
+
+use super::cann::{Dtype, Scalar, Tensor};
+use super::{Ascend, Batch, Input, Rows};
+use crate::lora::{Adapt, Among, LowRank, Slots};
+use crate::{Device, Result};
+
+/// Padded with zeros to the slots' rank.
+pub struct Update {
+    /// `[rank, inputs]`.
+    down: Vec<bf16>,
+    /// `[rank, outputs]`.
+    up: Vec<bf16>,
+}
+
+pub struct Updates {
+    rank: usize,
+    /// `[parts, slots * rank, inputs]`.
+    down: Tensor,
+    /// `[slots * rank, outputs]` for each part.
+    up: Vec<Tensor>,
+}
+
+pub struct Selection {
+    /// `[1 + slots, slots * rank]`: the mask for no adapter, and then for each slot.
+    masks: Tensor,
+    /// Each row's index into those, on the host and on the card.
+    indices: Rc<RefCell<Vec<i32>>>,
+    input: Input,
+    selected: Rows,
+}
+
+impl Ascend {
+    fn zeros(&mut self, shape: &[usize]) -> Result<Tensor> {
+        let tensor = Tensor::new(&self.card, Dtype::Bf16, shape)?;
+        self.rows_bytes.push(tensor.bytes());
+        self.stream.zero(&tensor).map(|()| tensor)
+    }
+}
+
+impl Adapt for Ascend {
+    type Update = Update;
+    type Updates = Updates;
+    type Selection = Selection;
+
+    fn new_selection(&mut self, Slots { count, rank, .. }: Slots, capacity: usize) -> Result<Selection> {
+        let width = count * rank;
+        let is_own = |index: usize| index / width == 1 + index % width / rank;
+        let masks: Vec<_> =
+            (0..(1 + count) * width).map(|index| bf16::from(u8::from(is_own(index)))).collect();
+        let indices = Rc::<RefCell<Vec<i32>>>::default();
+        let assigned = Rc::clone(&indices);
+        let input = self.add_input(move |step, list| {
+            let (assigned, padding) = (assigned.borrow(), std::iter::repeat(0));
+            list.extend(assigned.iter().copied().chain(padding).take(step.rows().count()));
+        });
+        let masks = Tensor::from_host(&self.card, Dtype::Bf16, &[1 + count, width], &masks)?;
+        Ok(Selection { masks, indices, input, selected: self.new_rows(capacity, width)? })
+    }
+
+    fn new_updates(
+        &mut self,
+        Slots { count, rank, .. }: Slots,
+        inputs: usize,
+        parts: &[usize],
+    ) -> Result<Updates> {
+        let down = self.zeros(&[parts.len(), count * rank, inputs])?;
+        let up = parts.iter().map(|&outputs| self.zeros(&[count * rank, outputs])).collect::<Result<_>>()?;
+        Ok(Updates { rank, down, up })
+    }
+
+    fn pack_update(&mut self, slots: Slots, &LowRank { rank, ref down, ref up }: &LowRank) -> Update {
+        let padded = |values: &mut dyn Iterator<Item = &f32>, len: usize| {
+            let mut values: Vec<_> = values.copied().map(bf16::from_f32).collect();
+            values.resize(len / rank * slots.rank, bf16::ZERO);
+            values
+        };
+        let mut transposed = (0..rank).flat_map(|k| up[k..].iter().step_by(rank));
+        Update { down: padded(&mut down.iter(), down.len()), up: padded(&mut transposed, up.len()) }
+    }
+
+    fn seat(&mut self, updates: &mut Updates, slot: usize, parts: &[Option<Update>]) -> Result<()> {
+        let rows = slot * updates.rank..(slot + 1) * updates.rank;
+        self.stream.synchronize()?;
+        for (part, update) in parts.iter().enumerate() {
+            let up = updates.up[part].narrow(0, rows.clone());
+            match update {
+                Some(update) => {
+                    updates.down.select(0, part).narrow(0, rows.clone()).write(&update.down)?;
+                    up.write(&update.up)?;
+                }
+                None => up.write(&vec![bf16::ZERO; up.elements()])?,
+            }
+        }
+        Ok(())
+    }
+
+    fn assign(&mut self, selection: &mut Selection, slots: &[Option<usize>], _: &[usize]) {
+        selection.indices.replace(slots.iter().map(|slot| slot.map_or(0, |slot| 1 + slot as i32)).collect());
+    }
+
+    fn select(&mut self, selection: &mut Selection, batch: &Batch, among: Among) -> Result<()> {
+        if among == Among::Wanted {
+            return self.keep_wanted(&mut selection.selected, batch);
+        }
+        let selected = self.resize(&mut selection.selected, batch.rows());
+        self.stream.index_select(&selection.masks, 0, &batch.input(selection.input), &selected)
+    }
+
+    fn add_updates(
+        &mut self,
+        updates: &Updates,
+        selection: &Selection,
+        input: &Rows,
+        out: &mut Rows,
+    ) -> Result<()> {
+        if input.is_empty() {
+            return Ok(());
+        }
+        let (stream, rows, shape) = (&self.stream, input.len(), updates.down.shape());
+        let (parts, width) = (shape[0], shape[1]);
+        let inner = stream.temp(Dtype::Bf16, &[rows, parts * width])?;
+        stream.matmul(
+            &input.tensor(),
+            &updates.down.reshape(&[parts * width, shape[2]]).transpose(),
+            &inner,
+            0,
+        )?;
+        let inner = inner.split(1, &[parts, width]);
+        stream.mul(&inner, &selection.selected.tensor().split(1, &[1, width]), &inner)?;
+        let mut start = 0;
+        for (part, up) in updates.up.iter().enumerate() {
+            let columns = out.tensor().narrow(1, start..start + up.shape()[1]);
+            let delta = stream.temp_like(&columns)?;
+            stream.matmul(&inner.select(1, part), up, &delta, 0)?;
+            stream.add(&columns, &delta, Scalar(1.0), &columns)?;
+            start += up.shape()[1];
+        }
+        Ok(())
+    }
+
+    fn gate(&mut self, both: &Rows, out: &mut Rows) -> Result<()> {
+        let out = self.resize(out, both.len());
+        if out.elements() == 0 { Ok(()) } else { self.swiglu(&both.tensor(), &out) }
+    }
+}

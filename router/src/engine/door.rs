@@ -1,0 +1,60 @@
+//! Lets requests into the engine while there is room, and keeps them out while the server sleeps.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::error::RequestError;
+use crate::health::ASLEEP;
+
+const NEVER_CLOSED: &str = "nothing closes the semaphore";
+
+#[derive(Clone)]
+pub struct Door {
+    /// A permit for each request that is running or waiting.
+    places: Arc<Semaphore>,
+    capacity: usize,
+    is_closed: Arc<AtomicBool>,
+}
+
+impl Door {
+    pub(super) fn new(capacity: usize) -> Self {
+        Self { places: Arc::new(Semaphore::new(capacity)), capacity, is_closed: Arc::default() }
+    }
+
+    pub(super) fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    pub(super) fn check_room(&self) -> Result<(), RequestError> {
+        if self.places.available_permits() > 0 { Ok(()) } else { Err(self.refusal()) }
+    }
+
+    pub(super) fn enter(&self, requests: usize) -> Result<OwnedSemaphorePermit, RequestError> {
+        Arc::clone(&self.places).try_acquire_many_owned(requests as u32).map_err(|_| self.refusal())
+    }
+
+    pub(super) async fn enter_when_free(&self) -> OwnedSemaphorePermit {
+        Arc::clone(&self.places).acquire_owned().await.expect(NEVER_CLOSED)
+    }
+
+    /// Takes the free places at once and the others as their requests end, so it returns when none is open.
+    pub async fn close(&self) {
+        self.is_closed.store(true, Ordering::SeqCst);
+        self.places.acquire_many(self.capacity as u32).await.expect(NEVER_CLOSED).forget();
+    }
+
+    /// Only after [`Self::close`].
+    pub fn open(&self) {
+        self.places.add_permits(self.capacity);
+        self.is_closed.store(false, Ordering::SeqCst);
+    }
+
+    fn refusal(&self) -> RequestError {
+        match self.is_closed.load(Ordering::SeqCst) {
+            true => RequestError::Unavailable(ASLEEP.into()),
+            false => RequestError::Overloaded,
+        }
+    }
+}

@@ -1,0 +1,176 @@
+//! The LoRA adapters that requests can name.
+//!
+//! The router reads and checks an adapter once, and keeps its weights. So a load involves no rank and cannot half
+//! succeed, a restart does not depend on the files, and a request keeps its adapter whatever happens to the name.
+
+mod config;
+mod folder;
+mod weights;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use anyhow::{Context, Result};
+use pypto_proto::{AdapterLimits, AdapterWeights, ModuleUpdate};
+
+use self::config::Config;
+use self::folder::Files;
+use crate::error::{RequestError, brief, invalid};
+use crate::scheduler::Adapter;
+
+const MAX_ADAPTERS: usize = 1024;
+const MAX_NAME_BYTES: usize = 256;
+
+#[derive(Clone, Debug, Default)]
+pub struct LoraSettings {
+    /// Names and folders, to load at start-up.
+    pub modules: Vec<(String, String)>,
+    /// Clients may load what is inside it. It has no links in it.
+    pub dir: Option<PathBuf>,
+    /// What requests call the base model, if not what its source is called.
+    pub base_name: Option<String>,
+}
+
+#[derive(Clone)]
+pub struct Loaded {
+    pub adapter: Arc<Adapter>,
+    /// As it was given.
+    pub path: String,
+}
+
+pub struct Adapters {
+    base_name: String,
+    dir: Option<PathBuf>,
+    limits: AdapterLimits,
+    loaded: Mutex<BTreeMap<String, Loaded>>,
+    next_id: AtomicU64,
+}
+
+impl Adapters {
+    /// Reads the adapters of `settings`.
+    pub fn new(settings: LoraSettings, source_name: String, limits: AdapterLimits) -> Result<Self> {
+        let LoraSettings { modules, dir, base_name } = settings;
+        let (loaded, next_id) = Default::default();
+        let adapters = Self { base_name: base_name.unwrap_or(source_name), dir, limits, loaded, next_id };
+        for (name, path) in modules {
+            let load = || anyhow::Ok(adapters.add(&name, &path, &Files::of(path.as_ref())?, false)?);
+            load().with_context(|| format!("--lora-modules {name}"))?;
+        }
+        Ok(adapters)
+    }
+
+    pub fn slots(&self) -> u32 {
+        self.limits.slots
+    }
+
+    /// In order of name.
+    pub fn list(&self) -> Vec<Loaded> {
+        self.lock().values().cloned().collect()
+    }
+
+    /// `None` is the base model.
+    pub fn find(&self, model: &str) -> Result<Option<Arc<Adapter>>, RequestError> {
+        if model.is_empty() || model == self.base_name {
+            return Ok(None);
+        }
+        let unknown = || RequestError::UnknownModel { asked: brief(model), served: self.base_name.clone() };
+        self.lock().get(model).map(|loaded| Some(Arc::clone(&loaded.adapter))).ok_or_else(unknown)
+    }
+
+    /// For a client. It reads files, so it blocks.
+    pub fn load(&self, name: &str, path: &str, replaces: bool) -> Result<(), RequestError> {
+        let dir = self.dir.as_ref().ok_or(RequestError::NeedsFlag("--lora-dir"))?;
+        self.add(name, path, &Files::inside(dir, path)?, replaces)
+    }
+
+    pub fn unload(&self, name: &str) -> Result<(), RequestError> {
+        self.dir.as_ref().ok_or(RequestError::NeedsFlag("--lora-dir"))?;
+        let gone = self.lock().remove(name).ok_or_else(|| not_loaded(name))?;
+        gone.adapter.pinned.store(false, Ordering::Relaxed);
+        tracing::info!("Unloaded the adapter {name:?}");
+        Ok(())
+    }
+
+    pub fn pin(&self, name: &str, pinned: bool) -> Result<(), RequestError> {
+        let loaded = self.lock();
+        let adapter = &loaded.get(name).ok_or_else(|| not_loaded(name))?.adapter;
+        if pinned && !adapter.is_pinned() {
+            self.check_pins(count_pins(&loaded) + 1, loaded.len())?;
+        }
+        adapter.pinned.store(pinned, Ordering::Relaxed);
+        Ok(())
+    }
+
+    fn add(&self, name: &str, path: &str, files: &Files, replaces: bool) -> Result<(), RequestError> {
+        self.check_place(&self.lock(), name, replaces)?;
+        let updates = Config::read(&files.config)
+            .and_then(|config| weights::read(&files.weights, &config, &self.limits))
+            .map_err(|error| invalid("lora_path", format!("{error:#}")))?;
+        let (digest, modules) = (digest(&updates), updates.len());
+        let weights = AdapterWeights { id: self.next_id.fetch_add(1, Ordering::Relaxed), updates };
+
+        let mut loaded = self.lock();
+        self.check_place(&loaded, name, replaces)?;
+        let pinned = loaded.get(name).is_some_and(|old| old.adapter.pinned.swap(false, Ordering::Relaxed));
+        let adapter = Arc::new(Adapter { name: name.into(), digest, weights, pinned: pinned.into() });
+        loaded.insert(name.into(), Loaded { adapter, path: path.into() });
+        tracing::info!("Loaded the adapter {name:?}, which updates {modules} modules");
+        Ok(())
+    }
+
+    fn check_place(
+        &self,
+        loaded: &BTreeMap<String, Loaded>,
+        name: &str,
+        replaces: bool,
+    ) -> Result<(), RequestError> {
+        // Metrics list names between commas.
+        let is_plain = !name.chars().any(|it| it.is_control() || it == ',');
+        let problem = if !is_plain || !(1..=MAX_NAME_BYTES).contains(&name.len()) {
+            format!("expected 1 to {MAX_NAME_BYTES} bytes, without commas or control characters")
+        } else if name == self.base_name {
+            format!("{name:?} is the base model's name")
+        } else if loaded.contains_key(name) {
+            let taken = format!("{name:?} has already been loaded; load_inplace replaces it");
+            return if replaces { Ok(()) } else { Err(invalid("lora_name", taken)) };
+        } else if loaded.len() == MAX_ADAPTERS {
+            format!("{MAX_ADAPTERS} adapters are loaded, which is the limit")
+        } else {
+            return self.check_pins(count_pins(loaded), loaded.len() + 1);
+        };
+        Err(invalid("lora_name", problem))
+    }
+
+    fn check_pins(&self, pinned: usize, loaded: usize) -> Result<(), RequestError> {
+        let slots = self.limits.slots as usize;
+        if pinned < slots || loaded <= slots {
+            return Ok(());
+        }
+        let problem =
+            format!("pinned adapters would hold all {slots} slots of --max-loras, and the others none");
+        Err(invalid("lora_name", problem))
+    }
+
+    fn lock(&self) -> MutexGuard<'_, BTreeMap<String, Loaded>> {
+        self.loaded.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn count_pins(loaded: &BTreeMap<String, Loaded>) -> usize {
+    loaded.values().filter(|loaded| loaded.adapter.is_pinned()).count()
+}
+
+fn not_loaded(name: &str) -> RequestError {
+    RequestError::NotFound(format!("lora_name: no adapter called {:?} is loaded", brief(name)))
+}
+
+/// A module and a rank fix the lengths of what follows them, so no two adapters give the same bytes.
+fn digest(updates: &[ModuleUpdate]) -> [u8; 32] {
+    let mut hasher = blake3::Hasher::new();
+    for ModuleUpdate { module, rank, down, up } in updates {
+        hasher.update(&module.to_le_bytes()).update(&rank.to_le_bytes()).update(down).update(up);
+    }
+    hasher.finalize().into()
+}

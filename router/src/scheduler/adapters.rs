@@ -1,0 +1,181 @@
+//! Which LoRA adapter is in which of a worker's slots.
+//!
+//! A worker is sent an adapter's weights with the first step that needs them, and keeps them on its host. A slot
+//! can be given away as soon as no running sequence uses it, because workers run steps in order.
+//!
+//! A job that finds no slot is *parked*. Later jobs pass it only if they cannot make it wait longer for one: those
+//! for the base model, and those for pinned adapters.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
+
+use pypto_proto::{AdapterChanges, AdapterWeights, Seating, Step};
+
+use super::{Job, Scheduler};
+
+/// It lives as long as it is loaded or a request has it.
+#[derive(Debug)]
+pub struct Adapter {
+    pub name: String,
+    /// Of what it computes, whatever it is called.
+    pub digest: [u8; 32],
+    /// With an id that no other load has.
+    pub weights: AdapterWeights,
+    pub pinned: AtomicBool,
+}
+
+impl Adapter {
+    pub fn is_pinned(&self) -> bool {
+        self.pinned.load(Ordering::Relaxed)
+    }
+}
+
+#[derive(Clone, Default)]
+struct Slot {
+    adapter: Weak<Adapter>,
+    sequences: usize,
+    last_used: u64,
+}
+
+impl Slot {
+    fn is_pinned(&self) -> bool {
+        self.adapter.upgrade().is_some_and(|adapter| adapter.is_pinned())
+    }
+}
+
+pub struct Slots {
+    slots: Vec<Slot>,
+    /// Those whose weights the worker has, by id.
+    sent: HashMap<u64, Weak<Adapter>>,
+    /// For the next step.
+    changes: AdapterChanges,
+    clock: u64,
+}
+
+impl Slots {
+    pub fn new(count: usize) -> Self {
+        let (sent, changes) = Default::default();
+        Self { slots: vec![Slot::default(); count], sent, changes, clock: 0 }
+    }
+
+    /// For a worker that has lost everything.
+    pub fn clear(&mut self) {
+        *self = Self::new(self.slots.len());
+    }
+
+    /// Has the worker drop the adapters that are gone.
+    pub fn sweep(&mut self) {
+        let gone = self.sent.extract_if(|_, adapter| adapter.strong_count() == 0);
+        self.changes.forgotten.extend(gone.map(|(id, _)| id));
+    }
+
+    /// Pins give way only if they hold every slot, which a request for an adapter that was unloaded may find.
+    fn honours_pins(&self) -> bool {
+        !self.slots.iter().all(Slot::is_pinned)
+    }
+
+    fn holding(&self, adapter: &Arc<Adapter>) -> Option<usize> {
+        self.slots.iter().position(|slot| slot.adapter.as_ptr() == Arc::as_ptr(adapter))
+    }
+
+    /// The slot that has `adapter`, or else an empty one, or else the idle one that was used longest ago.
+    fn find(&self, adapter: &Arc<Adapter>) -> Option<usize> {
+        self.holding(adapter).or_else(|| {
+            let honours_pins = self.honours_pins();
+            let can_give_way = |slot: &Slot| slot.sequences == 0 && !(honours_pins && slot.is_pinned());
+            let idle = self.slots.iter().enumerate().filter(|(_, slot)| can_give_way(slot));
+            let oldest = idle.min_by_key(|(_, slot)| (slot.adapter.strong_count() > 0, slot.last_used));
+            oldest.map(|(index, _)| index)
+        })
+    }
+
+    fn has_room_for(&self, job: &Job) -> bool {
+        job.adapter.as_ref().is_none_or(|adapter| self.find(adapter).is_some())
+    }
+
+    /// Whether `job` would use a slot that a parked job might get.
+    fn competes(&self, job: &Job) -> bool {
+        let has_its_own =
+            |adapter| self.holding(adapter).is_some() && adapter.is_pinned() && self.honours_pins();
+        job.adapter.as_ref().is_some_and(|adapter| !has_its_own(adapter))
+    }
+
+    /// A step carries the weights of one adapter at most, so that it fits in a message.
+    pub fn can_seat(&self, job: &Job) -> bool {
+        let can_send =
+            |adapter: &Adapter| self.changes.sent.is_none() || self.sent.contains_key(&adapter.weights.id);
+        job.adapter.as_deref().is_none_or(can_send) && self.has_room_for(job)
+    }
+
+    /// Returns the slot of a job that [`Self::can_seat`] has just allowed.
+    pub fn seat(&mut self, job: &Job) -> Option<u32> {
+        let adapter = job.adapter.as_ref()?;
+        let id = adapter.weights.id;
+        if self.sent.insert(id, Arc::downgrade(adapter)).is_none() {
+            self.changes.sent = Some(adapter.weights.clone());
+            self.sweep();
+        }
+        let slot = self.holding(adapter).unwrap_or_else(|| {
+            // A pin that has come since cannot take the slot away again.
+            let idle = || self.slots.iter().position(|slot| slot.sequences == 0);
+            let slot = self.find(adapter).or_else(idle).expect("there was room");
+            self.slots[slot].adapter = Arc::downgrade(adapter);
+            self.changes.seated.push(Seating { slot: slot as u32, adapter: id });
+            slot
+        });
+        self.slots[slot].sequences += 1;
+        Some(slot as u32)
+    }
+
+    pub fn release(&mut self, job: &Job) {
+        if let Some(slot) = job.adapter.as_ref().and_then(|adapter| self.holding(adapter)) {
+            self.clock += 1;
+            self.slots[slot].sequences -= 1;
+            self.slots[slot].last_used = self.clock;
+        }
+    }
+
+    pub fn tell(&mut self, step: &mut Step) {
+        let AdapterChanges { forgotten, sent, seated } = &self.changes;
+        if !forgotten.is_empty() || sent.is_some() || !seated.is_empty() {
+            step.adapters = Some(std::mem::take(&mut self.changes));
+        }
+    }
+}
+
+/// The names of the adapters that requests have, in order and without repeats.
+#[derive(Default)]
+pub struct AdaptersInUse {
+    pub running: Vec<String>,
+    pub waiting: Vec<String>,
+}
+
+impl Scheduler {
+    /// Leaves a job at the head of the queue that need not wait for a slot.
+    pub(super) fn park_for_slots(&mut self) {
+        if let Some(first) = self.parked.first_entry().filter(|first| self.slots.has_room_for(first.get())) {
+            self.waiting.extend([first.remove_entry()]);
+        }
+        while let Some(head) = self.waiting.first_entry() {
+            let follows_parked = self.parked.first_key_value().is_some_and(|(turn, _)| turn < head.key());
+            if self.slots.has_room_for(head.get()) && !(follows_parked && self.slots.competes(head.get())) {
+                break;
+            }
+            self.parked.extend([head.remove_entry()]);
+        }
+    }
+
+    pub fn sweep_adapters(&mut self) {
+        self.slots.sweep();
+    }
+
+    pub fn adapters_in_use(&self) -> AdaptersInUse {
+        fn names<'a>(jobs: impl Iterator<Item = &'a Job>) -> Vec<String> {
+            let names = jobs.filter_map(|job| Some(&job.adapter.as_ref()?.name));
+            std::collections::BTreeSet::from_iter(names).into_iter().cloned().collect()
+        }
+        let running = names(self.running.values().map(|sequence| &sequence.job));
+        AdaptersInUse { running, waiting: names(self.queued()) }
+    }
+}

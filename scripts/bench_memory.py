@@ -1,0 +1,160 @@
+#!/usr/bin/env python3
+"""Measure what LoRA adapters cost, what sleep gives back and what the host tier saves, for a dense model on the CPU.
+
+    bench_memory.py target/release/pypto-serving MODEL [lora] [sleep] [host]
+
+Needs: numpy, safetensors.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import random
+import re
+import statistics
+import subprocess
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import save_file
+
+Json = dict[str, Any]
+ADAPTERS, RANK, CLIENTS = 8, 16, 16
+PROMPT_TOKENS, NEW_TOKENS = 32, 48
+PREFIX_TOKENS, PAGE_TOKENS = 4096, 32
+ROUNDS = 3
+
+
+class Server:
+    def __init__(self, url: str) -> None:
+        self.url, self.opener = url, urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def post(self, path: str, body: Json | None = None) -> Json:
+        with self.opener.open(self.url + path, json.dumps(body).encode()) as answer:
+            reply: Json = json.load(answer)
+        return reply
+
+    def complete(self, prompt: list[int], tokens: int, model: str = "") -> tuple[float, int]:
+        """The seconds that it takes, and the tokens that were cached."""
+        began, body = time.monotonic(), {"model": model, "prompt": prompt, "max_tokens": tokens}
+        usage = self.post("/v1/completions", body | {"ignore_eos": True, "temperature": 0})["usage"]
+        return time.monotonic() - began, usage["prompt_tokens_details"]["cached_tokens"]
+
+    def throughput(self, models: list[str]) -> float:
+        """Output tokens a second, for one request to each of `models` at once."""
+        began = time.monotonic()
+        with ThreadPoolExecutor(len(models)) as pool:
+            list(pool.map(lambda model: self.complete(fresh(PROMPT_TOKENS), NEW_TOKENS, model), models))
+        return len(models) * NEW_TOKENS / (time.monotonic() - began)
+
+    def worker_mib(self) -> float:
+        ranks = json.load(self.opener.open(f"{self.url}/health/ranks"))["ranks"]
+        statuses = [Path(f"/proc/{rank['pid']}/status").read_text() for rank in ranks]
+        return sum(int(status.split("VmRSS:")[1].split()[0]) for status in statuses) / 1024
+
+
+def fresh(tokens: int) -> list[int]:
+    return random.choices(range(1000), k=tokens)
+
+
+@contextlib.contextmanager
+def serve(binary: Path, model: Path, *flags: object) -> Iterator[Server]:
+    command = [str(word) for word in (binary, "--model", model, "--port", 0, *flags)]
+    with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stderr=log) as process:
+        try:
+            while "startup complete" not in (text := Path(log.name).read_text()):
+                if process.poll() is not None:
+                    raise SystemExit(text)
+                time.sleep(0.1)
+            yield Server(re.findall(r"Listening on (http://[\d.:]+)", text)[0])
+        finally:
+            process.terminate()
+
+
+def write_adapter(folder: Path, config: Json, seed: int) -> None:
+    """Random updates to every projection."""
+    hidden, inner, heads = config["hidden_size"], config["intermediate_size"], config["num_attention_heads"]
+    dim = config.get("head_dim") or hidden // heads
+    queries, keys = heads * dim, config["num_key_value_heads"] * dim
+    shapes = {"self_attn.q": (queries, hidden), "self_attn.k": (keys, hidden), "self_attn.v": (keys, hidden)}
+    shapes |= {"self_attn.o": (hidden, queries), "mlp.gate": (inner, hidden), "mlp.up": (inner, hidden)}
+    shapes |= {"mlp.down": (hidden, inner)}
+    generator, tensors = np.random.default_rng(seed), {}
+    for layer in range(config["num_hidden_layers"]):
+        for module, (outputs, inputs) in shapes.items():
+            for side, shape in [("A", (RANK, inputs)), ("B", (outputs, RANK))]:
+                name = f"base_model.model.model.layers.{layer}.{module}_proj.lora_{side}.weight"
+                tensors[name] = 0.01 * generator.standard_normal(shape, np.float32)
+    folder.mkdir()
+    save_file(tensors, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps({"r": RANK, "lora_alpha": RANK}))
+
+
+def lora(binary: Path, model: Path) -> None:
+    """The two servers take turns, so that drift in the machine's speed hits both alike."""
+    names, config = [f"a{index}" for index in range(ADAPTERS)], json.loads((model / "config.json").read_text())
+    with tempfile.TemporaryDirectory() as folder:
+        for seed, name in enumerate(names):
+            write_adapter(Path(folder, name), config, seed)
+        flags = ["--enable-lora", "--max-loras", ADAPTERS, "--lora-modules", *(f"{n}={folder}/{n}" for n in names)]
+        with serve(binary, model) as plain, serve(binary, model, *flags) as adapted:
+            mixed = names * (CLIENTS // ADAPTERS)
+            pairs = [(plain.throughput([""] * CLIENTS), adapted.throughput(mixed)) for _ in range(1 + ROUNDS)]
+    base, tuned = map(statistics.median, zip(*pairs[1:], strict=True))
+    ratio = statistics.median(tuned / base for base, tuned in pairs[1:])
+    print(f"LoRA: {base:.0f} tokens/s without adapters, {tuned:.0f} with {ADAPTERS}; median ratio {ratio:.2f}")
+
+
+def sleep(binary: Path, model: Path) -> None:
+    with serve(binary, model, "--enable-sleep-mode") as server:
+        for level in (1, 2):
+            server.complete(fresh(1024), 1)
+            awake, began = server.worker_mib(), time.monotonic()
+            server.post(f"/sleep?level={level}")
+            asleep, slept = server.worker_mib(), time.monotonic()
+            server.post("/wake_up")
+            print(
+                f"Level {level}: {awake:.0f} MiB awake, {asleep:.0f} asleep ({1 - asleep / awake:.1%} given back); "
+                f"{slept - began:.2f} s to sleep, {time.monotonic() - slept:.2f} s to wake"
+            )
+
+
+def host(binary: Path, model: Path) -> None:
+    """Two prompts take turns in a pool with room for one, so each of them comes back whole."""
+    pool = ["--block-size", PAGE_TOKENS, "--num-kv-blocks", PREFIX_TOKENS // PAGE_TOKENS + 1]
+    with serve(binary, model, *pool, "--host-cache-bytes", "4GiB") as server:
+        prompts = [fresh(PREFIX_TOKENS + 1) for _ in range(2)]
+        computed = statistics.mean(server.complete(prompt, 1)[0] for prompt in prompts)
+        times, cached = zip(*(server.complete(prompt, 1) for prompt in prompts * ROUNDS), strict=True)
+    if set(cached) != {PREFIX_TOKENS}:
+        raise SystemExit(f"expected hits of {PREFIX_TOKENS} tokens, not {cached}")
+    usual = statistics.median(times[1:])
+    print(
+        f"Host tier: {computed:.2f} s to compute; {times[0]:.3f} s to come back while the other is saved "
+        f"({computed / times[0]:.0f} times faster), and then {usual:.3f} s ({computed / usual:.0f} times)"
+    )
+
+
+def main() -> None:
+    benchmarks = {benchmark.__name__: benchmark for benchmark in (lora, sleep, host)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("binary", type=Path)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("which", nargs="*", help="by default, all three")
+    args = parser.parse_args()
+    if unknown := set(args.which) - set(benchmarks):
+        parser.error(f"there is no benchmark {unknown.pop()!r}")
+    for name in args.which or benchmarks:
+        benchmarks[name](args.binary, args.model)
+
+
+if __name__ == "__main__":
+    main()
