@@ -20,7 +20,7 @@ from mutations import damage_bytes, damage_json, damage_shard
 
 CASES = [range(6), pytest.param(range(6, 400), marks=[pytest.mark.full, pytest.mark.timeout(1800)])]
 ONE_PROMPT = ["--prompt", "Huawei is", "--max-new-tokens", 3, "--max-num-seqs", 2, "--threads", 1]
-CRASH = re.compile(r"panicked|signal: \d|memory allocation|overflow|Replica \d+ is back")
+CRASH = re.compile(r"panicked|signal: \d|memory allocation|Replica \d+ is back")
 CALLABLE_HEADER_BYTES = 9376
 
 

@@ -8,12 +8,12 @@ use serde::de::DeserializeOwned;
 use serde::de::value::MapDeserializer;
 use serde_json::{Map, Value};
 
-/// Reads UTF-8, or UTF-16 with a byte-order mark. The mark is dropped and CRLF becomes LF.
+/// Reads UTF-8, or UTF-16 with a byte-order mark. The mark is dropped and line ends become LF, as in Python.
 pub fn read_text(path: &Path) -> Result<String> {
     let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
     check_not_lfs_pointer(path, &bytes)?;
     let text = decode(bytes).with_context(|| format!("cannot read {}", path.display()))?;
-    Ok(if text.contains('\r') { text.replace("\r\n", "\n") } else { text })
+    Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text })
 }
 
 fn decode(mut bytes: Vec<u8>) -> Result<String> {
@@ -72,7 +72,7 @@ pub fn from_value<T: DeserializeOwned>(value: &Value) -> Result<T> {
     from_object(value.as_object().context("expected a JSON object")?).map_err(|error| anyhow!("{error}"))
 }
 
-/// Deserializes an object whose own keys may spell an integer as `3.0`, as languages with one kind of number do.
+/// Deserializes an object whose numbers, and lists of them, may spell an integer as `3.0`, as languages with one kind of number do.
 pub fn from_object<T: DeserializeOwned>(
     object: &Map<String, Value>,
 ) -> Result<T, serde_path_to_error::Error<serde_json::Error>> {
@@ -84,6 +84,14 @@ pub fn from_object<T: DeserializeOwned>(
 fn float_as_integer(value: &Value) -> Option<Value> {
     /// Beyond this a float has lost digits.
     const EXACT: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
+    if let Value::Array(items) = value
+        && items.iter().any(Value::is_f64)
+    {
+        return items
+            .iter()
+            .map(|item| float_as_integer(item).or(item.is_number().then(|| item.clone())))
+            .collect();
+    }
     let float =
         value.as_f64().filter(|float| value.is_f64() && float.fract() == 0.0 && float.abs() < EXACT)?;
     Some((float as i64).into())
@@ -101,12 +109,19 @@ mod tests {
 
     #[test]
     fn every_usual_encoding_gives_the_same_text() {
-        let saved = "\u{feff}a\r\n中😀\r\n";
+        let saved = "\u{feff}a\r\n中😀\r";
         let little: Vec<_> = saved.encode_utf16().flat_map(u16::to_le_bytes).collect();
         let big: Vec<_> = saved.encode_utf16().flat_map(u16::to_be_bytes).collect();
         for bytes in ["a\n中😀\n".as_bytes(), saved.as_bytes(), &little, &big] {
             assert_eq!(read(bytes).unwrap(), "a\n中😀\n");
         }
+    }
+
+    #[test]
+    fn a_whole_float_is_an_integer_but_not_inside_an_object_or_once_inexact() {
+        let read = |text| from_value::<Value>(&serde_json::from_str(text).unwrap()).unwrap().to_string();
+        let given = r#"{"a":3.0,"b":[-1.0,2,0.5],"c":{"d":1.0},"e":9007199254740992.0}"#;
+        assert_eq!(read(given), r#"{"a":3,"b":[-1,2,0.5],"c":{"d":1.0},"e":9007199254740992.0}"#);
     }
 
     #[test]
