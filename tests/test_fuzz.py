@@ -1,4 +1,4 @@
-"""Whatever is wrong with a checkpoint or a bundle, it runs or is refused: no panic, no crash and no hang.
+"""Whatever is wrong with a checkpoint, adapter or bundle, it runs or is refused: no panic, crash or hang.
 
 FUZZ_SEED picks other cases. A failure names its case, which depends only on the seed, the target and its number.
 """
@@ -40,18 +40,24 @@ def replace(path, data):
 
 def damage_checkpoint(rng, folder):
     texts = [path for path in sorted(folder.glob("*.json")) if path.name != "expected.json"]
-    path = rng.choice(rng.choice([[folder / "config.json"], texts, sorted(folder.glob("*.safetensors"))]))
+    kinds = [[folder / "config.json"], texts, sorted(folder.glob("*.safetensors"))]
+    return damage_file(rng, rng.choice(rng.choice(kinds)))
+
+
+def damage_file(rng, path):
     data, change = (damage_json if path.suffix == ".json" else damage_shard)(rng, path.read_bytes())
     replace(path, data)
     return f"{path.name}, {change}"
 
 
+def damage_adapter(rng, folder):
+    return damage_file(rng, folder / rng.choice(["adapter_config.json", "adapter_model.safetensors"]))
+
+
 def damage_bundle(rng, folder):
     manifest = folder / "bundle.json"
     if rng.random() < 0.6:
-        data, change = damage_json(rng, manifest.read_bytes())
-        replace(manifest, data)
-        return change
+        return damage_file(rng, manifest)
     listed = json.loads(manifest.read_text())
     file = rng.choice(list(listed["programs"].values()))["file"]
     program = (folder / file["path"]).read_bytes()
@@ -90,6 +96,14 @@ def test_damaged_checkpoints(request, tmp_path, kind, numbers):
     }[kind]()
     copies = damaged_copies(source, tmp_path, numbers, damage_checkpoint)
     assert_orderly(copies, lambda folder: ["--model", folder, *ONE_PROMPT, *flags])
+
+
+@pytest.mark.parametrize("numbers", CASES, ids=["few", "many"])
+def test_damaged_adapters(tmp_path, numbers):
+    (tmp_path / "in").write_text(json.dumps({"model": "tuned", "prompt": "Huawei is", "max_tokens": 3}))
+    command = ["generate", "--model", TINY, "--input", tmp_path / "in", "--output", tmp_path / "out", "--enable-lora"]
+    copies = damaged_copies(FIXTURES / "qwen3-tiny-lora", tmp_path, numbers, damage_adapter)
+    assert_orderly(copies, lambda folder: [*command, "--lora-modules", f"tuned={folder}"])
 
 
 @pytest.mark.parametrize("numbers", CASES, ids=["few", "many"])
