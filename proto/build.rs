@@ -2,7 +2,8 @@
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=worker.proto");
-    let descriptors = protox::compile(["worker.proto"], ["."])?;
+    println!("cargo::rerun-if-changed=host.proto");
+    let descriptors = protox::compile(["worker.proto", "host.proto"], ["."])?;
     // An adapter's weights go to every rank, without a copy for each.
     tonic_prost_build::configure().bytes(".pypto.worker.ModuleUpdate").compile_fds(descriptors)?;
     Ok(())

@@ -48,6 +48,9 @@ impl Doctor {
             .run();
         }
         let settings = self.engine.start()?;
+        if settings.ranks.workers.is_some() {
+            refuse!("doctor checks only this host, so it cannot go with --workers; run it on each of them");
+        }
         let Source::Folder(dir) = &settings.source else {
             refuse!("doctor downloads nothing, so --model must be a folder");
         };

@@ -2,6 +2,7 @@
 
 mod bench;
 mod chat;
+mod completions;
 mod convert;
 mod doctor;
 mod flags;
@@ -16,10 +17,12 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 use pypto_common::Refusal;
 
+const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (", env!("PYPTO_COMMIT"), ")");
+
 /// An LLM inference server with an OpenAI API.
 #[derive(Parser)]
 #[command(
-    version,
+    version = VERSION,
     args_conflicts_with_subcommands = true,
     arg_required_else_help = true,
     args_override_self = true
@@ -50,8 +53,10 @@ enum Command {
     /// Work on what --profile has recorded
     #[command(subcommand)]
     Trace(trace::Trace),
-    #[command(hide = true)]
+    /// Offer one card, or this CPU, to a router on another host
     Worker(worker::Worker),
+    /// Print a script that completes subcommands and flags in a shell
+    Completions(completions::Completions),
 }
 
 fn main() -> ExitCode {
@@ -66,6 +71,7 @@ fn main() -> ExitCode {
         Command::Probe(probe) => probe.run(),
         Command::Trace(trace) => trace.run(),
         Command::Worker(worker) => worker.run(),
+        Command::Completions(completions) => completions.run(),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

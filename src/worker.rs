@@ -1,16 +1,56 @@
-//! `pypto-serving worker`: what the router starts for each rank. It is internal.
+//! `pypto-serving worker`: a listener for a router on another host, or the process that runs a rank.
 
-use pypto_common::log::{Format, Log};
+use anyhow::Result;
+use clap::value_parser;
+use pypto_common::log::{Format, Log, LogSettings};
+use pypto_router::ListenerSettings;
+
+use crate::flags::{Backend, TlsFlags, own_card, warn_unused};
 
 #[derive(clap::Args)]
+#[command(args_override_self = true)]
 pub struct Worker {
-    #[arg(long)]
-    rank: u32,
+    /// Where to wait for the router; port 0 takes a free one
+    #[arg(long, value_name = "HOST:PORT", required = true)]
+    listen: Option<String>,
+    /// `auto` means the NPU when a card is named or present
+    #[arg(long, value_enum, default_value = "auto")]
+    backend: Backend,
+    /// The card [env: TASK_DEVICE] [default: 0]
+    #[arg(long, value_name = "ID")]
+    device: Option<u32>,
+    /// CPU compute threads [default: the cores that this process may use]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
+    threads: Option<u16>,
+    #[command(flatten)]
+    tls: TlsFlags,
+    /// Plain lines, or a JSON object on each
+    #[arg(long, value_name = "FORMAT", value_parser = ["text", "json"], default_value = "text")]
+    log_format: String,
+    /// What a router or a listener starts for a rank, with the connection as standard input.
+    #[arg(long, hide = true, exclusive = true)]
+    rank: Option<u32>,
 }
 
 impl Worker {
-    pub fn run(self) -> anyhow::Result<()> {
-        Log::stderr(format!("rank-{}", self.rank), Format::Json).install();
-        pypto_worker::run(self.rank)
+    pub fn run(self) -> Result<()> {
+        if let Some(rank) = self.rank {
+            Log::stderr(format!("rank-{rank}"), Format::Json).install();
+            return pypto_worker::run(rank);
+        }
+        let format = if self.log_format == "json" { Format::Json } else { Format::Text };
+        Log::stderr("listener".into(), format).install();
+        let card = own_card(self.backend, self.device)?;
+        if card.is_some() {
+            warn_unused("on the NPU, once the weights are loaded", [("--threads", self.threads.is_some())]);
+        }
+        pypto_router::listen(ListenerSettings {
+            address: self.listen.expect("clap requires it"),
+            card,
+            threads: self.threads.map(usize::from),
+            tls: self.tls.files("--listen")?,
+            logs: LogSettings { format, files: None },
+            build: crate::VERSION,
+        })
     }
 }

@@ -69,10 +69,10 @@ def events(response):
 class Process:
     """The binary in its own process group, with its log in a file."""
 
-    def __init__(self, *args, env=None):
+    def __init__(self, *args, env=None, program=(BINARY,)):
         descriptor, self.log_path = tempfile.mkstemp(suffix=".log")
         self.process = subprocess.Popen(
-            [BINARY, *map(str, args)],
+            [*program, *map(str, args)],
             stdout=descriptor,
             stderr=descriptor,
             env=os.environ | (env or {}),

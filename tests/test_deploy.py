@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import signal
 import socket
@@ -12,10 +13,13 @@ import pytest
 
 import checkpoints
 import standin
-from harness import BINARY, COMPLETIONS, PATIENCE, ROOT, TINY, Server, events, refusal, run
+from harness import BINARY, COMPLETIONS, PATIENCE, ROOT, TINY, Process, Server, events, refusal, run
+from hosts import Certificates
 
 UNIT = ROOT / "deploy/systemd/pypto-serving.service"
 NPU_UNIT = UNIT.with_stem("pypto-serving-npu")
+WORKER_UNIT = UNIT.with_stem("pypto-serving-worker@")
+ROUTER_DROP_IN = UNIT.with_name("workers.conf")
 
 
 @pytest.mark.parametrize("abstract", [False, True])
@@ -49,12 +53,34 @@ def test_the_notify_protocol(tmp_path_factory, abstract):
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd is not installed")
-@pytest.mark.parametrize("source", [UNIT, NPU_UNIT], ids=["cpu", "npu"])
-def test_systemd_accepts_the_unit(tmp_path, source):
-    unit = tmp_path / source.name
-    unit.write_text(source.read_text().replace("/usr/local/bin/pypto-serving", BINARY))
-    result = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
-    assert result.returncode == 0 and source.name not in result.stderr, result.stderr
+def test_systemd_accepts_the_units(tmp_path):
+    # The router of other hosts' workers is the plain unit with a drop-in.
+    copies = {source.name: source for source in (UNIT, NPU_UNIT, WORKER_UNIT)}
+    copies |= {"pypto-router.service": UNIT, "pypto-router.service.d/workers.conf": ROUTER_DROP_IN}
+    for name, source in copies.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(source.read_text().replace("/usr/local/bin/pypto-serving", BINARY))
+    units = [tmp_path / name.replace("@", "@3") for name in copies if name.endswith(".service")]
+    result = subprocess.run(["systemd-analyze", "verify", *units], capture_output=True, text=True)
+    assert result.returncode == 0 and "pypto" not in result.stderr, result.stderr
+
+
+def command_of(unit):
+    """Its last ExecStart, on one line."""
+    text = unit.read_text().replace("\\\n", " ").replace("/usr/local/bin/pypto-serving", BINARY)
+    return re.findall(r"^ExecStart=(.*)$", text, re.M)[-1].replace("$$", "$")
+
+
+def test_the_units_for_several_hosts_find_each_other(tmp_path):
+    Certificates(tmp_path, "127.0.0.1")
+    env = {"CREDENTIALS_DIRECTORY": str(tmp_path), "HOST": "127.0.0.1", "FIRST_PORT": "-3", "HOME": str(tmp_path)}
+    env["CANN_SET_ENV"] = standin.environment()["ASCEND_HOME_PATH"] + "/set_env.sh"
+    with Process(program=shlex.split(command_of(WORKER_UNIT).replace("%i", "3")), env=env) as worker:
+        address = worker.wait_log(r"Listening on (\S+) for a router to use npu:3")[1]
+        flags = f"--workers {address} --max-num-batched-tokens 8 --max-model-len 64 --prompt a --max-new-tokens 1"
+        router = command_of(ROUTER_DROP_IN).replace("%L", str(tmp_path))
+        subprocess.run(router, shell=True, env=env | {"MODEL": str(TINY), "FLAGS": flags}, check=True)
+    assert "Back end: npu, card 3" in (tmp_path / "pypto-serving/rank-0.log").read_text()
 
 
 def test_the_units_flags_start_a_server():
@@ -64,14 +90,12 @@ def test_the_units_flags_start_a_server():
 
 
 def test_the_npu_units_command_finds_cann_and_cannot_be_talked_onto_the_cpu(tmp_path):
-    unit = NPU_UNIT.read_text().replace("\\\n", " ").replace("/usr/local/bin/pypto-serving", BINARY)
-    script = re.search(r"^ExecStart=/bin/bash -c '(.*)'$", unit, re.M)[1].replace("$$", "$")
     flags = re.search(r"^FLAGS=(.*) --port", NPU_UNIT.with_suffix(".env").read_text(), re.M)[1]
     flags += " --backend cpu --max-num-batched-tokens 8 --max-model-len 64 --prompt * --max-new-tokens 1"
 
     def start(set_env):
         env = {"CANN_SET_ENV": set_env, "MODEL": str(TINY), "FLAGS": flags, "LOGS_DIRECTORY": str(tmp_path)}
-        return subprocess.run(["/bin/bash", "-c", script], env=env, capture_output=True, text=True)
+        return subprocess.run(shlex.split(command_of(NPU_UNIT)), env=env, capture_output=True, text=True)
 
     result = start(standin.environment()["ASCEND_HOME_PATH"] + "/set_env.sh")
     assert result.returncode == 0 and "Back end: npu, card 7" in (tmp_path / "rank-7.log").read_text(), result.stderr

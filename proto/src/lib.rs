@@ -1,6 +1,15 @@
-//! The router-worker protocol, generated from `worker.proto`. It is internal and may change freely.
+//! The router-worker protocol, generated from `worker.proto` and `host.proto`. It is internal and may change freely.
 
 tonic::include_proto!("pypto.worker");
+
+/// The protocol's own text, by which two builds can tell whether they speak the same.
+pub const DEFINITION: &str = concat!(include_str!("../worker.proto"), include_str!("../host.proto"));
+
+impl From<news::News> for News {
+    fn from(news: news::News) -> Self {
+        Self { news: Some(news) }
+    }
+}
 
 /// The receive limit of both ends. A step that admits many long prompts passes gRPC's usual 4 MiB.
 pub const MAX_MESSAGE_BYTES: usize = 1 << 30;

@@ -42,6 +42,9 @@ pub struct RankHealth {
     pub rank: usize,
     pub pid: Option<u32>,
     pub device: String,
+    /// Of a rank on another host, where `pid` and `device` are too.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub address: Option<String>,
     pub state: RankState,
     pub restarts: u32,
     #[serde(skip)]
@@ -61,6 +64,7 @@ impl Health {
             rank,
             pid: None,
             device,
+            address: None,
             state: RankState::Loading,
             restarts: 0,
             loaded: Progress::default(),

@@ -15,6 +15,9 @@ use pypto_proto::residence::Weights;
 
 use crate::scheduler::AdaptersInUse;
 
+use crate::health::Board;
+use crate::rank_metrics::RankMetrics;
+
 const SECONDS: [f64; 18] = [
     0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 25.0, 50.0, 100.0, 250.0,
     1000.0,
@@ -164,6 +167,11 @@ impl Metrics {
         ];
         self.adapters.clear();
         self.adapters.get_or_create(&labels).set(UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64());
+    }
+
+    pub fn with_ranks(mut self, prefix: &str, board: Board) -> Self {
+        self.registry.register_collector(Box::new(RankMetrics { prefix: prefix.into(), board }));
+        self
     }
 
     /// In the OpenMetrics text format.

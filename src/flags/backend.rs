@@ -6,6 +6,7 @@ use anyhow::Result;
 use clap::value_parser;
 use pypto_common::refuse;
 use pypto_proto::{Npu, Pypto};
+use pypto_router::Workers;
 
 use super::cards::{self, Named};
 use super::npu::NpuFlags;
@@ -13,10 +14,29 @@ use super::pypto::PyptoFlags;
 use super::warn_unused;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Backend {
+pub enum Backend {
     Auto,
     Cpu,
     Npu,
+}
+
+impl Backend {
+    fn is_npu(self, is_called_for: bool) -> bool {
+        let has_reason = is_called_for || has_task_cards() || Path::new("/dev/davinci_manager").exists();
+        self == Self::Npu || self == Self::Auto && has_reason
+    }
+}
+
+/// A listener's card, unless it is on the CPU.
+pub fn own_card(backend: Backend, device: Option<u32>) -> Result<Option<u32>> {
+    if !backend.is_npu(device.is_some()) {
+        warn_unused("on the CPU", [("--device", device.is_some()), ("TASK_DEVICE", has_task_cards())]);
+        return Ok(None);
+    }
+    match Named::find(device.as_slice())?.map_or(vec![0], |named| named.cards)[..] {
+        [card] => Ok(Some(card)),
+        _ => refuse!("a worker has one card, but TASK_DEVICE names several; choose with --device"),
+    }
 }
 
 #[derive(clap::Args)]
@@ -47,12 +67,7 @@ pub struct BackendFlags {
 
 impl BackendFlags {
     fn is_npu(&self) -> bool {
-        let is_called_for = self.platform.is_some()
-            || self.pypto.has_bundle()
-            || !self.devices.is_empty()
-            || has_task_cards()
-            || Path::new("/dev/davinci_manager").exists();
-        self.backend == Backend::Npu || self.backend == Backend::Auto && is_called_for
+        self.backend.is_npu(self.platform.is_some() || self.pypto.has_bundle() || !self.devices.is_empty())
     }
 
     /// Gives `auto` one more reason to mean the NPU.
@@ -78,21 +93,56 @@ impl BackendFlags {
         Ok((Some(self.npu.settings()), cards::assign(Named::find(&self.devices)?, ranks)?))
     }
 
-    /// Refuses or warns of what does not go with the back end.
-    fn check(&self) -> Result<()> {
-        if !self.is_npu() {
-            if self.pypto.has_bundle() {
-                refuse!("--pypto-bundle holds programs for the NPU, so it cannot go with --backend cpu");
+    /// The NPU's settings, for `workers` that turn out to have cards. Flags may insist on one back end.
+    pub fn resolve_remote(&self, workers: &Workers, ranks_per_replica: usize) -> Result<Option<Npu>> {
+        const SHARED: &str =
+            "--tp or --ep, since ranks on the CPU exchange tensors in the memory of one host";
+        let own = [("--devices", !self.devices.is_empty()), ("--threads", self.threads.is_some())];
+        warn_unused("with --workers, which each have their own", own);
+        let for_cards = [
+            ("--backend npu", self.backend == Backend::Npu),
+            ("--platform", self.platform.is_some()),
+            ("--pypto-bundle", self.pypto.has_bundle()),
+            (SHARED, ranks_per_replica > 1),
+        ];
+        if self.backend == Backend::Cpu {
+            if ranks_per_replica > 1 {
+                refuse!("--workers with --backend cpu cannot go with {SHARED}");
             }
-            let cards = [
-                ("--platform", self.platform.is_some()),
-                ("--devices", !self.devices.is_empty()),
-                ("TASK_DEVICE", has_task_cards()),
-            ];
-            warn_unused("on the CPU", cards.into_iter().chain(self.npu.given()).chain(self.pypto.unused()));
-            return Ok(());
+            workers.require(false, "the router's --backend cpu");
+            return self.check_for_cpu().map(|()| None);
         }
-        warn_unused("on the NPU, once the weights are loaded", [("--threads", self.threads.is_some())]);
+        if let Some((flag, _)) =
+            for_cards.into_iter().chain(self.npu.given()).find(|(_, given)| *given)
+        {
+            workers.require(true, &format!("the router's {flag}"));
+        }
+        self.check_for_npu().map(|()| Some(self.npu.settings()))
+    }
+
+    /// Refuses or warns of what does not go with this host's back end.
+    fn check(&self) -> Result<()> {
+        if self.is_npu() {
+            warn_unused("on the NPU, once the weights are loaded", [("--threads", self.threads.is_some())]);
+            return self.check_for_npu();
+        }
+        self.check_for_cpu()
+    }
+
+    fn check_for_cpu(&self) -> Result<()> {
+        if self.pypto.has_bundle() {
+            refuse!("--pypto-bundle holds programs for the NPU, so it cannot go with --backend cpu");
+        }
+        let cards = [
+            ("--platform", self.platform.is_some()),
+            ("--devices", !self.devices.is_empty()),
+            ("TASK_DEVICE", has_task_cards()),
+        ];
+        warn_unused("on the CPU", cards.into_iter().chain(self.npu.given()).chain(self.pypto.unused()));
+        Ok(())
+    }
+
+    fn check_for_npu(&self) -> Result<()> {
         if self.pypto.has_bundle() {
             let [_memory, for_operators @ ..] = self.npu.given();
             warn_unused("with PyPTO programs", for_operators);

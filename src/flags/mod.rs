@@ -13,6 +13,7 @@ mod npu;
 mod parse;
 mod profile;
 mod pypto;
+mod remote;
 mod seconds;
 mod speculation;
 mod topology;
@@ -29,6 +30,7 @@ use pypto_router::{Chunking, EngineSettings, GenerateConfig, Policy, RankSetting
 
 pub use self::access::{Origins, api_key};
 use self::backend::BackendFlags;
+pub use self::backend::{Backend, own_card};
 use self::dialect::DialectFlags;
 use self::foreign::ForeignFlags;
 use self::logs::LogFlags;
@@ -36,6 +38,8 @@ use self::lora::LoraFlags;
 use self::memory::MemoryFlags;
 pub use self::parse::parse;
 pub use self::profile::{ProfileFlags, trace_output};
+use self::remote::RemoteFlags;
+pub use self::remote::TlsFlags;
 pub use self::seconds::Seconds;
 use self::speculation::SpeculationFlags;
 use self::topology::{Topology, TopologyFlags};
@@ -172,6 +176,8 @@ pub struct EngineFlags {
     #[command(flatten)]
     topology: TopologyFlags,
     #[command(flatten)]
+    remote: RemoteFlags,
+    #[command(flatten)]
     scheduling: SchedulingFlags,
     #[command(flatten)]
     speculation: SpeculationFlags,
@@ -195,7 +201,11 @@ impl EngineFlags {
         let logs = self.logs.start();
         self.foreign.warn();
         let Topology { replicas, ranks_per_replica, lanes, expert_parallel } = self.topology.resolve()?;
-        let (npu, cards) = self.backend.resolve(replicas * ranks_per_replica)?;
+        let workers = self.remote.resolve(replicas * ranks_per_replica)?;
+        let (npu, cards) = match &workers {
+            Some(workers) => (self.backend.resolve_remote(workers, ranks_per_replica)?, Vec::new()),
+            None => self.backend.resolve(replicas * ranks_per_replica)?,
+        };
         let Self { model, scheduling, .. } = self;
         let quantize = model.quantizes();
         if model.dtype == Dtype::Float32 && quantize {
@@ -231,7 +241,8 @@ impl EngineFlags {
                 ranks_per_replica,
                 lanes,
                 cards,
-                threads: self.backend.threads.map(usize::from),
+                threads: self.backend.threads.filter(|_| workers.is_none()).map(usize::from),
+                workers,
                 init_timeout: Seconds::resolve(
                     scheduling.init_timeout,
                     "PYPTO_WORKER_INIT_TIMEOUT",

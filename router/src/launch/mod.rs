@@ -31,7 +31,7 @@ use crate::metrics::Metrics;
 use crate::progress::{Progress, Unit};
 use crate::request::{Intake, Options, Seeds};
 use crate::sleep::{Keeper, Sleep};
-use crate::supervisor::{RankSettings, Replica};
+use crate::supervisor::{RankSettings, Replica, check_alike};
 
 /// Rendering and tokenizing run on these. A flood of requests queues for them.
 const BLOCKING_THREADS: usize = 8;
@@ -146,6 +146,7 @@ async fn run(
     let starts = try_join_all(replicas.iter_mut().map(|replica| replica.start(&request, &all_started)));
     let (groups, files, ()) =
         tokio::try_join!(starts, read_text_files(dir.clone(), settings.chat), show_progress(board))?;
+    check_alike(replicas, &groups)?;
 
     let descriptions: Vec<_> = groups.iter().map(|group| &group.description).collect();
     let shortest = descriptions.iter().min_by_key(|description| description.max_sequence_tokens);

@@ -8,9 +8,12 @@ mod meeting;
 mod memory;
 mod output;
 mod placement;
+mod process;
 mod rank;
+mod remote;
 mod replica;
 mod sleep;
+mod seating;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,11 +22,11 @@ use anyhow::Result;
 use pypto_common::log::{Log, LogSettings};
 use pypto_proto::{Group, LoadRequest, Placement};
 
-use self::placement::Machine;
-use self::rank::SHARED_MEMORY_PATH;
-pub use self::replica::Replica;
+use self::process::SHARED_MEMORY_PATH;
+pub use self::remote::{Address, ListenerSettings, TlsFiles, Workers, listen};
 use self::replica::Seat;
 pub use self::sleep::{Order, Orders};
+pub use self::replica::{Replica, check_alike};
 use crate::health::Board;
 
 #[derive(Clone, Debug)]
@@ -32,8 +35,10 @@ pub struct RankSettings {
     pub ranks_per_replica: usize,
     /// Each rank of a replica is a lane, with requests of its own.
     pub lanes: bool,
-    /// Each rank's card, or none on the CPU.
+    /// Each rank's card, or none on the CPU and with `workers`.
     pub cards: Vec<u32>,
+    /// Absent if the ranks are this router's own processes.
+    pub workers: Option<Workers>,
     /// For all ranks together. By default, one for each core.
     pub threads: Option<usize>,
     /// How long a rank may go without progress while it starts.
@@ -55,7 +60,10 @@ impl RankSettings {
 
     /// Each rank's, as `/health/ranks` names it.
     pub fn devices(&self) -> Vec<String> {
-        let name = |rank| self.cards.get(rank).map_or("cpu".into(), |card| format!("npu:{card}"));
+        let name = |rank| match self.workers {
+            Some(_) => "unknown".into(),
+            None => placement::device_name(self.cards.get(rank).copied()),
+        };
         (0..self.ranks()).map(name).collect()
     }
 
@@ -72,14 +80,17 @@ impl RankSettings {
         let (ranks, lanes, shared_memory) =
             (self.ranks_per_replica as u32, self.lanes, SHARED_MEMORY_PATH.into());
         let group = (ranks > 1).then_some(Group { rank: number as u32 % ranks, ranks, lanes, shared_memory });
-        LoadRequest { placement: Some(placement), group, ..common.clone() }
+        // Only a listener can say whether it has a card.
+        let npu = placement.card.and(common.npu.clone());
+        LoadRequest { placement: Some(placement), group, npu, ..common.clone() }
     }
 
+    /// Listeners give their own when they are claimed.
     fn placements(&self) -> Vec<Placement> {
-        let machine = if self.cards.is_empty() { Machine::this() } else { Machine::this().without_nodes() };
-        let mut placements = machine.place(self.ranks(), self.threads);
-        placements.iter_mut().zip(&self.cards).for_each(|(placement, &card)| placement.card = Some(card));
-        placements
+        match self.workers {
+            Some(_) => vec![Placement::default(); self.ranks()],
+            None => placement::place(self.ranks(), &self.cards, self.threads),
+        }
     }
 
     /// Shares out the machine and opens the logs. No process is started yet.
@@ -93,7 +104,9 @@ impl RankSettings {
         let seat = |(number, placement): (usize, Placement)| {
             let log = Log::open(format!("rank-{number}"), &self.logs);
             let cann_log = placement.card.and_then(|_| cann_log::folder(number, &self.logs));
-            Seat { number, placement, log: Arc::new(log), cann_log }
+            let address = self.workers.as_ref().map(|workers| workers.addresses[number].to_string());
+            board.send_modify(|health| health.ranks[number].address.clone_from(&address));
+            Seat { number, address, placement, log: Arc::new(log), cann_log }
         };
         let seats: Vec<_> = self.placements().into_iter().enumerate().map(seat).collect();
         let groups = seats.chunks(self.ranks_per_replica).enumerate();

@@ -3,32 +3,64 @@
 use std::collections::VecDeque;
 use std::io::{self, BufRead, BufReader, PipeWriter, Read};
 use std::sync::Arc;
+use std::time::Duration;
 
 use pypto_common::log::{Log, Record};
-use tokio::sync::oneshot;
+use tokio::sync::watch;
+use tokio::time::timeout;
 
 const LAST_LINES: usize = 8;
 /// A longer line is cut into several.
 const MAX_LINE_BYTES: u64 = 16 << 10;
+/// Another process may have inherited the worker's output, and keep it open.
+pub const OUTPUT_GRACE: Duration = Duration::from_millis(200);
 
-/// Returns the pipe for the worker to write to, and its last lines once the pipe has closed.
-pub fn capture(log: Arc<Log>) -> io::Result<(PipeWriter, oneshot::Receiver<Vec<String>>)> {
-    let ((reader, writer), (finished, last_lines)) = (io::pipe()?, oneshot::channel());
-    std::thread::Builder::new().name(format!("log-{}", log.process)).spawn(move || {
-        let (mut reader, mut line, mut last) = (BufReader::new(reader), Vec::new(), VecDeque::new());
-        while (&mut reader).take(MAX_LINE_BYTES).read_until(b'\n', &mut line).is_ok_and(|bytes| bytes > 0) {
-            // Whatever is not a record comes from a panic or a library.
-            let record = serde_json::from_slice(&line).unwrap_or_else(|_| {
-                Record::now("WARN", &log.process, String::from_utf8_lossy(&line).trim_end().into())
-            });
-            log.write(&record);
+/// Takes the lines of one process, until it is dropped.
+pub struct Transcript {
+    log: Arc<Log>,
+    last: watch::Sender<VecDeque<String>>,
+}
+
+pub struct LastLines(watch::Receiver<VecDeque<String>>);
+
+impl Transcript {
+    pub fn new(log: Arc<Log>) -> (Self, LastLines) {
+        let (last, lines) = watch::channel(VecDeque::new());
+        (Self { log, last }, LastLines(lines))
+    }
+
+    pub fn write(&self, line: &[u8]) {
+        // Whatever is not a record comes from a panic or a library.
+        let record = serde_json::from_slice(line).unwrap_or_else(|_| {
+            Record::now("WARN", &self.log.process, String::from_utf8_lossy(line).trim_end().into())
+        });
+        self.log.write(&record);
+        self.last.send_modify(|last| {
             if last.len() == LAST_LINES {
                 last.pop_front();
             }
             last.push_back(record.message);
+        });
+    }
+}
+
+impl LastLines {
+    /// Waits a moment for the transcript to end.
+    pub async fn read(&mut self) -> Vec<String> {
+        let _ = timeout(OUTPUT_GRACE, self.0.wait_for(|_| false)).await.map(drop);
+        self.0.borrow().clone().into()
+    }
+}
+
+/// Returns the pipe for a worker to write to. `take` gets each line, and is dropped when the pipe closes.
+pub fn capture(rank: usize, take: impl Fn(&[u8]) + Send + 'static) -> io::Result<PipeWriter> {
+    let (reader, writer) = io::pipe()?;
+    std::thread::Builder::new().name(format!("log-rank-{rank}")).spawn(move || {
+        let (mut reader, mut line) = (BufReader::new(reader), Vec::new());
+        while (&mut reader).take(MAX_LINE_BYTES).read_until(b'\n', &mut line).is_ok_and(|bytes| bytes > 0) {
+            take(&line);
             line.clear();
         }
-        let _ = finished.send(last.into());
     })?;
-    Ok((writer, last_lines))
+    Ok(writer)
 }

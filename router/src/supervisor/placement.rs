@@ -4,12 +4,24 @@ use std::fs;
 
 use pypto_proto::Placement;
 
-pub struct Machine {
+struct Machine {
     /// That this process may use, counting any CPU quota.
     cores: usize,
     memory_bytes: u64,
     /// The nodes that have CPUs which this process may use, with those CPUs.
     nodes: Vec<(u32, Vec<u32>)>,
+}
+
+/// A share of this machine for each of `ranks`, with one of `cards` if there are any.
+pub fn place(ranks: usize, cards: &[u32], threads: Option<usize>) -> Vec<Placement> {
+    let machine = if cards.is_empty() { Machine::this() } else { Machine::this().without_nodes() };
+    let mut placements = machine.place(ranks, threads);
+    placements.iter_mut().zip(cards).for_each(|(placement, &card)| placement.card = Some(card));
+    placements
+}
+
+pub fn device_name(card: Option<u32>) -> String {
+    card.map_or("cpu".into(), |card| format!("npu:{card}"))
 }
 
 /// Reads a list such as `0-3,8`.
@@ -22,7 +34,7 @@ fn members(list: &str) -> Vec<u32> {
 }
 
 impl Machine {
-    pub fn this() -> Self {
+    fn this() -> Self {
         let read = |path: &str| fs::read_to_string(path).unwrap_or_default();
         let status = read("/proc/self/status");
         let allowed =
@@ -40,13 +52,13 @@ impl Machine {
     }
 
     /// For ranks on cards, which compute little on the host and are left free.
-    pub fn without_nodes(self) -> Self {
+    fn without_nodes(self) -> Self {
         Self { nodes: Vec::new(), ..self }
     }
 
     /// Neighbouring ranks go on one node, so a replica spans as few as it can. A single rank is left
     /// free to use them all.
-    pub fn place(&self, ranks: usize, threads: Option<usize>) -> Vec<Placement> {
+    fn place(&self, ranks: usize, threads: Option<usize>) -> Vec<Placement> {
         let node_of = |rank: usize| {
             (ranks > 1 && self.nodes.len() > 1).then(|| &self.nodes[rank * self.nodes.len() / ranks])
         };

@@ -1,52 +1,89 @@
-//! One worker process on this machine: this same program, started again. Its standard input
-//! is one end of a socket pair, so there is no path for anyone else to connect to, or to clean up.
+//! One rank for as long as its process lives, on this host or another, and the calls that load it.
 
-use std::io;
 use std::ops::ControlFlow;
 use std::os::fd::OwnedFd;
-use std::process::ExitStatus;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use command_fds::{CommandFdExt, FdMapping};
 use futures_util::stream::BoxStream;
 use futures_util::{Stream, StreamExt};
-use hyper_util::rt::TokioIo;
 use pypto_common::Refusal;
 use pypto_proto::load_event::Event;
 use pypto_proto::worker_client::WorkerClient;
 use pypto_proto::{
     Description, Invitation, LoadEvent, LoadRequest, MAX_MESSAGE_BYTES, Progress, Step, StepResult,
 };
-use tokio::net::UnixStream;
-use tokio::process::{Child, Command};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 use tokio_stream::wrappers::UnboundedReceiverStream;
-use tonic::transport::{Channel, Endpoint};
+use tonic::transport::Channel;
 use tonic::{Code, Status};
 use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_client::HealthClient;
 
-use super::cann_log;
 use super::meeting::Meeting;
+use super::output::{self, LastLines, Transcript};
+use super::process::Process;
+use super::remote::{Claim, Greeted};
 use super::replica::Seat;
 
-/// Where a worker finds its group's memory. It has no name, so no way of dying leaves it behind.
-pub const SHARED_MEMORY_PATH: &str = "/proc/self/fd/3";
-const SHARED_MEMORY_FD: i32 = 3;
 const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
-/// A process that is stuck in a driver may not even die.
-const KILL_GRACE: Duration = Duration::from_secs(5);
-/// Another process may have inherited the worker's output, and keep it open.
-const OUTPUT_GRACE: Duration = Duration::from_millis(200);
 
 pub struct Rank {
-    child: Child,
-    /// A worker exits when its connection closes. This keeps it open, so that any exit is a fault.
+    /// On its own host.
+    pub pid: u32,
     pub channel: Channel,
-    last_lines: oneshot::Receiver<Vec<String>>,
+    hold: Hold,
+    last_lines: LastLines,
+}
+
+enum Hold {
+    Local(Box<Process>),
+    Remote(Claim),
+}
+
+impl Rank {
+    pub fn spawn(seat: &Seat, shared_memory: &OwnedFd) -> Result<Self> {
+        let (transcript, last_lines) = Transcript::new(Arc::clone(&seat.log));
+        let output = output::capture(seat.number, move |line| transcript.write(line))?;
+        let process = Process::spawn(seat.number, output, seat.cann_log.as_deref(), Some(shared_memory))?;
+        Ok(Self {
+            pid: process.pid,
+            channel: process.channel.clone(),
+            hold: Hold::Local(process.into()),
+            last_lines,
+        })
+    }
+
+    /// Has another host start it, and fills in what `seat` could not know of that host.
+    pub async fn claim(seat: &mut Seat, host: Greeted) -> Result<Self> {
+        let (transcript, last_lines) = Transcript::new(Arc::clone(&seat.log));
+        let (claim, started) = Claim::make(host.channel.clone(), seat.number, transcript).await?;
+        // Free memory is never quite the same again, and a restart has to give the cache that there was.
+        let first_memory = Some(seat.placement.memory_bytes).filter(|&bytes| bytes > 0);
+        seat.placement = host.placement;
+        seat.placement.memory_bytes = first_memory.unwrap_or(seat.placement.memory_bytes);
+        seat.cann_log = started.cann_log.map(Into::into);
+        Ok(Self { pid: started.pid, channel: host.channel, hold: Hold::Remote(claim), last_lines })
+    }
+
+    /// Waits for its end, and says how that came.
+    pub async fn ended(&mut self) -> String {
+        match &mut self.hold {
+            Hold::Local(process) => process.ended().await,
+            Hold::Remote(claim) => claim.ended().await,
+        }
+    }
+
+    /// Returns its last lines.
+    pub async fn kill(&mut self) -> Vec<String> {
+        match &mut self.hold {
+            Hold::Local(process) => process.kill().await,
+            Hold::Remote(claim) => claim.give_up(),
+        }
+        self.last_lines.read().await
+    }
 }
 
 /// A loaded rank's connection.
@@ -54,57 +91,6 @@ pub struct Link {
     pub steps: mpsc::UnboundedSender<Step>,
     pub results: BoxStream<'static, Result<StepResult, Status>>,
     pub channel: Channel,
-}
-
-impl Rank {
-    pub fn spawn(seat: &Seat, shared_memory: &OwnedFd) -> Result<Self> {
-        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
-        let channel = channel_over(ours)?;
-        let (output, last_lines) = super::output::capture(Arc::clone(&seat.log))?;
-        // The image that is running, even if the file has been replaced since.
-        let mut command = Command::new("/proc/self/exe");
-        crate::systemd::VARIABLES.iter().for_each(|variable| _ = command.env_remove(variable));
-        let child = command
-            .arg0("pypto-serving")
-            .args(["worker", "--rank", &seat.number.to_string()])
-            .envs(seat.cann_log.iter().map(|folder| (cann_log::VARIABLE, folder)))
-            .stdin(OwnedFd::from(theirs))
-            .stdout(output.try_clone()?)
-            .stderr(output)
-            .fd_mappings(vec![FdMapping {
-                parent_fd: shared_memory.try_clone()?,
-                child_fd: SHARED_MEMORY_FD,
-            }])?
-            .kill_on_drop(true)
-            .spawn()?;
-        Ok(Self { child, channel, last_lines })
-    }
-
-    pub fn pid(&self) -> Option<u32> {
-        self.child.id()
-    }
-
-    pub async fn exited(&mut self) -> io::Result<ExitStatus> {
-        self.child.wait().await
-    }
-
-    /// A worker holds nothing that needs saving, so this does not wait for its step. Returns its last lines.
-    pub async fn kill(&mut self) -> Vec<String> {
-        let _ = timeout(KILL_GRACE, self.child.kill()).await;
-        if self.last_lines.is_terminated() {
-            return Vec::new();
-        }
-        timeout(OUTPUT_GRACE, &mut self.last_lines).await.ok().and_then(Result::ok).unwrap_or_default()
-    }
-}
-
-/// A channel that never reconnects.
-fn channel_over(socket: std::os::unix::net::UnixStream) -> io::Result<Channel> {
-    socket.set_nonblocking(true)?;
-    let mut socket = Some(TokioIo::new(UnixStream::from_std(socket)?));
-    let connect =
-        move |_| std::future::ready(socket.take().ok_or(io::Error::from(io::ErrorKind::NotConnected)));
-    Ok(Endpoint::from_static("http://worker").connect_with_connector_lazy(tower::service_fn(connect)))
 }
 
 impl Link {

@@ -1,25 +1,23 @@
 //! One replica's life: start its ranks, run them until a fault, name the cause, and start again.
 
+use std::fmt;
 use std::path::PathBuf;
-use std::process::ExitStatus;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow};
 use futures_util::future::{join_all, select_all, try_join_all};
-use nix::sys::memfd::{MFdFlags, memfd_create};
 use pypto_common::Refusal;
 use pypto_common::log::{Log, Record};
 use pypto_proto::{Description, LoadRequest, Placement};
 use tokio::sync::{Barrier, mpsc};
 use tokio::time::{sleep, timeout};
-use tonic::transport::Channel;
 
-use super::RankSettings;
 use super::group::{Fault, Group, hang};
 use super::meeting::Meeting;
 use super::rank::{Link, Rank, silence};
 use super::sleep::{Orders, next_order};
+use super::{RankSettings, placement, seating};
 use crate::engine::{Report, Reporter};
 use crate::health::{Board, RankHealth, RankState};
 
@@ -35,9 +33,18 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 #[derive(Clone)]
 pub struct Seat {
     pub number: usize,
+    /// Of its listener, if it is on another host.
+    pub address: Option<String>,
     pub placement: Placement,
     pub log: Arc<Log>,
     pub cann_log: Option<PathBuf>,
+}
+
+impl fmt::Display for Seat {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "rank {}", self.number)?;
+        self.address.iter().try_for_each(|address| write!(out, " at {address}"))
+    }
 }
 
 pub struct Replica {
@@ -64,7 +71,11 @@ impl Replica {
                 }
                 (member, _) = first_exit(&mut self.ranks) => Fault { member, cause: anyhow!("it exited") },
             },
-            Err(fault) if fault.cause.is::<Refusal>() => return Err(fault.cause),
+            Err(Fault { member, cause }) if cause.is::<Refusal>() => {
+                // On one host, all ranks would say the same.
+                let seat = &self.seats[member];
+                return Err(if seat.address.is_some() { cause.context(seat.to_string()) } else { cause });
+            }
             Err(fault) => fault,
         };
         Err(anyhow!(self.investigate(fault, RankState::Stopped).await))
@@ -126,7 +137,8 @@ impl Replica {
         before: Option<&Description>,
     ) -> Result<Group, Fault> {
         let RankSettings { init_timeout, step_timeout, .. } = self.settings;
-        let channels = self.spawn().context("it cannot be started").map_err(Fault::of(self.ranks.len()))?;
+        self.seat_ranks().await?;
+        let channels: Vec<_> = self.ranks.iter().map(|rank| rank.channel.clone()).collect();
         let silences =
             select_all(channels.iter().map(|channel| Box::pin(silence(channel.clone(), step_timeout))));
 
@@ -135,7 +147,7 @@ impl Replica {
             npu.patience_ms = (init_timeout - init_timeout / 10).as_millis() as u64;
         }
         // A card's memory is measured, and would not come out quite the same again.
-        if let Some(before) = before.filter(|_| request.npu.is_some()) {
+        if let Some(before) = before.filter(|_| self.seats[0].placement.card.is_some()) {
             common.earlier_pages = Some(before.cache_groups[0].pages);
             common.max_sequence_tokens = Some(before.max_sequence_tokens);
         }
@@ -148,7 +160,13 @@ impl Replica {
                 .map_err(Fault::of(member))
         });
         let load = async {
-            let mut group = Group::new(try_join_all(loads).await?);
+            let loaded = try_join_all(loads).await?;
+            if let Some(member) =
+                loaded.iter().position(|(_, rank)| rank.fingerprint != loaded[0].1.fingerprint)
+            {
+                return Err(Fault { member, cause: other_checkpoint(&self.seats[0]) });
+            }
+            let mut group = Group::new(loaded);
             if before.is_some_and(|before| *before != group.description) {
                 return Err(Fault {
                     member: 0,
@@ -169,30 +187,32 @@ impl Replica {
         }
     }
 
-    fn spawn(&mut self) -> Result<Vec<Channel>> {
-        let shared_memory = memfd_create(c"pypto-collectives", MFdFlags::MFD_CLOEXEC)?;
-        let spawn = |seat: &Seat| {
-            let rank = Rank::spawn(seat, &shared_memory)?;
-            let channel = rank.channel.clone();
-            self.board.send_modify(|health| health.ranks[seat.number].pid = rank.pid());
-            self.ranks.push(rank);
-            Ok(channel)
-        };
-        self.seats.iter().map(spawn).collect()
+    async fn seat_ranks(&mut self) -> Result<(), Fault> {
+        match &self.settings.workers {
+            Some(workers) => {
+                self.ranks = seating::claim(&mut self.seats, workers, self.settings.init_timeout).await?
+            }
+            None => seating::spawn(&self.seats, &mut self.ranks)?,
+        }
+        self.board.send_modify(|health| {
+            for (seat, rank) in self.seats.iter().zip(&self.ranks) {
+                health.ranks[seat.number].pid = Some(rank.pid);
+                health.ranks[seat.number].device = placement::device_name(seat.placement.card);
+            }
+        });
+        Ok(())
     }
 
     /// Stops the ranks, and says which one failed and how. Its last lines go to the log.
     pub(super) async fn investigate(&mut self, Fault { member, cause }: Fault, state: RankState) -> String {
         self.update(|rank| rank.state = state);
-        let (member, what) = match timeout(EXIT_GRACE, first_exit(&mut self.ranks)).await {
-            Ok((dead, Some(status))) => (dead, format!("exited ({status})")),
-            _ => (member, format!("failed: {cause:#}")),
-        };
+        let ended = timeout(EXIT_GRACE, first_exit(&mut self.ranks)).await;
+        let (member, what) = ended.unwrap_or_else(|_| (member, format!("failed: {cause:#}")));
         let last_lines = self.stop(state).await.into_iter().nth(member).unwrap_or_default();
 
-        let Seat { number, log, cann_log, .. } = &self.seats[member];
+        let seat @ Seat { number, log, cann_log, .. } = &self.seats[member];
         let see = cann_log.as_ref().map(|folder| format!("; CANN's log is in {}", folder.display()));
-        let verdict = format!("rank {number} {what}{}", see.unwrap_or_default());
+        let verdict = format!("{seat} {what}{}", see.unwrap_or_default());
         log.write_to_file(&Record::now("ERROR", "router", verdict.clone()));
         // A failed first start is logged as the reason why the program ends.
         if state == RankState::Restarting {
@@ -208,10 +228,25 @@ impl Replica {
     }
 }
 
-pub(super) async fn first_exit(ranks: &mut [Rank]) -> (usize, Option<ExitStatus>) {
+pub(super) async fn first_exit(ranks: &mut [Rank]) -> (usize, String) {
     if ranks.is_empty() {
         return std::future::pending().await;
     }
-    let (status, member, _) = select_all(ranks.iter_mut().map(|rank| Box::pin(rank.exited()))).await;
-    (member, status.ok())
+    let (how, member, _) = select_all(ranks.iter_mut().map(|rank| Box::pin(rank.ended()))).await;
+    (member, how)
+}
+
+/// Hosts each have their own copy of the model, and one may be stale.
+fn other_checkpoint(first: &Seat) -> anyhow::Error {
+    Refusal(format!("its checkpoint is not the same as that of {first}")).into()
+}
+
+/// Refuses replicas that have loaded different checkpoints.
+pub fn check_alike(replicas: &[Replica], groups: &[Group]) -> Result<()> {
+    match groups.iter().position(|group| group.description.fingerprint != groups[0].description.fingerprint) {
+        Some(index) => {
+            Err(other_checkpoint(&replicas[0].seats[0]).context(replicas[index].seats[0].to_string()))
+        }
+        None => Ok(()),
+    }
 }

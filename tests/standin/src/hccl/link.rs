@@ -1,6 +1,8 @@
 //! Messages between a rank and the hub, with waits that can time out and be taken up again.
 
 use std::io::{self, ErrorKind, Read, Write};
+use std::net::TcpStream;
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::time::Instant;
 
@@ -55,6 +57,12 @@ pub struct Link {
 impl Link {
     pub fn new(socket: UnixStream) -> Self {
         Self { socket, outgoing: Vec::new(), sent: 0, incoming: Vec::new() }
+    }
+
+    pub fn over_network(socket: TcpStream) -> io::Result<Self> {
+        socket.set_nodelay(true)?;
+        // Reads, writes and timeouts are the same system calls for any stream socket.
+        Ok(Self::new(OwnedFd::from(socket).into()))
     }
 
     /// Leaves a message for `receive` to send.

@@ -1,5 +1,6 @@
 //! HCCL. Ranks meet at a hub, a thread of the process that made the root info, over sockets in the abstract
-//! namespace: waiting costs no CPU, and nothing is left behind however a process ends.
+//! namespace: waiting costs no CPU, and nothing is left behind however a process ends. With `HCCL_IF_IP`
+//! they use TCP, and may be in different network namespaces.
 
 mod collective;
 mod hub;
@@ -110,7 +111,10 @@ fn join(ranks: u32, info: In<RootInfo>, rank: u32, communicator: Out<Handle>) ->
     let unreachable =
         |error| failure!(HCCL_CONNECT, "the root is gone, or its info is wrong or used: {error}");
     let mut link = hub::connect(&info).map_err(unreachable)?;
-    link.post(&Message { words: [ranks, rank, card, 0], parts: Vec::new() });
+    link.post(&Message {
+        words: [ranks, rank, card, hub::this_host().to_bits() as usize],
+        parts: Vec::new(),
+    });
     let reply = link.receive(deadline).map_err(unreachable)?;
     let reply = reply.ok_or_else(|| failure!(HCCL_TIMEOUT, "not all {ranks} ranks have come"))?;
     reply.into_parts().map_err(|problem| failure!(HCCL_PARA, "{problem}"))?;
