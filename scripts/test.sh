@@ -2,7 +2,7 @@
 # Runs every test. It needs Rust and Python 3.11 or later, and installs the rest under target/.
 #
 #   scripts/test.sh          the Rust tests, then the black-box tests of the binary
-#   scripts/test.sh --full   also many more random cases, a release build under outside tools, and a soak
+#   scripts/test.sh --full   also many more random cases, a release build under outside tools, a soak, and the archives
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -26,4 +26,11 @@ if [[ $# == 1 ]]; then
   PYPTO_SERVING_BIN=$target_dir/release/pypto-serving pytest -rP tests/full
   scripts/soak.py -- "$target_dir/release/pypto-serving" --model tests/fixtures/qwen3-tiny --tp 2 --dp 2 \
     --enable-lora --lora-modules tuned=tests/fixtures/qwen3-tiny-lora
+  if [[ -d $(rustc --print target-libdir --target aarch64-unknown-linux-gnu) ]]; then
+    scripts/test-arm.sh
+    scripts/release.sh x86_64 aarch64
+  else
+    echo "Rust has no aarch64 target here, so the NEON kernels and that archive are not tested" >&2
+    scripts/release.sh "$(uname -m)"
+  fi
 fi

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+import adapters
 import checkpoints
 import hosts
 import standin
@@ -115,6 +116,36 @@ def test_replicas_on_cpus_elsewhere_cover_for_each_other(server, ours, listener)
         assert both.call("/health")[0] == 200
         with Listener(*ours.flags("worker"), address=listener.address):
             wait_for(lambda: both.ranks()[0]["state"] == "serving" and both.ranks()[0]["restarts"], "replica 0")
+
+
+@pytest.mark.full
+def test_a_host_is_one_fault_and_the_server_ends_when_none_comes_back(ours, listener):
+    with Listener(*ours.flags("worker")) as other:
+        flags = [*dial(ours, listener, other), "--dp", 2, "--max-restarts", 1, "--init-timeout", 5]
+        with Server(*flags) as server:
+            with server.frozen():
+                connection = server.send(COMPLETIONS, ASK)
+                server.wait_open(1)
+                listener.signal(signal.SIGKILL)
+                other.signal(signal.SIGKILL)
+            response = connection.getresponse()
+            assert response.status == 503 and b"has been away for 5s" in response.read()
+            assert server.process.wait() == 1 and "--max-restarts" not in server.log()
+
+
+def test_adapters_sleep_and_profiles_work_as_on_one_host(tmp_path, ours, listener):
+    flags = ["--enable-sleep-mode", "--host-cache-bytes", "8MiB", *adapters.flags({"tuned": adapters.LORA})]
+    with Server(*flags) as local:
+        expected = [local.complete(**ASK, **model)["token_ids"] for model in ({}, {"model": "tuned"})]
+    with Server(*flags, *dial(ours, listener), "--profile", "--profile-output", tmp_path) as server:
+        server.post("/start_profile", b"")
+        for level in (1, 2):
+            assert server.post(f"/sleep?level={level}", b"")["is_sleeping"]
+            assert not server.post("/wake_up", b"")["is_sleeping"]
+            assert [server.complete(**ASK, **model)["token_ids"] for model in ({}, {"model": "tuned"})] == expected
+        server.post("/stop_profile", b"")
+        assert "WARN" not in server.log()
+    assert expected[0] != expected[1] and "kernel.decode_fwd" in (tmp_path / "trace.json").read_text()
 
 
 def test_a_second_router_waits_its_turn(ours, listener):

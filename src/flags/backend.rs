@@ -112,9 +112,7 @@ impl BackendFlags {
             workers.require(false, "the router's --backend cpu");
             return self.check_for_cpu().map(|()| None);
         }
-        if let Some((flag, _)) =
-            for_cards.into_iter().chain(self.npu.given()).find(|(_, given)| *given)
-        {
+        if let Some((flag, _)) = for_cards.into_iter().chain(self.npu.given()).find(|(_, given)| *given) {
             workers.require(true, &format!("the router's {flag}"));
         }
         self.check_for_npu().map(|()| Some(self.npu.settings()))

@@ -10,7 +10,7 @@ use pypto_proto::{Step, StepResult};
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use tokio::time::Instant;
 
-use super::restarts::RestartBudget;
+use super::restarts::{Outage, RestartBudget};
 use crate::error::RequestError;
 use crate::metrics::Metrics;
 use crate::profile::{Kind, Span};
@@ -35,8 +35,7 @@ pub enum Report {
     /// It is ready for steps, with an empty cache.
     Up(mpsc::UnboundedSender<Vec<Step>>),
     Settled(Vec<StepResult>),
-    /// It has failed, or failed to come back, for this reason.
-    Down(String),
+    Down(Outage),
     /// It takes no steps until it is up again. No request is open.
     Asleep,
 }
@@ -156,6 +155,7 @@ impl Driver {
                 }
             }
             Command::Replica(index, Report::Up(steps)) => {
+                self.restarts.is_back(index);
                 self.replicas[index] = Some(steps);
                 self.reroute();
             }
@@ -163,8 +163,8 @@ impl Driver {
                 self.replicas[index] = None;
                 self.lanes_of(index).iter_mut().for_each(Scheduler::forget_workers);
             }
-            Command::Replica(index, Report::Down(cause)) => {
-                let fault = self.restarts.charge(cause, Instant::now());
+            Command::Replica(index, Report::Down(outage)) => {
+                let fault = self.restarts.charge(index, outage, Instant::now());
                 self.replicas[index] = None;
                 self.lanes_of(index).iter_mut().for_each(|lane| lane.recover(fault));
                 self.reroute();

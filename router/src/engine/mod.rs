@@ -23,6 +23,7 @@ use self::driver::{Command, Submission};
 pub use self::driver::{Driver, Report};
 pub use self::generation::{Generation, Usage};
 use self::restarts::RestartBudget;
+pub use self::restarts::{Outage, OutageKind};
 use crate::error::{RequestError, invalid};
 use crate::metrics::Metrics;
 use crate::request::Prepared;
@@ -58,7 +59,7 @@ impl Engine {
         let lanes =
             replicas.iter().flat_map(|&replica| std::iter::repeat_n(replica, replica.lanes.max(1) as usize));
         let schedulers = lanes.clone().map(|lane| Scheduler::new(lane, settings.policy)).collect();
-        let restarts = RestartBudget::new(settings.max_restarts);
+        let restarts = RestartBudget::new(settings.max_restarts, replicas.len());
         let driver = Driver::new(schedulers, replicas.len(), inbox, restarts, Arc::clone(&metrics));
         let capacity = lanes.map(|lane| lane.max_sequences as usize).sum::<usize>() + settings.max_queued;
         let door = Door::new(capacity);

@@ -7,24 +7,62 @@ use tokio::time::Instant;
 use crate::scheduler::FaultId;
 
 const WINDOW: Duration = Duration::from_secs(600);
+/// A host may hold ranks of many replicas, which all miss it within this time.
+const ONE_OUTAGE: Duration = Duration::from_secs(15);
+
+/// Why a replica has failed, or failed to come back.
+pub struct Outage {
+    pub cause: String,
+    pub kind: OutageKind,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum OutageKind {
+    RankFailed,
+    HostLost,
+    /// For as long as it is waited for.
+    HostStillAway,
+}
 
 pub struct RestartBudget {
     limit: usize,
     /// With their times and causes, oldest first.
     charged: Vec<(FaultId, Instant, String)>,
     next_fault: u64,
+    last_host_charge: Option<Instant>,
+    /// Why each replica is not expected back, if it is not.
+    despaired_of: Vec<Option<String>>,
 }
 
 impl RestartBudget {
-    pub fn new(limit: usize) -> Self {
-        Self { limit, charged: Vec::new(), next_fault: 0 }
+    pub fn new(limit: usize, replicas: usize) -> Self {
+        Self {
+            limit,
+            charged: Vec::new(),
+            next_fault: 0,
+            last_host_charge: None,
+            despaired_of: vec![None; replicas],
+        }
     }
 
-    pub fn charge(&mut self, cause: String, now: Instant) -> FaultId {
+    pub fn charge(&mut self, replica: usize, Outage { cause, kind }: Outage, now: Instant) -> FaultId {
         self.next_fault += 1;
+        self.despaired_of[replica] = (kind == OutageKind::HostStillAway).then(|| cause.clone());
+        let is_charged = match kind {
+            OutageKind::RankFailed => true,
+            OutageKind::HostLost if self.last_host_charge.is_none_or(|at| now - at >= ONE_OUTAGE) => {
+                self.last_host_charge = Some(now);
+                true
+            }
+            OutageKind::HostLost | OutageKind::HostStillAway => false,
+        };
         self.charged.retain(|(_, at, _)| now - *at < WINDOW);
-        self.charged.push((FaultId(self.next_fault), now, cause));
+        self.charged.extend(is_charged.then_some((FaultId(self.next_fault), now, cause)));
         FaultId(self.next_fault)
+    }
+
+    pub fn is_back(&mut self, replica: usize) {
+        self.despaired_of[replica] = None;
     }
 
     /// For faults that turned out to be one request's doing.
@@ -32,8 +70,13 @@ impl RestartBudget {
         self.charged.retain(|(fault, ..)| !faults.contains(fault));
     }
 
-    /// Fails once it is spent. `in_doubt` gives the faults that may yet be refunded.
+    /// Fails once it is spent, or no replica is expected back. `in_doubt` gives the faults that may yet be refunded.
     pub fn check(&self, in_doubt: impl FnOnce() -> Vec<FaultId>) -> anyhow::Result<()> {
+        if let [Some(cause), others @ ..] = &self.despaired_of[..]
+            && others.iter().all(Option::is_some)
+        {
+            anyhow::bail!("{cause}");
+        }
         if self.charged.len() <= self.limit {
             return Ok(());
         }
@@ -49,14 +92,33 @@ impl RestartBudget {
 
 #[cfg(test)]
 mod tests {
+    use super::OutageKind::*;
     use super::*;
+
+    fn outage(cause: &str, kind: OutageKind) -> Outage {
+        Outage { cause: cause.into(), kind }
+    }
+
+    #[test]
+    fn a_host_is_one_fault_for_all_its_replicas_and_ends_the_server_only_with_the_last() {
+        let (mut budget, start) = (RestartBudget::new(1, 3), Instant::now());
+        (0..3).for_each(|replica| _ = budget.charge(replica, outage("lost", HostLost), start));
+        (0..2).for_each(|replica| _ = budget.charge(replica, outage("away", HostStillAway), start));
+        budget.is_back(1);
+        budget.charge(2, outage("away", HostStillAway), start);
+        assert!(budget.check(Vec::new).is_ok());
+        budget.charge(1, outage("away", HostStillAway), start);
+        assert_eq!(budget.check(Vec::new).unwrap_err().to_string(), "away");
+        budget.charge(1, outage("again", HostLost), start + ONE_OUTAGE);
+        assert!(budget.check(Vec::new).unwrap_err().to_string().starts_with("again, and --max-restarts"));
+    }
 
     #[test]
     fn only_recent_faults_that_no_request_answers_for_count() {
-        let (mut budget, start) = (RestartBudget::new(1), Instant::now());
-        budget.charge("old".into(), start);
-        let doubted = budget.charge("first".into(), start + WINDOW);
-        budget.charge("second".into(), start + WINDOW);
+        let (mut budget, start) = (RestartBudget::new(1, 1), Instant::now());
+        budget.charge(0, outage("old", RankFailed), start);
+        let doubted = budget.charge(0, outage("first", RankFailed), start + WINDOW);
+        budget.charge(0, outage("second", RankFailed), start + WINDOW);
         assert!(budget.check(Vec::new).unwrap_err().to_string().starts_with("second"));
         assert!(budget.check(|| vec![doubted]).is_ok());
         budget.refund(&[doubted]);

@@ -12,8 +12,8 @@ mod process;
 mod rank;
 mod remote;
 mod replica;
-mod sleep;
 mod seating;
+mod sleep;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -25,8 +25,8 @@ use pypto_proto::{Group, LoadRequest, Placement};
 use self::process::SHARED_MEMORY_PATH;
 pub use self::remote::{Address, ListenerSettings, TlsFiles, Workers, listen};
 use self::replica::Seat;
-pub use self::sleep::{Order, Orders};
 pub use self::replica::{Replica, check_alike};
+pub use self::sleep::{Order, Orders};
 use crate::health::Board;
 
 #[derive(Clone, Debug)]

@@ -76,6 +76,11 @@ impl Rank {
         }
     }
 
+    /// Whether [`Self::ended`] has found its listener gone.
+    pub fn is_lost(&self) -> bool {
+        matches!(&self.hold, Hold::Remote(claim) if claim.is_lost())
+    }
+
     /// Returns its last lines.
     pub async fn kill(&mut self) -> Vec<String> {
         match &mut self.hold {

@@ -18,7 +18,7 @@ use super::meeting::Meeting;
 use super::rank::{Link, Rank, silence};
 use super::sleep::{Orders, next_order};
 use super::{RankSettings, placement, seating};
-use crate::engine::{Report, Reporter};
+use crate::engine::{Outage, OutageKind, Report, Reporter};
 use crate::health::{Board, RankHealth, RankState};
 
 /// A dying process closes its socket a moment before it has an exit status.
@@ -78,7 +78,7 @@ impl Replica {
             }
             Err(fault) => fault,
         };
-        Err(anyhow!(self.investigate(fault, RankState::Stopped).await))
+        Err(anyhow!(self.investigate(fault, RankState::Stopped).await.cause))
     }
 
     /// Runs `group`, and replaces it after each fault. The engine decides when that has to end.
@@ -204,14 +204,20 @@ impl Replica {
     }
 
     /// Stops the ranks, and says which one failed and how. Its last lines go to the log.
-    pub(super) async fn investigate(&mut self, Fault { member, cause }: Fault, state: RankState) -> String {
+    pub(super) async fn investigate(&mut self, Fault { member, cause }: Fault, state: RankState) -> Outage {
         self.update(|rank| rank.state = state);
         let ended = timeout(EXIT_GRACE, first_exit(&mut self.ranks)).await;
         let (member, what) = ended.unwrap_or_else(|_| (member, format!("failed: {cause:#}")));
+        let kind = match self.ranks.iter().any(Rank::is_lost) {
+            true => OutageKind::HostLost,
+            false if cause.is::<seating::StillAway>() => OutageKind::HostStillAway,
+            false => OutageKind::RankFailed,
+        };
         let last_lines = self.stop(state).await.into_iter().nth(member).unwrap_or_default();
 
         let seat @ Seat { number, log, cann_log, .. } = &self.seats[member];
-        let see = cann_log.as_ref().map(|folder| format!("; CANN's log is in {}", folder.display()));
+        let cann_log = cann_log.as_ref().filter(|_| kind == OutageKind::RankFailed);
+        let see = cann_log.map(|folder| format!("; CANN's log is in {}", folder.display()));
         let verdict = format!("{seat} {what}{}", see.unwrap_or_default());
         log.write_to_file(&Record::now("ERROR", "router", verdict.clone()));
         // A failed first start is logged as the reason why the program ends.
@@ -219,7 +225,7 @@ impl Replica {
             tracing::error!("{verdict}");
         }
         last_lines.iter().for_each(|line| tracing::warn!("Last lines of rank {number}: {line}"));
-        verdict
+        Outage { cause: verdict, kind }
     }
 
     pub(super) fn update(&self, change: impl Fn(&mut RankHealth)) {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use futures_util::future::{join_all, try_join_all};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use pypto_common::Refusal;
@@ -15,6 +15,13 @@ use super::replica::Seat;
 
 const REDIAL_PAUSE: Duration = Duration::from_millis(250);
 const REMINDER_INTERVAL: Duration = Duration::from_secs(30);
+
+#[derive(Debug, thiserror::Error)]
+#[error("its worker has been away for {limit:?}: {cause:#}; --init-timeout raises the limit")]
+pub struct StillAway {
+    limit: Duration,
+    cause: anyhow::Error,
+}
 
 /// Adds to `ranks` as it goes, so that whoever stops them also finds those of a start that failed.
 pub fn spawn(seats: &[Seat], ranks: &mut Vec<Rank>) -> Result<(), Fault> {
@@ -35,9 +42,7 @@ pub async fn claim(seats: &mut [Seat], workers: &Workers, limit: Duration) -> Re
             outcome => return outcome,
         };
         if Instant::now() >= deadline {
-            let cause =
-                anyhow!("it was not to be had for {limit:?}: {cause:#}; --init-timeout raises the limit");
-            return Err(Fault { member, cause });
+            return Err(Fault { member, cause: StillAway { limit, cause }.into() });
         }
         if Instant::now() >= next_reminder {
             tracing::warn!("Waiting for {}: {cause:#}", seats[member]);

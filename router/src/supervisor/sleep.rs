@@ -84,13 +84,13 @@ impl Replica {
         };
         match reload.await {
             Ok(loaded) => *group = Some(loaded),
-            Err(fault) => return Err(self.investigate(fault, RankState::Sleeping).await),
+            Err(fault) => return Err(self.investigate(fault, RankState::Sleeping).await.cause),
         }
         Ok(())
     }
 
     async fn give_up(&mut self, fault: Fault) {
-        let verdict = self.investigate(fault, RankState::Sleeping).await;
+        let verdict = self.investigate(fault, RankState::Sleeping).await.cause;
         self.update(|rank| rank.restarts += 1);
         tracing::warn!("{verdict}; its replica will be loaded from the checkpoint when it wakes");
     }

@@ -127,8 +127,13 @@ impl Workers {
 
 /// A rank's process on another host, which is killed when this is dropped.
 pub struct Claim {
-    follower: JoinHandle<String>,
-    end: Option<String>,
+    follower: JoinHandle<End>,
+    end: Option<End>,
+}
+
+enum End {
+    Exited(String),
+    Lost(String),
 }
 
 impl Claim {
@@ -151,9 +156,16 @@ impl Claim {
     /// Waits for the end of the process or the connection, and says how that came.
     pub async fn ended(&mut self) -> String {
         if self.end.is_none() {
-            self.end = Some((&mut self.follower).await.unwrap_or_else(|_| "was stopped".into()));
+            self.end = Some((&mut self.follower).await.unwrap_or_else(|error| End::Lost(error.to_string())));
         }
-        self.end.clone().unwrap_or_default()
+        match self.end.as_ref().expect("it has just been set") {
+            End::Exited(how) => how.clone(),
+            End::Lost(why) => format!("was lost ({why})"),
+        }
+    }
+
+    pub fn is_lost(&self) -> bool {
+        matches!(self.end, Some(End::Lost(_)))
     }
 
     pub fn give_up(&self) {
@@ -167,14 +179,14 @@ impl Drop for Claim {
     }
 }
 
-async fn follow(mut news: Streaming<News>, transcript: Transcript) -> String {
+async fn follow(mut news: Streaming<News>, transcript: Transcript) -> End {
     loop {
         match news.next().await {
             Some(Ok(News { news: Some(news::News::Line(line)) })) => transcript.write(&line),
-            Some(Ok(News { news: Some(news::News::Exited(how)) })) => return how,
+            Some(Ok(News { news: Some(news::News::Exited(how)) })) => return End::Exited(how),
             Some(Ok(_)) => {}
-            Some(Err(status)) => return format!("was lost ({})", cause(&status)),
-            None => return "was lost".into(),
+            Some(Err(status)) => return End::Lost(cause(&status)),
+            None => return End::Lost("its worker hung up".into()),
         }
     }
 }

@@ -1,0 +1,17 @@
+"""Installing from git, as docs/install.md says to."""
+
+import subprocess
+
+import pytest
+
+from harness import ROOT, TINY
+
+
+@pytest.mark.timeout(3600)
+def test_the_installed_binary_names_its_commit_and_generates_elsewhere(tmp_path):
+    commit = subprocess.check_output(["git", "-C", ROOT, "rev-parse", "HEAD"], text=True).strip()
+    install = ["cargo", "install", "--locked", "--git", ROOT.as_uri(), "--rev", commit, "--root", tmp_path]
+    subprocess.run(install, cwd=tmp_path, check=True)
+    (binary,) = (tmp_path / "bin").iterdir()
+    assert commit[:12] in subprocess.check_output([binary, "--version"], text=True)
+    subprocess.run([binary, "--model", TINY, "--tp", "2", "--prompt", "a"], cwd=tmp_path, check=True)
