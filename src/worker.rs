@@ -16,7 +16,7 @@ pub struct Worker {
     /// `auto` means the NPU when a card is named or present
     #[arg(long, value_enum, default_value = "auto")]
     backend: Backend,
-    /// The card [env: TASK_DEVICE] [default: 0]
+    /// The card [env: TASK_DEVICE] [default: the first]
     #[arg(long, value_name = "ID")]
     device: Option<u32>,
     /// CPU compute threads [default: the cores that this process may use]
