@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Makes the release archives of the commit that is checked out, in target/dist. See docs/install.md.
 #
-#   scripts/release.sh [x86_64] [aarch64]
+#   scripts/release.sh [x86_64] [aarch64] [--no-default-features]
 #
 # The first is always the sources with every crate that they need. The binaries are built from that, offline.
 set -euo pipefail
@@ -16,6 +16,11 @@ fail() {
   exit "${2:-1}"
 }
 
+features=()
+if [[ ${*: -1} == --no-default-features ]]; then
+  features=(--no-default-features)
+  set -- "${@:1:$#-1}"
+fi
 for arch in "$@"; do
   [[ $arch == x86_64 || $arch == aarch64 ]] || fail "expected x86_64 or aarch64, not '$arch'" 2
   [[ -d $(rustc --print target-libdir --target "$arch-unknown-linux-gnu") ]] ||
@@ -54,7 +59,8 @@ make_source() {
 # make_binary ARCH
 make_binary() {
   local target=$1-unknown-linux-gnu folder=$work/$name-$1-linux run needed
-  (cd "$source" && cargo-zigbuild zigbuild --frozen --release --target "$target.$glibc" --target-dir "$work/target")
+  (cd "$source" &&
+    cargo-zigbuild zigbuild --frozen --release "${features[@]}" --target "$target.$glibc" --target-dir "$work/target")
   rm -rf "$folder"
   install -D -t "$folder/bin" "$work/target/$target/release/pypto-serving"
   cp -r "$source"/{LICENSE,README.md,deploy,docs} "$folder"

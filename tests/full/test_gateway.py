@@ -2,12 +2,12 @@
 
 import contextlib
 import http.client
-import itertools
 import json
 import os
 import socket
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -62,29 +62,33 @@ def test_a_rolling_restart_loses_no_request():
             ask(port, client)
             assert ask(port, client)[1] > 0, "a prompt goes back to where it is cached"
 
-        done, answered = threading.Event(), itertools.count()
+        done, waits = threading.Event(), [[] for _ in range(CLIENTS)]
 
         def keep_asking(client):
             while not done.is_set():
-                assert ask(port, client)[0] == expected[client] and next(answered) < MOST_REQUESTS
+                began = time.monotonic()
+                assert ask(port, client)[0] == expected[client] and len(waits[client]) < MOST_REQUESTS
+                waits[client].append(time.monotonic() - began)
 
-        def wait_busy(*servers):
-            def is_busy():
-                return any(server.metric("num_requests_running") for server in servers)
+        def wait_all_answered():
+            marks = [len(own) + 3 for own in waits]
 
-            wait_for(lambda: is_busy() or any(client.done() for client in clients), "requests")
+            def is_past():
+                return all(len(own) >= mark for own, mark in zip(waits, marks, strict=True))
+
+            wait_for(lambda: is_past() or any(client.done() for client in clients), "answers for every client")
 
         with ThreadPoolExecutor(CLIENTS) as pool:
             clients = [pool.submit(keep_asking, client) for client in range(CLIENTS)]
             try:
-                wait_busy(*servers)
                 for index in (0, 1):
+                    wait_all_answered()
                     servers[index].process.terminate()
                     assert servers[index].process.wait() == 0
-                    wait_busy(servers[1 - index])
+                    wait_all_answered()
                     servers[index] = stack.enter_context(Server("--port", ports[index], "--threads", 1))
             finally:
                 done.set()
             for client in clients:
                 client.result()
-        print(f"{next(answered)} requests were answered during the restart")
+        print(f"{sum(map(len, waits))} requests were answered, the slowest in {max(map(max, waits)):.1f} s")

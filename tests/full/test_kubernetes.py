@@ -69,7 +69,8 @@ def test_the_leader_finds_its_workers(tmp_path, start):
     workers = workers.replace("g-0-1.g.space", "127.0.0.2").replace("g-0-2.g.space", "127.0.0.3")
     flags = [f"--workers={workers}", f"--model={FIXTURES}/deepseek-v4-tiny", "--quantization=w8a8", *SMALL]
     # The tiny model has too few experts for one group of sixteen.
-    router = start(GROUP["leaderTemplate"], *flags, "--ep=4", LWS_LEADER_ADDRESS="", LWS_GROUP_SIZE="1")
+    args = GROUP["leaderTemplate"]["spec"]["containers"][0]["args"]
+    router = start({"spec": {"containers": [{"command": ["pypto-serving"], "args": args}]}}, *flags, "--ep=4")
     assert_ready(router, rank=15)
     pods[0].process.terminate()
     assert pods[0].process.wait() == 0
