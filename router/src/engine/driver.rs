@@ -3,6 +3,7 @@
 //! requests are queued again with the tokens they have.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -224,18 +225,15 @@ impl Driver {
         let _span = (!self.updates.is_empty()).then(|| Span::begin(Kind::DELIVER));
         let now = Instant::now();
         for update in self.updates.drain(..) {
-            let events = if update.end.is_some() {
-                // The place goes first, so that the client's next request finds it free.
-                self.clients.remove(&update.request).map(|Client { events, place, .. }| {
-                    drop(place);
-                    events
-                })
-            } else {
-                self.clients.get(&update.request).map(|client| client.events.clone())
-            };
+            let Entry::Occupied(client) = self.clients.entry(update.request) else { continue };
             // A client that has gone misses its update.
-            if let Some(events) = events {
+            if update.end.is_some() {
+                let Client { events, place, .. } = client.remove();
+                // The place goes first, so that the client's next request finds it free.
+                drop(place);
                 let _ = events.send(Event::Advanced(update, now));
+            } else {
+                let _ = client.get().events.send(Event::Advanced(update, now));
             }
         }
     }

@@ -4,6 +4,7 @@
 //! `Generation` is dropped, which aborts the request.
 
 use std::convert::Infallible;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,6 +17,7 @@ use futures_util::StreamExt;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use utoipa::ToSchema;
 
@@ -131,11 +133,15 @@ async fn stream<R: Route>(
     span: Span,
 ) {
     let send = |events: Vec<Event>| events.into_iter().for_each(|event| _ = outbox.send(event));
+    // These outlive the loop, since making them again for each token takes locks.
+    let (mut closed, mut quiet) = (pin!(outbox.closed()), pin!(sleep(KEEP_ALIVE)));
     let outcome = loop {
+        quiet.as_mut().reset(Instant::now() + KEEP_ALIVE);
         let next = tokio::select! {
+            biased;
             next = generation.next() => next,
-            () = outbox.closed() => return,
-            () = tokio::time::sleep(KEEP_ALIVE) => {
+            () = &mut closed => return,
+            () = &mut quiet => {
                 send(route.idle_events());
                 continue;
             }

@@ -154,15 +154,15 @@ pub struct AdaptersInUse {
 impl Scheduler {
     /// Leaves a job at the head of the queue that need not wait for a slot.
     pub(super) fn park_for_slots(&mut self) {
-        if let Some(first) = self.parked.first_entry().filter(|first| self.slots.has_room_for(first.get())) {
-            self.waiting.extend([first.remove_entry()]);
+        if self.parked.first().is_some_and(|first| self.slots.has_room_for(first)) {
+            self.parked.pass_first_to(&mut self.waiting);
         }
-        while let Some(head) = self.waiting.first_entry() {
-            let follows_parked = self.parked.first_key_value().is_some_and(|(turn, _)| turn < head.key());
-            if self.slots.has_room_for(head.get()) && !(follows_parked && self.slots.competes(head.get())) {
+        while let Some(head) = self.waiting.first() {
+            let follows_parked = self.parked.first().is_some_and(|first| first.turn() < head.turn());
+            if self.slots.has_room_for(head) && !(follows_parked && self.slots.competes(head)) {
                 break;
             }
-            self.parked.extend([head.remove_entry()]);
+            self.waiting.pass_first_to(&mut self.parked);
         }
     }
 

@@ -16,6 +16,7 @@ mod job;
 mod lanes;
 mod pool;
 mod prefix;
+mod queue;
 mod recovery;
 #[cfg(test)]
 mod tests;
@@ -31,6 +32,7 @@ use self::cache::{Cache, STEP_FETCH_BYTES, Tables, Tiers};
 use self::job::SequenceId;
 pub use self::job::{End, Job, Request, RequestId, Update};
 pub use self::lanes::plan;
+use self::queue::Queue;
 pub use self::recovery::FaultId;
 
 #[derive(Clone, Copy, Debug)]
@@ -134,9 +136,9 @@ pub struct Scheduler {
     turns: Vec<Turn>,
     cache: Cache,
     slots: Slots,
-    waiting: BTreeMap<(i64, RequestId), Job>,
+    waiting: Queue,
     /// Out of the queue's way until there is a slot for their adapters.
-    parked: BTreeMap<(i64, RequestId), Job>,
+    parked: Queue,
     running: BTreeMap<SequenceId, Sequence>,
     next_sequence: u64,
     steps_in_flight: usize,
@@ -159,8 +161,8 @@ impl Scheduler {
             },
             cache: Cache::new(worker, policy.prefix_caching),
             slots: Slots::new(worker.adapters.as_ref().map_or(0, |adapters| adapters.slots as usize)),
-            waiting: BTreeMap::new(),
-            parked: BTreeMap::new(),
+            waiting: Queue::default(),
+            parked: Queue::default(),
             running: BTreeMap::new(),
             next_sequence: 0,
             steps_in_flight: 0,
@@ -199,13 +201,13 @@ impl Scheduler {
     }
 
     pub fn enqueue(&mut self, job: Job) {
-        self.waiting.insert(job.turn(), job);
+        self.waiting.push(job);
     }
 
     /// The tokens that are pending here, and those that `job` would add.
     pub fn cost(&self, job: &mut Job) -> usize {
         let running = self.running.values().map(|sequence| sequence.job.workload(sequence.planned));
-        let pending: usize = running.chain(self.queued().map(|job| job.workload(0))).sum();
+        let pending = running.sum::<usize>() + self.waiting.workload() + self.parked.workload();
         let reusable = job.reusable();
         let cached = self.cache.longest_hit(&mut job.history, reusable, Tiers::Both);
         pending + job.workload(cached)
@@ -213,8 +215,7 @@ impl Scheduler {
 
     /// Forgets a request and frees its pages.
     pub fn abort(&mut self, id: RequestId) -> Option<Job> {
-        let turn = self.queued().find(|job| job.id == id).map(Job::turn);
-        turn.and_then(|turn| self.waiting.remove(&turn).or_else(|| self.parked.remove(&turn))).or_else(|| {
+        self.waiting.remove(id).or_else(|| self.parked.remove(id)).or_else(|| {
             let (&sequence, _) = self.running.iter().find(|(_, sequence)| sequence.job.id == id)?;
             Some(self.retire(sequence))
         })
@@ -284,9 +285,10 @@ impl Scheduler {
     /// Returns whether each sequence whose turn it is got its pages without preempting.
     fn continue_running(&mut self, step: &mut Step, budget: &mut usize, turn: Turn) -> bool {
         let mut pages_to_spare = true;
-        let mut order: VecDeque<_> = self.running.keys().copied().collect();
-        order.make_contiguous().sort_by_key(|id| self.running[id].job.priority);
-        while let Some(id) = order.pop_front() {
+        let mut order: VecDeque<_> =
+            self.running.iter().map(|(&id, sequence)| (sequence.job.priority, id)).collect();
+        order.make_contiguous().sort_unstable();
+        while let Some((priority, id)) = order.pop_front() {
             let sequence = self.running.get_mut(&id).expect("the sequence is running");
             let tokens = self.policy.chunking.cut(sequence.job.pending(sequence.planned), *budget);
             if tokens == 0 || !turn.includes(sequence) {
@@ -298,8 +300,8 @@ impl Scheduler {
             } else {
                 pages_to_spare = false;
                 // The last itself just waits, keeping what it has for as long as it can.
-                let Some(last) = order.pop_back() else { break };
-                order.push_front(id);
+                let Some((_, last)) = order.pop_back() else { break };
+                order.push_front((priority, id));
                 self.preempt(last);
             }
         }
@@ -309,10 +311,8 @@ impl Scheduler {
     /// Admits the head of the queue if it fits. Nothing overtakes it, so a long prompt cannot starve.
     fn admit_next(&mut self, step: &mut Step, budget: &mut usize, suspect: bool) -> bool {
         let has_room = *budget > 0 && self.running.len() < self.max_sequences;
-        let head =
-            self.waiting.first_entry().filter(|head| has_room && head.get().record.is_suspect() == suspect);
-        let Some(mut head) = head else { return false };
-        let job = head.get_mut();
+        let head = self.waiting.first_mut().filter(|job| has_room && job.record.is_suspect() == suspect);
+        let Some(job) = head else { return false };
         let reusable = job.reusable();
         let shareable = self.cache.shareable(reusable);
         let is_writing_its_pages =
@@ -327,7 +327,7 @@ impl Scheduler {
             return false;
         }
 
-        let mut job = head.remove();
+        let mut job = self.waiting.pop().expect("it is the head");
         if job.is_new() && self.policy.prefix_caching {
             let is_all = !tables.is_fetching();
             let on_device =

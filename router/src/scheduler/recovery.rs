@@ -96,7 +96,7 @@ impl Scheduler {
 
     /// Whether a suspect is running, or next in the queue.
     pub(super) fn has_suspect(&self) -> bool {
-        let next = self.waiting.values().next();
+        let next = self.waiting.first();
         self.running.values().map(|sequence| &sequence.job).chain(next).any(|job| job.record.is_suspect())
     }
 

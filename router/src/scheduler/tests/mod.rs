@@ -164,5 +164,8 @@ impl Rig {
     fn audit(&self) {
         let live: Vec<_> = self.scheduler.running.values().map(|sequence| &sequence.tables).collect();
         self.scheduler.cache.audit(&live);
+        for queue in [&self.scheduler.waiting, &self.scheduler.parked] {
+            assert_eq!(queue.workload(), queue.values().map(|job| job.workload(0)).sum::<usize>());
+        }
     }
 }
