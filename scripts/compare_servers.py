@@ -12,7 +12,8 @@ KIND on PATH. ARGs override the built-in settings, so variants of a peer can run
 The servers are launched once per client count, sized for those workloads. They are up together
 and take each round in turn, so that a shared host's drift reaches them alike. A first launch may
 fill the page cache; the 16-client launch then shows a warm start. Ratios are against the best
-peer, above 1 being better. The client shares the servers' cores.
+peer, above 1 being better. The client shares the servers' cores. Variants that map one file
+split its memory between them, so measure memory with one of each kind.
 """
 
 from __future__ import annotations
@@ -218,14 +219,15 @@ class Entrant:
         self.samples: dict[str, list[float]] = {}
         self.slow: set[str] = set()
         self.pid = self.port = 0
+        self.stack = contextlib.ExitStack()
 
-    def launch(self, stack: contextlib.ExitStack, pool: ThreadPoolExecutor, length: int) -> None:
+    def launch(self, pool: ThreadPoolExecutor, length: int) -> None:
         with socket.create_server((HOST, 0)) as probe:
             self.port = probe.getsockname()[1]
         argv, env = command(self.server, self.args, self.port, self.clients, length)
         print(f"{self.server.name}: {shlex.join(argv)}", file=sys.stderr)
         launched = time.monotonic()
-        self.pid = stack.enter_context(running(argv, env, self.port, self.args.timeout))
+        self.pid = self.stack.enter_context(running(argv, env, self.port, self.args.timeout))
         self.samples[f"{self.clients}-client launch: first token s"] = [self.first_token() - launched]
         measure(pool, self.port, self.args, Workload(self.clients, 64, 8), "warm-up")
 
@@ -254,14 +256,18 @@ def race(args: argparse.Namespace, clients: int, failures: list[str]) -> list[En
     def in_turn(action: Callable[..., None], *arguments: object) -> None:
         for entrant in entrants.copy():
             try:
-                action(entrant, *arguments)
+                with entrant.stack:  # Stops the server and prints its log, unless the action succeeds.
+                    action(entrant, *arguments)
+                    kept = entrant.stack.pop_all()
+                entrant.stack = kept
             except (OSError, RuntimeError, ValueError, http.client.HTTPException) as error:
                 entrants.remove(entrant)
                 failures.append(f"{entrant.server.name}, {clients}-client launch: {error}")
                 print(f"FAILED {failures[-1]}", file=sys.stderr)
 
     with ThreadPoolExecutor(clients) as pool, contextlib.ExitStack() as stack:
-        in_turn(Entrant.launch, stack, pool, length)
+        stack.callback(lambda: [entrant.stack.close() for entrant in entrants])
+        in_turn(Entrant.launch, pool, length)
         for name, index in product(loads, range(args.rounds)):
             in_turn(Entrant.take_turn, pool, name, index)
     return entrants

@@ -59,10 +59,11 @@ impl Roofline {
     }
 
     fn bandwidth(&self) -> f64 {
-        let share = BUFFER_BYTES / self.threads;
+        let values: &[f32] = bytemuck::cast_slice(&self.buffer);
+        let shares: Vec<_> = values.chunks_exact(values.len() / self.threads).collect();
         self.rate(|thread| {
-            black_box(self.isa.argmax(bytemuck::cast_slice(&self.buffer[thread * share..][..share])));
-            share
+            black_box(self.isa.argmax(shares[thread]));
+            size_of_val(shares[thread])
         })
     }
 

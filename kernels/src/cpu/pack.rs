@@ -21,6 +21,7 @@ pub enum Source<'a> {
 }
 
 impl Source<'_> {
+    /// If so, its integers are kept as they are. That includes what DeepSeek quantizes as it is read.
     fn is_quantized(self) -> bool {
         match self {
             Self::Stacked(parts) => parts.iter().any(|part| part.scales.is_some()),

@@ -17,7 +17,7 @@ impl Isa {
 }
 
 fn spin<S: Dot<W>, W: Weight>(simd: S) -> usize {
-    if const { S::SUMS >= 16 } { spin_on::<S, W, 8, 2>(simd) } else { spin_on::<S, W, 4, 1>(simd) }
+    if S::ROOMY { spin_on::<S, W, 8, 2>(simd) } else { spin_on::<S, W, 4, 1>(simd) }
 }
 
 fn spin_on<S: Dot<W>, W: Weight, const R: usize, const N: usize>(simd: S) -> usize {

@@ -44,9 +44,7 @@ impl Softmax {
                 }
             };
         }
-        // Only a set with many registers has room for four vectors at once.
-        let (fours, rest) =
-            if const { S::SUMS >= 16 } { scores.as_chunks::<4>() } else { (&[][..], &*scores) };
+        let (fours, rest) = if S::ROOMY { scores.as_chunks::<4>() } else { (&[][..], &*scores) };
         for scores in fours {
             take!(scores);
         }

@@ -154,6 +154,8 @@ pub trait Dot<W: Weight>: Simd {
     const ROWS: usize;
     /// How many vectors of sums a pass over several strips may keep in registers.
     const SUMS: usize;
+    /// Whether the registers hold many vectors, as AVX-512's do, and not just a handful.
+    const ROOMY: bool = Self::SUMS >= 16;
 
     /// For integer weights, `values` must be within ±127.
     fn encode(self, values: Self::Vector) -> [Self::Input; LANES];
