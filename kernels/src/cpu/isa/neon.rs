@@ -57,7 +57,7 @@ macro_rules! multiply_add {
     };
 }
 
-/// The same for one that takes a single `$word` of its last register. Unrolling leaves one arm.
+/// The same for one that takes a single `$word` of its last register. Once `unrolled`, one arm is left.
 macro_rules! multiply_add_word {
     ($extension:literal, $instruction:literal, $sum:expr, $a:expr, $b:expr, $word:expr) => {
         match $word {
@@ -67,6 +67,21 @@ macro_rules! multiply_add_word {
             _ => multiply_add!($extension, concat!($instruction, "[3]"), $sum, $a, $b),
         }
     };
+}
+
+/// A loop of at most four turns, written out. The compiler does not unroll long loops of assembly, and
+/// would keep the sums in memory.
+macro_rules! unrolled {
+    ($index:ident < $count:expr, $body:expr) => {{
+        assert!($count <= 4);
+        unrolled!($index < $count, $body, 0 1 2 3)
+    }};
+    ($index:ident < $count:expr, $body:expr, $($turn:literal)+) => {{
+        $(if const { $turn < $count } {
+            let $index: usize = std::convert::identity($turn);
+            $body
+        })+
+    }};
 }
 
 type Vector = [float32x4_t; 4];
@@ -220,24 +235,16 @@ impl Dot<bf16> for Neon<true> {
         tiles: [&Tile<bf16>; N],
     ) {
         for half in 0..2 {
-            for word in 0..4 {
-                for n in 0..N {
+            unrolled!(
+                word < 4,
+                unrolled!(n < N, {
                     let weights: Words = cast(words(tiles[n])[4 * half + word]);
-                    for r in 0..R {
+                    unrolled!(r < R, {
                         let pairs = cast::<_, [uint32x4_t; 2]>(inputs[r])[half];
-                        for (sum, weights) in sums[r][n].iter_mut().zip(weights) {
-                            multiply_add_word!(
-                                "bf16",
-                                "bfdot {0:v}.4s, {1:v}.8h, {2:v}.2h",
-                                *sum,
-                                weights,
-                                pairs,
-                                word
-                            );
-                        }
-                    }
-                }
-            }
+                        sums[r][n] = self.add_pairs(sums[r][n], weights, pairs, word);
+                    });
+                })
+            );
         }
     }
 }
@@ -260,32 +267,22 @@ impl<const I8MM: bool> Dot<i8> for Neon<I8MM> {
         inputs: &[[i8; LANES]; R],
         tiles: [&Tile<i8>; N],
     ) {
-        let paired = if I8MM { R - R % 2 } else { 0 };
-        for n in 0..N {
-            for half in 0..2 {
+        unrolled!(
+            half < 2,
+            unrolled!(n < N, {
                 let lines: [Words; 2] = cast(words(tiles[n]).as_chunks::<2>().0[half]);
-                for r in (0..paired).step_by(2) {
-                    let rows = [inputs[r].as_chunks().0[half], inputs[r + 1].as_chunks().0[half]];
-                    [sums[r][n], sums[r + 1][n]] =
-                        self.add_two_rows([sums[r][n], sums[r + 1][n]], rows, lines);
-                }
-                for r in paired..R {
-                    let quads: uint32x4_t = cast(inputs[r]);
-                    for line in 0..2 {
-                        for (sum, weights) in sums[r][n].iter_mut().zip(lines[line]) {
-                            multiply_add_word!(
-                                "dotprod",
-                                "sdot {0:v}.4s, {1:v}.16b, {2:v}.4b",
-                                *sum,
-                                weights,
-                                quads,
-                                2 * half + line
-                            );
-                        }
+                unrolled!(r < R, {
+                    if !I8MM || r >= R - R % 2 {
+                        sums[r][n] = self.add_quads(sums[r][n], lines[0], cast(inputs[r]), 2 * half);
+                        sums[r][n] = self.add_quads(sums[r][n], lines[1], cast(inputs[r]), 2 * half + 1);
+                    } else if r.is_multiple_of(2) {
+                        let rows = [inputs[r].as_chunks().0[half], inputs[r + 1].as_chunks().0[half]];
+                        [sums[r][n], sums[r + 1][n]] =
+                            self.add_two_rows([sums[r][n], sums[r + 1][n]], rows, lines);
                     }
-                }
-            }
-        }
+                });
+            })
+        );
     }
 
     #[inline(always)]
@@ -308,7 +305,43 @@ impl<const I8MM: bool> Dot<i8> for Neon<I8MM> {
     }
 }
 
+impl Neon<true> {
+    /// Adds a line of BF16 weights times one word of `pairs`.
+    #[inline(always)]
+    fn add_pairs(self, mut sums: Vector, weights: Words, pairs: uint32x4_t, word: usize) -> Vector {
+        unrolled!(
+            i < 4,
+            multiply_add_word!(
+                "bf16",
+                "bfdot {0:v}.4s, {1:v}.8h, {2:v}.2h",
+                sums[i],
+                weights[i],
+                pairs,
+                word
+            )
+        );
+        sums
+    }
+}
+
 impl<const I8MM: bool> Neon<I8MM> {
+    /// Adds a line of int8 weights times one word of `quads`.
+    #[inline(always)]
+    fn add_quads(self, mut sums: Vector, weights: Words, quads: uint32x4_t, word: usize) -> Vector {
+        unrolled!(
+            i < 4,
+            multiply_add_word!(
+                "dotprod",
+                "sdot {0:v}.4s, {1:v}.16b, {2:v}.4b",
+                sums[i],
+                weights[i],
+                quads,
+                word
+            )
+        );
+        sums
+    }
+
     /// Adds eight steps of depth. Until they are settled, a register of `sums` holds two columns of both
     /// rows: of every four columns, `sums[0]` has the left two and `sums[1]` the right two.
     #[inline(always)]
