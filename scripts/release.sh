@@ -47,8 +47,10 @@ pack() {
 }
 
 make_source() {
-  rm -rf "$source"
-  mkdir -p "$source/.cargo"
+  # Crates that stay in place are not built again.
+  mkdir -p "$source"
+  find "$source" -mindepth 1 -maxdepth 1 ! -name vendor -exec rm -rf {} +
+  mkdir "$source/.cargo"
   git archive HEAD | tar -x --touch -C "$source"
   (cd "$source" && cargo vendor --locked --versioned-dirs >.cargo/vendor.toml 2>"$work/vendor.log") ||
     fail "$(cat "$work/vendor.log")"

@@ -14,7 +14,7 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 use tonic::{Code, Status};
 
-use super::rank::{Link, advancing, from_status, silence};
+use super::link::{Link, advancing, from_status, silence};
 
 /// The ranks' own deadline is this much earlier than ours, because they can tell whom they waited for.
 const REPORT_GRACE: Duration = Duration::from_millis(250);

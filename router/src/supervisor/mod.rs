@@ -4,6 +4,7 @@
 
 mod cann_log;
 mod group;
+mod link;
 mod meeting;
 mod memory;
 mod output;

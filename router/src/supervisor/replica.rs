@@ -14,8 +14,9 @@ use tokio::sync::{Barrier, mpsc};
 use tokio::time::{sleep, timeout};
 
 use super::group::{Fault, Group, hang};
+use super::link::{Link, silence};
 use super::meeting::Meeting;
-use super::rank::{Link, Rank, silence};
+use super::rank::Rank;
 use super::sleep::{Orders, next_order};
 use super::{RankSettings, placement, seating};
 use crate::engine::{Outage, OutageKind, Report, Reporter};

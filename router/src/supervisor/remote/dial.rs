@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::io;
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::str::FromStr;
 use std::sync::{Arc, OnceLock};
 
@@ -12,6 +13,7 @@ use pypto_proto::host_client::HostClient;
 use pypto_proto::{Claimed, Hello, News, Placement, Started, news};
 use tokio::io::AsyncBufReadExt;
 use tokio::net::TcpStream;
+use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
@@ -31,6 +33,17 @@ const NOT_STARTED: &str = "it has not started its process";
 pub struct Address {
     host: ServerName<'static>,
     port: u16,
+}
+
+impl Address {
+    /// On a thread of its own, since a name server that is away would tie up the few that tokenize requests.
+    async fn look_up(&self) -> Result<Vec<SocketAddr>> {
+        let (name, (answer, found)) = ((self.host.to_str().into_owned(), self.port), oneshot::channel());
+        std::thread::Builder::new()
+            .name("look-up".into())
+            .spawn(move || answer.send(name.to_socket_addrs()))?;
+        Ok(found.await??.collect())
+    }
 }
 
 impl FromStr for Address {
@@ -103,7 +116,7 @@ impl Workers {
 
     async fn connect(&self, address: &Address) -> Result<Greeted> {
         let connector = TlsConnector::from(self.tls.client()?);
-        let socket = TcpStream::connect((&*address.host.to_str(), address.port)).await?;
+        let socket = TcpStream::connect(&address.look_up().await?[..]).await?;
         socket.set_nodelay(true)?;
         let explain =
             |error: io::Error| tls::rejection(&error).map_or(error.into(), |why| anyhow!(Refusal(why)));
