@@ -7,6 +7,7 @@ import pytest
 import standin
 from deepseek import RELEASED, mtp
 from harness import COMPLETIONS, TINY, Server, refusal
+from test_ascend_deepseek import FUSED, NARROW, random_model
 from test_lora import ask, together
 
 TIER = ["--host-cache-bytes", "256MiB", "--max-model-len", 512, "--block-size", 128, "--num-kv-blocks", 4]
@@ -41,6 +42,27 @@ def test_a_prefix_comes_back_with_the_same_bits(start, model, flags):
         assert hits(server) == (256, 0)
         assert hit(server, FIRST) == (256, expected) and hits(server) == (256, 256)
         assert server.metric("external_prefix_cache_queries_total") == 3 * 270 + 390 - 256
+
+
+@pytest.mark.full
+def test_the_fused_operators_int8_keys_come_back_with_their_scales(tmp_path):
+    flags = [*TIER, "--max-num-seqs", 2, "--max-num-batched-tokens", 32]
+    with standin.server(*flags, model=random_model(tmp_path, index_topk=16, **NARROW), **FUSED) as server:
+        hit(server, FIRST, max_tokens=1)
+        _, expected = hit(server, FIRST, max_tokens=2)
+        hit(server, SECOND, max_tokens=1)
+        assert hit(server, FIRST, max_tokens=2) == (256, expected) and hits(server) == (256, 256)
+
+
+@pytest.mark.parametrize(
+    ("model", "flags"), [(TINY, []), pytest.param(RELEASED, ["--ep", 2], marks=pytest.mark.full)], ids=["dp", "lanes"]
+)
+def test_a_request_goes_where_its_prefix_is_on_the_host(model, flags):
+    with Server(*TIER, "--dp", 2, *flags, model=model) as server:
+        _, expected = hit(server, FIRST)
+        together(server, [ask("", [token, *SECOND], max_tokens=1) for token in range(3)])
+        assert hit(server, FIRST) == (256, expected)
+        assert sum(server.metric("external_prefix_cache_hits_total", engine=engine) for engine in "01") == 256
 
 
 @pytest.mark.full

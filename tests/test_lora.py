@@ -89,9 +89,10 @@ def test_reference_on_cards_after_other_adapters_had_the_slots(family, flags):
         assert_matches(npu, "bfloat16")
 
 
-def test_an_int8_base_takes_adapters(managed, family):
+@pytest.mark.parametrize("start", [Server, pytest.param(standin.server, marks=pytest.mark.full)])
+def test_an_int8_base_takes_adapters(managed, family, start):
     expected, base = scores(managed, "a0"), scores(managed, "qwen3-tiny")
-    with Server(*adapters.flags(family), model=W8A8) as server:
+    with start(*adapters.flags(family), model=W8A8) as server:
         assert np.median(abs(scores(server, "a0") - expected)) < np.median(abs(base - expected)) / 2
 
 

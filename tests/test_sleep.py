@@ -106,7 +106,8 @@ def test_cards_are_emptied_and_their_graphs_come_back(tmp_path):
         assert asleep_after(server, "/sleep?level=1")
         calls = standin.calls(log)
         assert calls["aclrtMalloc"] == calls["aclrtFree"]
-        assert not asleep_after(server, "/wake_up") and answers(server) == before and server.workers() == workers
+        assert asleep_after(server, "/wake_up?tags=weights") and not asleep_after(server, "/wake_up")
+        assert answers(server) == before and server.workers() == workers
         assert standin.calls(log)["aclmdlRIExecuteAsync"] > calls["aclmdlRIExecuteAsync"]
 
         assert asleep_after(server, "/sleep?level=2")

@@ -19,6 +19,9 @@ pub fn generate_prompts(settings: Settings, prompts: Vec<String>, stream: bool) 
     if stream && count > 1 {
         refuse!("streaming takes one --prompt, not {count}");
     }
+    if !settings.lora.modules.is_empty() {
+        tracing::warn!("No effect with --prompt, which the base model continues: --lora-modules");
+    }
     let asks = (1..)
         .zip(prompts)
         .map(|(number, text)| Named { name: format!("prompt {number}"), prompt: Ask::text(text) });

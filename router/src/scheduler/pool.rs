@@ -124,15 +124,23 @@ impl Pool {
     /// Panics unless every page is in exactly one state, and `holds` are all the holds there are.
     #[cfg(test)]
     pub fn audit(&self, holds: &[u32], promised: usize) {
-        let count = |ids: &mut dyn Iterator<Item = &u32>, id| ids.filter(|&&other| other == id).count();
+        let counts = |ids: &mut dyn Iterator<Item = &u32>| {
+            let mut counts = vec![0; self.states.len()];
+            ids.for_each(|&id| counts[id as usize] += 1);
+            counts
+        };
+        let (holds, blank) = (counts(&mut holds.iter()), counts(&mut self.blank.iter()));
+        let (idle, published) = (counts(&mut self.idle.values()), counts(&mut self.published.values()));
         assert!(self.states.len() <= self.capacity && self.taken() <= self.capacity);
         assert_eq!(self.promised, promised);
-        for (id, state) in (0..).zip(&self.states) {
-            let free = state.holders == 0;
-            assert_eq!(count(&mut holds.iter(), id), state.holders as usize, "holders of page {id}");
-            assert_eq!(count(&mut self.blank.iter(), id), usize::from(free && state.key.is_none()));
-            assert_eq!(count(&mut self.idle.values(), id), usize::from(free && state.key.is_some()));
-            assert_eq!(count(&mut self.published.values(), id), usize::from(state.key.is_some()));
+        for (id, state) in self.states.iter().enumerate() {
+            let (is_free, has_key) = (state.holders == 0, state.key.is_some());
+            let expected = [is_free && !has_key, is_free && has_key, has_key].map(u32::from);
+            assert_eq!(
+                (holds[id], [blank[id], idle[id], published[id]]),
+                (state.holders, expected),
+                "page {id}"
+            );
         }
     }
 }
