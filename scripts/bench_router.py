@@ -94,7 +94,7 @@ def streams(args: argparse.Namespace) -> None:
     print("| Workers | Route | Tokens/s | Router CPU a token, µs |\n|---|---|---|---|")
     for workers, step_ms, route in [(1, 0, ""), (1, 0, "--chat"), (8, 0, ""), (8, 8, "")]:
         with serve(args, f"--internal-idle-step-ms {step_ms} --dp {workers} --max-num-seqs {512 // workers}") as server:
-            runs = [server.bench(f"-c 512 -n 1024 --input-len 128 --max-tokens 256 {route}") for _ in range(ROUNDS)]
+            runs = [server.bench(f"-c 512 -n 512 --input-len 128 --max-tokens 384 {route}") for _ in range(ROUNDS)]
         rate = statistics.median(run["output_tokens_per_s"] for run in runs)
         cpu = statistics.median(run["router_cpu_s"] / run["output_tokens"] for run in runs)
         name = "Chat" if route else "Completions"

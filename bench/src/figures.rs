@@ -1,7 +1,7 @@
 //! From replies to the figures of a report. As JSON, these types are the output of `--json`.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
 use serde::Serialize;
@@ -109,7 +109,6 @@ impl Spread {
 /// A run so far. Its samples are in milliseconds.
 #[derive(Default)]
 pub struct Tally {
-    began: Option<Instant>,
     errors: BTreeMap<String, usize>,
     prompt_tokens: Option<u64>,
     cached_tokens: Option<u64>,
@@ -121,10 +120,6 @@ pub struct Tally {
 }
 
 impl Tally {
-    pub fn start() -> Self {
-        Self { began: Some(Instant::now()), ..Self::default() }
-    }
-
     pub fn add(&mut self, outcome: Result<Reply>) {
         if let Err(error) = outcome.and_then(|reply| self.add_reply(&reply)) {
             let message = format!("{error:#}");
@@ -149,8 +144,8 @@ impl Tally {
         Ok(())
     }
 
-    pub fn finish(self, load: Load) -> Run {
-        let seconds = self.began.map_or(0.0, |began| began.elapsed().as_secs_f64());
+    pub fn finish(self, load: Load, duration: Duration) -> Run {
+        let seconds = duration.as_secs_f64();
         let (succeeded, failed) = (self.latencies.len(), self.errors.values().sum());
         Run {
             concurrency: load.concurrency,
@@ -188,11 +183,12 @@ mod tests {
 
     #[test]
     fn events_of_several_tokens_lengthen_the_interval_but_not_the_time_per_token() {
-        let (mut tally, mut reply) = (Tally::start(), Reply::default());
+        let (mut tally, mut reply) = (Tally::default(), Reply::default());
         reply.arrivals = [100, 120, 180].map(Duration::from_millis).into();
         reply.usage = serde_json::from_str(r#"{"completion_tokens": 5}"#).unwrap();
         tally.add(Ok(reply));
-        let run = tally.finish(Load { requests: 1, concurrency: Some(1), rate: None });
+        let run =
+            tally.finish(Load { requests: 1, concurrency: Some(1), rate: None }, Duration::from_secs(1));
         let spreads = [run.time_to_first_token_ms, run.token_interval_ms, run.time_per_output_token_ms];
         assert_eq!(spreads.map(|spread| spread.unwrap().mean.round()), [100.0, 40.0, 20.0]);
     }

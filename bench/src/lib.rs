@@ -15,7 +15,7 @@ mod server;
 mod table;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -81,13 +81,14 @@ impl Bench {
             (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
         let mut report = Report::new(self, &server);
         for &load in &self.loads {
-            let (mut tally, prompts) = (Tally::start(), prompts.for_a_run(&mut random));
+            let (prompts, mut tally, began) =
+                (prompts.for_a_run(&mut random), Tally::default(), Instant::now());
             report.interrupted = tokio::select! {
                 () = load.apply(&server, prompts, &mut random, &mut tally, watch(load.to_string())) => false,
                 _ = interrupt.recv() => true,
                 _ = terminate.recv() => true,
             };
-            report.runs.push(tally.finish(load));
+            report.runs.push(tally.finish(load, began.elapsed()));
             if report.interrupted {
                 break;
             }

@@ -55,8 +55,8 @@ struct Part<'a> {
 struct Choice<'a> {
     #[serde(borrow)]
     text: Option<Text<'a>>,
-    #[serde(borrow, alias = "message")]
     delta: Option<Message<'a>>,
+    message: Option<Message<'a>>,
     finish_reason: Option<Text<'a>>,
 }
 
@@ -138,9 +138,9 @@ impl Reply {
         if let Some(usage) = part.usage {
             self.usage = usage;
         }
-        for Choice { text, delta, finish_reason } in part.choices.into_iter().flatten() {
+        for Choice { text, delta, message, finish_reason } in part.choices.into_iter().flatten() {
             let Message { role, content, reasoning, reasoning_content, tool_calls } =
-                delta.unwrap_or_default();
+                delta.or(message).unwrap_or_default();
             let has_text =
                 [text, content, reasoning, reasoning_content].iter().flatten().any(|text| !text.0.is_empty())
                     || tool_calls.is_some_and(|calls| !calls.is_empty());
