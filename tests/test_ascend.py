@@ -223,7 +223,7 @@ def test_upstreams_offline_line(narrow):
     assert "[generate] 5 tokens" in result.stdout and "Back end: npu" in result.stderr, result.stderr
 
 
-def test_upstreams_profiling_line(narrow, tmp_path):
+def test_a_trace_has_the_cards_own_times(narrow, tmp_path):
     line = "--platform a2a3 --max-seq-len 512 --max-new-tokens 5 --profile"
     env = standin.environment(SA_PROFILE_OUTPUT=tmp_path, SA_PROFILE_LEVEL="verbose")
     result = run("generate", "--model-dir", narrow, "--prompt", "Huawei is", *line.split(), env=env)
@@ -247,6 +247,3 @@ def test_upstreams_launch_lines(narrow, card, variables):
         assert server.stream(COMPLETIONS, body)[-1]["choices"][0]["finish_reason"]
         chat = {"messages": [{"role": "user", "content": "What is 1+1?"}], "max_tokens": 32}
         assert server.post(CHAT, chat)["usage"]["completion_tokens"] > 0
-        result = run("bench", "--port", server.port, *["--stream", "-n", "8", "-c", "4", "--max-tokens", "16"])
-        assert "8 succeeded and 0 failed" in result.stdout and "128 out" in result.stdout, result.stderr
-        assert all(row in result.stdout for row in ("Time to first token", "Token interval", "p50", "p99"))

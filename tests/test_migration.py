@@ -83,7 +83,8 @@ def test_the_qwen_launch_line(short, variables):
 def test_the_bench_line(server):
     before = server.metric("generation_tokens_total")
     result = run(*BENCH.replace("8899", str(server.port)).split())
-    assert result.returncode == 0 and "p99" in result.stdout, result.stderr
+    assert result.returncode == 0 and "8 succeeded and 0 failed" in result.stdout, result.stderr
+    assert all(part in result.stdout for part in ("Time to first token", "Token interval", "p50", "p99", "128 out"))
     assert server.metric("generation_tokens_total") >= before + 8 * 16
 
 

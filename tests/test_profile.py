@@ -5,10 +5,12 @@ import json
 import os
 import re
 import signal
+import subprocess
 
 import pytest
 
-from harness import CHAT, COMPLETIONS, TINY, Server, events, refusal, run, wait_for
+from harness import BINARY, CHAT, COMPLETIONS, TINY, Server, events, refusal, run, wait_for
+from hosts import Certificates, Listener
 from traces import Trace, end
 
 SCHEDULER = {"scheduler.schedule", "scheduler.wait_worker_output", "scheduler.process_step_output"}
@@ -100,6 +102,24 @@ def test_a_restarted_rank_is_a_new_process_and_the_old_one_keeps_its_steps(profi
     trace = stop(profiled)
     assert all(trace.processes[pid] == "rank-0" for pid in (before[0], profiled.worker(0)))
     assert all(trace.named("kernel.prefill_fwd", pid) for pid in (before[0], *profiled.workers()))
+
+
+def test_ranks_on_other_hosts_with_clocks_and_pids_of_their_own_fall_into_place(tmp_path):
+    elsewhere = ["unshare", "--time", "--monotonic=86400", "--pid", "--fork", "--mount-proc"]
+    if subprocess.run([*elsewhere, "true"], capture_output=True).returncode != 0:
+        pytest.skip("it needs leave to make namespaces")
+    keys = Certificates(tmp_path / "keys", "127.0.0.1")
+    flags, program = ["--backend", "cpu", *keys.flags("worker")], [*elsewhere, BINARY]
+    with Listener(*flags, program=program) as one, Listener(*flags, program=program) as other:
+        dial = ["--dp", 2, "--workers", f"{one.address},{other.address}", *keys.flags("router")]
+        with Server(*dial, "--profile", "--profile-output", tmp_path) as server:
+            server.folder = tmp_path
+            start(server)
+            server.post(COMPLETIONS, FIVE_TOKENS | {"prompt": [[1, 2], [3, 4]]})
+            trace = stop(server)
+    (request,), passes = trace.named("http.completions"), trace.named("kernel.prefill_fwd")
+    assert sorted(trace.processes[span["pid"]] for span in passes) == ["rank-0", "rank-1"]
+    assert all(request["ts"] < span["ts"] <= end(span) < end(request) for span in passes)
 
 
 def test_stopping_waits_for_the_steps_in_flight(profiled):
