@@ -13,10 +13,7 @@ import contextlib
 import json
 import math
 import random
-import re
 import statistics
-import subprocess
-import tempfile
 import time
 import urllib.request
 from collections.abc import Iterator
@@ -60,16 +57,8 @@ class Server:
 
 @contextlib.contextmanager
 def serve(binary: Path, model: Path, vocab: int, *flags: str) -> Iterator[Server]:
-    command = [str(binary), "--model", str(model), "--port", "0", "--no-enable-prefix-caching", *flags]
-    with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stderr=log) as process:
-        try:
-            while "startup complete" not in (text := Path(log.name).read_text()):
-                if process.poll() is not None:
-                    raise SystemExit(text)
-                time.sleep(0.1)
-            yield Server(re.findall(r"Listening on (http://[\d.:]+)", text)[0], vocab)
-        finally:
-            process.terminate()
+    with launch(binary, model, "--no-enable-prefix-caching", *flags) as url:
+        yield Server(url, vocab)
 
 
 def active_weights(config: Json) -> dict[str, float]:

@@ -12,9 +12,7 @@ import argparse
 import contextlib
 import json
 import random
-import re
 import statistics
-import subprocess
 import tempfile
 import time
 import urllib.request
@@ -25,6 +23,8 @@ from typing import Any
 
 import numpy as np
 from safetensors.numpy import save_file
+
+from launch import launch
 
 Json = dict[str, Any]
 ADAPTERS, RANK, CLIENTS = 8, 16, 16
@@ -67,16 +67,8 @@ def fresh(tokens: int) -> list[int]:
 
 @contextlib.contextmanager
 def serve(binary: Path, model: Path, *flags: object) -> Iterator[Server]:
-    command = [str(word) for word in (binary, "--model", model, "--port", 0, *flags)]
-    with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stderr=log) as process:
-        try:
-            while "startup complete" not in (text := Path(log.name).read_text()):
-                if process.poll() is not None:
-                    raise SystemExit(text)
-                time.sleep(0.1)
-            yield Server(re.findall(r"Listening on (http://[\d.:]+)", text)[0])
-        finally:
-            process.terminate()
+    with launch(binary, model, *flags) as url:
+        yield Server(url)
 
 
 def write_adapter(folder: Path, config: Json, seed: int) -> None:

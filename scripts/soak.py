@@ -34,7 +34,7 @@ from soak_traffic import PATIENCE_SECONDS, Json, Traffic, require
 
 # A small queue, so that a flood fills it, and a small cache, so that requests are preempted and it is soon all used.
 SERVER_FLAGS = "--port 0 --max-restarts 100000 --max-num-batched-tokens 64 --max-num-seqs 8 --max-queued-requests 8"
-SERVER_FLAGS += " --num-kv-blocks 96"
+SERVER_FLAGS += " --num-kv-blocks 72"
 FLOOD = 40
 ALLOWED_GROWTH_KIB = 4096
 

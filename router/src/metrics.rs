@@ -1,4 +1,4 @@
-//! The series behind `/metrics`. Each replica or lane has its own, under the label `engine`.
+//! The series behind `/metrics`. Each lane has its own, under the label `engine`.
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
@@ -28,11 +28,11 @@ type Series<M> = Family<Labels, M>;
 
 pub struct Metrics {
     registry: Registry,
-    pub replicas: Vec<ReplicaMetrics>,
+    pub lanes: Vec<LaneMetrics>,
     adapters: Series<Gauge<f64, AtomicU64>>,
 }
 
-pub struct ReplicaMetrics {
+pub struct LaneMetrics {
     pub running: Gauge,
     pub waiting: Gauge,
     pub cache_usage: Gauge<f64, AtomicU64>,
@@ -82,7 +82,7 @@ impl Names<'_> {
 }
 
 impl Metrics {
-    pub fn new(prefix: &str, model_name: &str, replicas: usize) -> Self {
+    pub fn new(prefix: &str, model_name: &str, lanes: usize) -> Self {
         let model = (Cow::from("model_name"), Cow::from(model_name.to_owned()));
         let mut names = Names { registry: Registry::with_labels([model].into_iter()), prefix };
         let running: Series<_> = names.add("num_requests_running", "Requests that hold cache pages");
@@ -119,9 +119,9 @@ impl Metrics {
         let adapters =
             names.add("lora_requests_info", "The adapters that requests have, with the time as its value");
 
-        let replica = |index: usize| {
+        let lane = |index: usize| {
             let labels = vec![("engine", index.to_string())];
-            let metrics = ReplicaMetrics {
+            let metrics = LaneMetrics {
                 running: running.get_or_create_owned(&labels),
                 waiting: waiting.get_or_create_owned(&labels),
                 cache_usage: cache_usage.get_or_create_owned(&labels),
@@ -151,7 +151,7 @@ impl Metrics {
             metrics.set_residence(Residence::default());
             metrics
         };
-        Self { replicas: (0..replicas).map(replica).collect(), registry: names.registry, adapters }
+        Self { lanes: (0..lanes).map(lane).collect(), registry: names.registry, adapters }
     }
 
     /// Gateways read the series with the latest time. There is one for all lanes, as they expect.
@@ -183,7 +183,7 @@ impl Metrics {
     }
 }
 
-impl ReplicaMetrics {
+impl LaneMetrics {
     pub fn set_residence(&self, residence: Residence) {
         let states = [
             ("awake", residence == Residence::default()),

@@ -39,7 +39,8 @@ pub fn serve(mut settings: Settings, server: ServerSettings) -> Result<()> {
     }
     block_on(async {
         let (mut signals, board) = (Signals::listen()?, Health::board(settings.ranks.devices()));
-        let metrics = Metrics::new(&server.metrics_prefix, &server.api.model_name, settings.ranks.engines());
+        let metrics =
+            Metrics::new(&server.metrics_prefix, &server.api.model_name, settings.ranks.lane_count());
         let metrics = Arc::new(metrics.with_ranks(&server.metrics_prefix, board.clone()));
         let (has_key, client_timeout) = (server.api.key.is_some(), server.api.client_timeout);
         let api = Api::new(server.api, board.clone(), Arc::clone(&metrics));

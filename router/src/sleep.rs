@@ -108,7 +108,7 @@ impl Keeper {
         if is_awake {
             self.door.open();
         }
-        self.metrics.replicas.iter().for_each(|metrics| metrics.set_residence(wanted));
+        self.metrics.lanes.iter().for_each(|metrics| metrics.set_residence(wanted));
         let state = if is_awake { Wakefulness::Awake } else { Wakefulness::Asleep };
         self.board.send_modify(|health| health.wakefulness = state);
         tracing::info!("{} after {:.2} s", describe(wanted), began.elapsed().as_secs_f64());

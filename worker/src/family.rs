@@ -54,7 +54,7 @@ impl Family {
                 ensure!(
                     !request.expert_parallel,
                     "--ep needs a model with experts, and {:?} has none",
-                    config.family
+                    config.architecture
                 );
                 let fingerprint = checkpoint.fingerprint(&format!("{config:?}"), advancing)?;
                 (Self::Dense(DenseBlueprint::new(config, &mut checkpoint, order)?.into()), fingerprint)

@@ -239,7 +239,7 @@ impl Driver {
     }
 
     fn record_metrics(&mut self) {
-        for (scheduler, metrics) in self.lanes.iter_mut().zip(&self.metrics.replicas) {
+        for (scheduler, metrics) in self.lanes.iter_mut().zip(&self.metrics.lanes) {
             let tally = scheduler.take_tally();
             metrics.running.set(scheduler.running() as i64);
             metrics.waiting.set(scheduler.waiting() as i64);

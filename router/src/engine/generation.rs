@@ -25,7 +25,7 @@ pub struct Usage {
 /// A choice that has not ended.
 struct Open {
     choice: Choice,
-    replica: usize,
+    lane: usize,
     usage: Usage,
     /// When its first and its latest token were made.
     token_times: Option<(Instant, Instant)>,
@@ -55,7 +55,7 @@ impl Generation {
         let (first_id, open) = (choices.first().map_or(0, |choice| choice.id.0), choices.len());
         let choices = choices
             .into_iter()
-            .map(|choice| Some(Open { choice, replica: 0, usage: Usage::default(), token_times: None }));
+            .map(|choice| Some(Open { choice, lane: 0, usage: Usage::default(), token_times: None }));
         let (usage, began) = (Usage::default(), Instant::now());
         Self {
             choices: choices.collect(),
@@ -106,10 +106,8 @@ impl Generation {
         let (update, at) = match event {
             Event::Advanced(update, at) => (update, at),
             Event::Failed(error) => return Err(error),
-            Event::Routed(id, replica) => {
-                self.choices[(id.0 - self.first_id) as usize]
-                    .iter_mut()
-                    .for_each(|open| open.replica = replica);
+            Event::Routed(id, lane) => {
+                self.choices[(id.0 - self.first_id) as usize].iter_mut().for_each(|open| open.lane = lane);
                 return Ok(None);
             }
         };
@@ -131,7 +129,7 @@ impl Generation {
         open.usage.reasoning_tokens += delta.reasoning_tokens;
         open.usage.completion_tokens += delta.generated.len();
 
-        let metrics = &self.metrics.replicas[open.replica];
+        let metrics = &self.metrics.lanes[open.lane];
         metrics.prompt_tokens.inc_by(prompt_tokens as u64);
         metrics.generation_tokens.inc_by(delta.generated.len() as u64);
         match open.token_times {
@@ -151,7 +149,7 @@ impl Generation {
     }
 
     fn close(&mut self, index: usize, reason: &'static str) {
-        let Some(Open { choice, replica, usage, .. }) = self.choices[index].take() else { return };
+        let Some(Open { choice, lane, usage, .. }) = self.choices[index].take() else { return };
         // The engine may not know yet: it sees neither stop strings nor clients that leave.
         let _ = self.commands.send(Command::Abort(choice.id));
         self.open -= 1;
@@ -159,12 +157,12 @@ impl Generation {
         self.usage.cached_tokens += usage.cached_tokens;
         self.usage.completion_tokens += usage.completion_tokens;
         self.usage.reasoning_tokens += usage.reasoning_tokens;
-        self.metrics.replicas[replica].finished(reason).inc();
+        self.metrics.lanes[lane].finished(reason).inc();
         if !choice.name.is_empty() {
             let Usage { prompt_tokens, cached_tokens, completion_tokens, .. } = usage;
             tracing::info!(
                 request_id = choice.name,
-                "Ended on replica {replica}: finish_reason={reason} prompt_tokens={prompt_tokens} \
+                "Ended on replica {lane}: finish_reason={reason} prompt_tokens={prompt_tokens} \
                  prefix_cache_hit_tokens={cached_tokens} completion_tokens={completion_tokens}"
             );
         }

@@ -23,7 +23,7 @@ use utoipa::ToSchema;
 
 use super::body::off_thread;
 use super::error::ApiError;
-use super::guard::RequestId;
+use super::guard::CallId;
 use super::openapi::Fields;
 use super::{Api, unix_time};
 use crate::engine::{Delta, Generation, Usage};
@@ -75,7 +75,7 @@ pub struct StreamField {
 
 pub async fn generate<R: Route>(
     State(api): State<Arc<Api>>,
-    Extension(RequestId(id)): Extension<RequestId>,
+    Extension(CallId(id)): Extension<CallId>,
     body: Body,
 ) -> Result<Response, ApiError> {
     let service = api.service()?;

@@ -15,7 +15,7 @@ const MAX_ID_BYTES: usize = 128;
 
 /// The client's `X-Request-Id`, or a random one.
 #[derive(Clone)]
-pub struct RequestId(pub String);
+pub struct CallId(pub String);
 
 /// Whether probes and scrapers reach `path` without the key.
 pub fn is_open(path: &str) -> bool {
@@ -29,7 +29,7 @@ pub async fn guard(State(api): State<Arc<Api>>, mut request: Request, next: Next
     let given = request.headers().get("x-request-id").and_then(|id| id.to_str().ok()).filter(is_plain);
     let id = given.map_or_else(|| format!("{:032x}", rand::random::<u128>()), String::from);
     let id_header = HeaderValue::from_str(&id).expect("it is visible ASCII");
-    request.extensions_mut().insert(RequestId(id));
+    request.extensions_mut().insert(CallId(id));
 
     let is_anthropic = request.uri().path().starts_with("/v1/messages");
     let origin = request.headers().get(header::ORIGIN).cloned();

@@ -41,7 +41,7 @@ fn with_engine(
     }
     settings.defaults.max_tokens = Some(settings.defaults.max_tokens_or(DEFAULT_MAX_TOKENS));
     let (board, metrics) =
-        (Health::board(settings.ranks.devices()), Metrics::new("pypto", "", settings.ranks.engines()));
+        (Health::board(settings.ranks.devices()), Metrics::new("pypto", "", settings.ranks.lane_count()));
     block_on(async {
         let mut signals = Signals::listen()?;
         let mut launch = Launch::begin(settings, Fallback::Greedy, board, Arc::new(metrics));

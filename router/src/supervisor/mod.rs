@@ -55,7 +55,7 @@ impl RankSettings {
     }
 
     /// How many queues requests are routed among.
-    pub fn engines(&self) -> usize {
+    pub fn lane_count(&self) -> usize {
         if self.lanes { self.ranks() } else { self.replicas }
     }
 

@@ -40,7 +40,7 @@ pub fn chat_with_server(url: &str, key: Option<String>, session: Session) -> Res
 
 pub fn chat_with_model(settings: Settings, session: Session) -> Result<()> {
     let board = Health::board(settings.ranks.devices());
-    let metrics = Arc::new(Metrics::new("pypto", "", settings.ranks.engines()));
+    let metrics = Arc::new(Metrics::new("pypto", "", settings.ranks.lane_count()));
     let api = ApiSettings {
         model_name: settings.source.name(),
         always_include_usage: false,

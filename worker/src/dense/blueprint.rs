@@ -25,7 +25,7 @@ impl DenseBlueprint {
             order.draft_passes == 0,
             "multi-token prediction needs a draft layer, and {:?} has none; --speculative-config \
              '{{\"method\":\"ngram\"}}' works with any model",
-            config.family
+            config.architecture
         );
         let shard = Shard::new(&config, order.attention)?;
         let tensors = Tensors::take(checkpoint, &config, &shard, order.precision)?;
@@ -56,7 +56,7 @@ impl<D: Adapt> Blueprint<D> for DenseBlueprint {
 
     fn outline(&self) -> Outline {
         Outline {
-            family: format!("{:?}", self.config.family),
+            family: format!("{:?}", self.config.architecture),
             layers: self.config.layers,
             vocab: self.config.vocab,
             max_positions: self.config.max_positions,

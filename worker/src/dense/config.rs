@@ -14,18 +14,18 @@ use crate::rope::Rope;
 const MAX_HEAD_SIZE: usize = 1 << 12;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Family {
+pub enum Architecture {
     /// Llama with a norm over each query and key head.
     Qwen3,
     Llama,
 }
 
-const FAMILIES: [(Family, &str, &str); 2] =
-    [(Family::Qwen3, "qwen3", "Qwen3ForCausalLM"), (Family::Llama, "llama", "LlamaForCausalLM")];
+const ARCHITECTURES: [(Architecture, &str, &str); 2] =
+    [(Architecture::Qwen3, "qwen3", "Qwen3ForCausalLM"), (Architecture::Llama, "llama", "LlamaForCausalLM")];
 
 #[derive(Clone, Debug)]
 pub struct Config {
-    pub family: Family,
+    pub architecture: Architecture,
     pub vocab: usize,
     pub hidden: usize,
     pub inner: usize,
@@ -68,7 +68,7 @@ struct Keys {
 
 impl Config {
     pub fn parse(json: &Value, is_msmodelslim: bool) -> Result<Self> {
-        let family = from_value::<Identity>(json)?.family()?;
+        let architecture = from_value::<Identity>(json)?.architecture()?;
         if !is_msmodelslim {
             check_quantization(json.get("quantization_config").unwrap_or(&json["compression_config"]))?;
         }
@@ -84,9 +84,9 @@ impl Config {
             "num_attention_heads ({query}) is not a multiple of num_key_value_heads ({key_value})"
         );
         // Absent keys mean what they mean to transformers.
-        let (default_dim, default_positions) = match family {
-            Family::Qwen3 => (128, 32768),
-            Family::Llama => (hidden / query, 2048),
+        let (default_dim, default_positions) = match architecture {
+            Architecture::Qwen3 => (128, 32768),
+            Architecture::Llama => (hidden / query, 2048),
         };
         let dim = size("head_dim", keys.head_dim.unwrap_or(default_dim), MAX_HEAD_SIZE)?;
         ensure!(dim.is_multiple_of(2), "head_dim is {dim}; RoPE needs an even number");
@@ -94,7 +94,7 @@ impl Config {
         let rope = Rope::parse(json, dim, size("max_position_embeddings", positions, MAX_SIZE)?)?;
 
         Ok(Self {
-            family,
+            architecture,
             vocab: size("vocab_size", keys.vocab_size, MAX_SIZE)?,
             hidden,
             inner: size("intermediate_size", keys.intermediate_size, MAX_SIZE)?,
@@ -103,7 +103,7 @@ impl Config {
             epsilon: epsilon("rms_norm_eps", keys.rms_norm_eps)?,
             tied: keys.tie_word_embeddings.unwrap_or(false),
             attention_bias: keys.attention_bias.unwrap_or(false),
-            mlp_bias: family == Family::Llama && keys.mlp_bias.unwrap_or(false),
+            mlp_bias: architecture == Architecture::Llama && keys.mlp_bias.unwrap_or(false),
             rotary: rope.rotary,
             max_positions: rope.max_positions.min(MAX_SIZE),
         })
@@ -111,20 +111,19 @@ impl Config {
 }
 
 impl Identity {
-    fn family(&self) -> Result<Family> {
-        let architecture = self.architectures.iter().flatten().next().map(String::as_str);
+    fn architecture(&self) -> Result<Architecture> {
+        let class = self.architectures.iter().flatten().next().map(String::as_str);
         let model_type = self.model_type.as_deref();
-        let named: Vec<_> = architecture.into_iter().chain(model_type).collect();
+        let named: Vec<_> = class.into_iter().chain(model_type).collect();
         ensure!(!named.is_empty(), "it names no architecture: model_type and architectures are both absent");
-        let known = FAMILIES.iter().find(|(_, known_type, known_architecture)| {
-            model_type.is_none_or(|name| name == *known_type)
-                && architecture.is_none_or(|name| name == *known_architecture)
+        let known = ARCHITECTURES.iter().find(|(_, known_type, known_class)| {
+            model_type.is_none_or(|name| name == *known_type) && class.is_none_or(|name| name == *known_class)
         });
         match known {
-            Some(&(family, ..)) => Ok(family),
+            Some(&(architecture, ..)) => Ok(architecture),
             None => bail!(
                 "unsupported architecture {named:?}; the supported ones are {} and {}",
-                FAMILIES.map(|(_, _, architecture)| architecture).join(", "),
+                ARCHITECTURES.map(|(_, _, class)| class).join(", "),
                 crate::deepseek::ARCHITECTURE
             ),
         }

@@ -17,7 +17,7 @@ use pypto_proto::AdapterChanges;
 
 use self::adapters::{Adapters, Site};
 pub use self::blueprint::DenseBlueprint;
-pub use self::config::{Config, Family};
+pub use self::config::{Architecture, Config};
 pub use self::shard::Shard;
 pub use self::tensors::{LayerTensors, Tensors};
 pub use self::weights::Weights;

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use pypto_kernels::{Matrix, Precision};
 
-use super::config::{Config, Family};
+use super::config::{Architecture, Config};
 use super::shard::Shard;
 use crate::checkpoint::{Checkpoint, LinearTensors, NormTensors};
 
@@ -127,11 +127,11 @@ impl LayerTensors {
         Ok(Self {
             attention_norm: norm("input_layernorm", hidden)?,
             qkv: Fused::new(qkv, wanted),
-            head_norms: match config.family {
-                Family::Qwen3 => {
+            head_norms: match config.architecture {
+                Architecture::Qwen3 => {
                     Some((norm("self_attn.q_norm", heads.dim)?, norm("self_attn.k_norm", heads.dim)?))
                 }
-                Family::Llama => None,
+                Architecture::Llama => None,
             },
             output: Fused::new(output, wanted),
             mlp_norm: norm("post_attention_layernorm", hidden)?,

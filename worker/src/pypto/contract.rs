@@ -9,7 +9,7 @@ use pypto_proto::{self as proto, LoadRequest};
 
 use super::bundle::{Bundle, Listing};
 use super::signature::{DECODE, Dimensions, PREFILL, Place, Signature, TOP_K};
-use crate::dense::{Config, DenseBlueprint, Family};
+use crate::dense::{Architecture, Config, DenseBlueprint};
 
 /// Far above any real constant, and low enough that a tensor's size cannot overflow.
 const MAX_CONSTANT: f64 = (1 << 20) as f64;
@@ -176,8 +176,8 @@ impl Constants {
     }
 
     fn check_model(&self, config: &Config, mismatches: &mut Mismatches) {
-        if config.family != Family::Qwen3 {
-            mismatches.add(format!("the model is {:?}, but the programs are Qwen3", config.family));
+        if config.architecture != Architecture::Qwen3 {
+            mismatches.add(format!("the model is {:?}, but the programs are Qwen3", config.architecture));
         }
         if config.attention_bias {
             mismatches.add("the model's attention_bias is true, but the programs take no bias".into());

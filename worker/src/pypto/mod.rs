@@ -53,7 +53,7 @@ impl Prepared {
         let rings = rings::settle(flags, &bundle.rings).or_refuse()?;
         let outline = Outline {
             modules: Vec::new(),
-            family: format!("{:?}", model.config.family),
+            family: format!("{:?}", model.config.architecture),
             layers: dimensions.layers,
             vocab: dimensions.vocab,
             max_positions: model.config.max_positions,
