@@ -20,6 +20,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from launch import launch
 from make_deepseek_shape import BYTES, Json, layer
 
 STEPS = 48

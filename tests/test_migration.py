@@ -170,6 +170,7 @@ def test_flags_that_cannot_be_honoured_are_refused_with_what_replaces_them():
     for typed, advice in REPLACED.items():
         message = refusal(*typed.split())
         assert flag_in(typed) in message and advice in message
+    assert "--output-dir" in run("convert", "--output", "a").stderr.partition("tip:")[2]
 
 
 def test_the_migration_page_lists_them_all():

@@ -24,10 +24,13 @@ pub fn parse<Cli: Parser>() -> Cli {
     let from_file = file_settings(Cli::command(), &words).unwrap_or_else(|error| fail(&format!("{error:#}")));
     words.extend(from_file.iter().map(Setting::word));
 
+    let subcommand = words.get(1).and_then(|word| Cli::command().find_subcommand(word).cloned());
+    let runs_a_model = subcommand.is_none_or(|it| it.get_arguments().any(|flag| flag.get_id() == "config"));
     Cli::try_parse_from(words).unwrap_or_else(|error| {
         let culprit = error.get(ContextKind::InvalidArg).map(ToString::to_string).unwrap_or_default();
         let flag = culprit.split([' ', '=']).next().unwrap_or_default();
         if error.kind() == ErrorKind::UnknownArgument
+            && runs_a_model
             && let Some(advice) = foreign::replacement(flag)
         {
             fail(&format!("{flag} is not offered: {advice}"));
