@@ -5,7 +5,8 @@ use std::mem::take;
 
 use pypto_proto::{Step, Workload};
 
-use super::{Scheduler, is_taken};
+use super::Scheduler;
+use super::fill::is_taken;
 
 /// The next step of each lane, or `None` until something changes.
 pub fn plan(lanes: &mut [Scheduler]) -> Option<Vec<Step>> {

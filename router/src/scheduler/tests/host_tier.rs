@@ -3,7 +3,8 @@
 use pypto_proto::CacheGroup;
 
 use super::{Rig, group, request};
-use crate::scheduler::{Chunking, Policy, Reset, STEP_FETCH_BYTES};
+use crate::scheduler::cache::STEP_FETCH_BYTES;
+use crate::scheduler::{Chunking, Policy, Reset};
 
 /// The first 40 tokens of `0..41` are on the host alone. A step fetches two pages.
 fn after_an_eviction() -> Rig {

@@ -8,7 +8,8 @@ use pypto_proto::{CacheGroup, Description};
 
 use super::worker::VOCAB;
 use super::{Rig, adapter, group, request, slots};
-use crate::scheduler::{Chunking, FaultId, Policy, Request, Reset, STEP_FETCH_BYTES};
+use crate::scheduler::cache::STEP_FETCH_BYTES;
+use crate::scheduler::{Chunking, FaultId, Policy, Request, Reset};
 use crate::testing::config;
 
 const MAX_PROMPT: u32 = 28;
