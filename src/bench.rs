@@ -92,6 +92,12 @@ fn extra_fields(text: &str) -> Result<Map<String, Value>, String> {
         serde_json::from_str(text).map_err(|error| format!("expected a JSON object: {error}"))?;
     match ["model", "prompt", "messages", "stream"].into_iter().find(|&name| fields.contains_key(name)) {
         Some(name) => Err(format!("`{name}` is set by the other flags")),
+        None if fields.get("max_tokens").is_some_and(|count| !count.is_null()) => {
+            Err("`max_tokens` is set by --max-tokens".into())
+        }
+        None if fields.get("n").and_then(Value::as_u64) > Some(1) => {
+            Err("`n` over 1 would mix the times of several answers; raise --concurrency instead".into())
+        }
         None => Ok(fields),
     }
 }

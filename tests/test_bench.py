@@ -203,6 +203,16 @@ def test_a_silent_server_times_out_and_a_signal_keeps_what_had_ended():
             released.set()
 
 
+def test_waiting_for_a_timeout_does_not_lower_the_rates():
+    released, answers = threading.Event(), iter([(200, [LAST_TOKEN])])
+    with mock(lambda: next(answers, None) or (released.wait(), (200, []))[1]) as server:
+        try:
+            (figures,) = bench(server, "-n", 2, "--timeout", 3, status=1)["runs"]
+        finally:
+            released.set()
+    assert figures["failed"] == 1 and figures["duration_s"] < figures["latency_ms"]["max"] / 1000 + 3
+
+
 def test_the_key_is_sent_and_a_proxy_is_passed_by_on_loopback(closed_port):
     proxies = dict.fromkeys(["http_proxy", "HTTP_PROXY", "ALL_PROXY"], f"http://127.0.0.1:{closed_port}")
     with Server("--api-key", "secret") as server:
@@ -222,6 +232,8 @@ def test_mistakes_are_named_before_any_load(server, closed_port, tmp_path):
         (["-c", "1,2", "--request-rate", "1,2"], "not both"),
         (["--shared-prefix-len", 128], "--input-len"),
         (["--extra-body", '{"stream": true}'], "stream"),
+        (["--extra-body", '{"max_tokens": 5}'], "--max-tokens"),
+        (["--extra-body", '{"n": 2}'], "--concurrency"),
         (["--svg", tmp_path / "no/folder.svg"], "cannot write"),
     ]:
         assert expected in refusal("bench", "--port", closed_port, *flags)

@@ -122,15 +122,30 @@ def test_ranks_on_other_hosts_with_clocks_and_pids_of_their_own_fall_into_place(
     assert all(request["ts"] < span["ts"] <= end(span) < end(request) for span in passes)
 
 
-def test_stopping_waits_for_the_steps_in_flight(profiled):
-    start(profiled)
-    with profiled.frozen():
-        request = profiled.send(COMPLETIONS, FIVE_TOKENS)
-        profiled.wait_requests(running=1)
-        stopping = profiled.send("/stop_profile", b"")
-        profiled.ranks()
-    assert stopping.getresponse().status == request.getresponse().status == 200
-    assert len(Trace(profiled.folder / "trace.json").named("kernel.prefill_fwd")) == 2
+def test_stopping_waits_for_the_steps_in_flight(tmp_path):
+    with Server("--profile", "--profile-output", tmp_path, "--profile-level", "verbose") as server:
+        start(server)
+        with server.frozen():
+            request = server.send(COMPLETIONS, FIVE_TOKENS)
+            fragment = tmp_path / f"fragments/trace.{server.process.pid}.jsonl"
+            wait_for(lambda: "scheduler.encode_step" in fragment.read_text(), "the step to be sent")
+            stopping = server.send("/stop_profile", b"")
+            wait_for(lambda: "Ending the trace" in server.log(), "the recording to stop")
+        assert stopping.getresponse().status == request.getresponse().status == 200
+    assert len(Trace(tmp_path / "trace.json").named("kernel.prefill_fwd")) == 1
+
+
+def test_a_recording_that_failed_can_be_started_again(tmp_path):
+    with Server("--profile", "--profile-output", tmp_path) as server:
+        start(server)
+        (tmp_path / "fragments").rename(tmp_path / "moved")
+        server.post(COMPLETIONS, FIVE_TOKENS)
+        wait_for(lambda: "cut short" in server.log(), "the failure")
+        (tmp_path / "moved").rename(tmp_path / "fragments")
+        wait_for(lambda: (start(server), server.log().count("Recording a trace") == 2)[1], "a new recording")
+        server.post(COMPLETIONS, FIVE_TOKENS)
+        server.folder = tmp_path
+        assert len(stop(server).named("kernel.decode_fwd")) == 4
 
 
 def test_two_processes_cannot_record_in_one_place(profiled):

@@ -1,7 +1,7 @@
 //! From replies to the figures of a report. As JSON, these types are the output of `--json`.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use serde::Serialize;
@@ -117,6 +117,7 @@ pub struct Tally {
     intervals: Vec<f64>,
     mean_intervals: Vec<f64>,
     latencies: Vec<f64>,
+    last_success: Option<Instant>,
 }
 
 impl Tally {
@@ -136,6 +137,7 @@ impl Tally {
         self.cached_tokens = add(self.cached_tokens, reply.usage.cached_tokens());
         self.output_tokens = self.output_tokens.saturating_add(tokens);
         self.latencies.push(ms(reply.latency));
+        self.last_success = Some(Instant::now());
         self.first_tokens.extend(reply.arrivals.first().copied().map(ms));
         self.intervals.extend(reply.arrivals.windows(2).map(|pair| ms(pair[1] - pair[0])));
         if let ([first, .., last], 2..) = (&reply.arrivals[..], tokens) {
@@ -144,8 +146,9 @@ impl Tally {
         Ok(())
     }
 
-    pub fn finish(self, load: Load, duration: Duration) -> Run {
-        let seconds = duration.as_secs_f64();
+    /// The run lasts until its last success, so that waiting for a timeout or a signal does not lower its rates.
+    pub fn finish(self, load: Load, began: Instant) -> Run {
+        let seconds = (self.last_success.unwrap_or_else(Instant::now) - began).as_secs_f64();
         let (succeeded, failed) = (self.latencies.len(), self.errors.values().sum());
         Run {
             concurrency: load.concurrency,
@@ -187,8 +190,7 @@ mod tests {
         reply.arrivals = [100, 120, 180].map(Duration::from_millis).into();
         reply.usage = serde_json::from_str(r#"{"completion_tokens": 5}"#).unwrap();
         tally.add(Ok(reply));
-        let run =
-            tally.finish(Load { requests: 1, concurrency: Some(1), rate: None }, Duration::from_secs(1));
+        let run = tally.finish(Load { requests: 1, concurrency: Some(1), rate: None }, Instant::now());
         let spreads = [run.time_to_first_token_ms, run.token_interval_ms, run.time_per_output_token_ms];
         assert_eq!(spreads.map(|spread| spread.unwrap().mean.round()), [100.0, 40.0, 20.0]);
     }

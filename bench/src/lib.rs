@@ -88,7 +88,11 @@ impl Bench {
                 _ = interrupt.recv() => true,
                 _ = terminate.recv() => true,
             };
-            report.runs.push(tally.finish(load, began.elapsed()));
+            let run = tally.finish(load, began);
+            // In a sweep, a run that was stopped before any answer would look like a collapse.
+            if run.requests > 0 || report.runs.is_empty() {
+                report.runs.push(run);
+            }
             if report.interrupted {
                 break;
             }

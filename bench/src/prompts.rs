@@ -47,7 +47,10 @@ impl Prompts {
             };
         let words = |tokens: usize| ((tokens as f64 - overhead) / per_word).round() as usize;
         let all_words = words(bench.input_tokens).max(1);
-        let shared_words = ((bench.shared_tokens as f64 / per_word).round() as usize).min(all_words - 1);
+        if overhead >= bench.input_tokens as f64 {
+            tracing::warn!("No prompt for this server is shorter than {:.0} tokens", overhead + per_word);
+        }
+        let shared_words = words(bench.shared_tokens).min(all_words - 1);
         Ok(Self { shared_words, own_words: all_words - shared_words, ..trial })
     }
 

@@ -24,7 +24,9 @@ pub struct Reply {
     pub usage: Usage,
     /// Events with some text.
     texts: u64,
-    /// When an event with no text closed the answer. Only the usage tells whether that was a token.
+    /// The arrivals before the first with text.
+    opened_empty: usize,
+    /// When an event with no text closed the answer.
     closed_empty: Option<Duration>,
     is_streamed: bool,
     is_finished: bool,
@@ -93,8 +95,7 @@ impl Reply {
             }
             reply.take_bytes(&mut unread, b"\n", due.elapsed())?;
             ensure!(reply.is_finished, "the stream ended before the answer did");
-            let lacks_tokens = reply.usage.completion_tokens > Some(reply.arrivals.len() as u64);
-            reply.arrivals.extend(reply.closed_empty.filter(|_| lacks_tokens));
+            reply.fit_arrivals_to_usage();
         } else {
             reply.take_part(&read_body(response).await?, Duration::ZERO)?;
             reply.arrivals.clear();
@@ -109,6 +110,15 @@ impl Reply {
             (Some(tokens), _) => Ok(tokens),
             (None, events) if self.is_streamed => Ok(events),
             (None, _) => bail!("the reply has no usage to count tokens by; try --stream"),
+        }
+    }
+
+    /// Only the usage tells whether the empty events at either end of a stream were tokens.
+    fn fit_arrivals_to_usage(&mut self) {
+        let Some(tokens) = self.usage.completion_tokens else { return };
+        match (self.arrivals.len() as u64).checked_sub(tokens) {
+            Some(excess) => drop(self.arrivals.drain(..self.opened_empty.min(excess as usize))),
+            None => self.arrivals.extend(self.closed_empty),
         }
     }
 
@@ -150,12 +160,15 @@ impl Reply {
             }
             // An empty event is a token with no text of its own, unless it only opens or closes the answer.
             match finish_reason {
-                None if has_text || role.is_none() => self.arrivals.push(at),
+                None if has_text || role.is_none() && !self.is_finished => self.arrivals.push(at),
                 Some(_) if has_text => self.arrivals.push(at),
                 Some(_) => self.closed_empty = Some(at),
                 None => {}
             }
             self.texts += u64::from(has_text);
+            if self.texts == 0 {
+                self.opened_empty = self.arrivals.len();
+            }
             self.is_finished |= finish_reason.is_some();
         }
         Ok(())
@@ -203,6 +216,17 @@ mod tests {
             let reply = streamed(&[&stream[..cut], &stream[cut..]]);
             assert!(reply.is_finished && reply.arrivals.len() == 1 && reply.output_tokens().unwrap() == 1);
         }
+    }
+
+    #[test]
+    fn empty_events_beyond_the_usage_are_no_tokens() {
+        let mut reply = streamed(&[
+            b"data: {\"choices\":[{\"text\":\"\"}]}\n",
+            b"data: {\"choices\":[{\"text\":\"a\",\"finish_reason\":\"stop\"}]}\n",
+            b"data: {\"choices\":[{\"delta\":{}}],\"usage\":{\"completion_tokens\":1}}\n",
+        ]);
+        reply.fit_arrivals_to_usage();
+        assert_eq!(reply.arrivals, [Duration::from_secs(2)]);
     }
 
     #[test]

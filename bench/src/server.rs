@@ -49,7 +49,7 @@ impl std::error::Error for Refused {}
 impl Server {
     /// Finds the model's name, and whether the server takes `ignore_eos`.
     pub async fn meet(bench: &Bench) -> Result<Self> {
-        let root = api_root(&bench.url)?;
+        let (root, chat) = api_root(&bench.url, bench.chat)?;
         let client = Client::builder()
             .connect_timeout(PATIENCE)
             .pool_idle_timeout(IDLE_CONNECTION)
@@ -57,9 +57,9 @@ impl Server {
         let mut server = Self {
             client: if is_loopback(&root) { client.no_proxy() } else { client }.build()?,
             key: bench.key.clone(),
-            url: root.join(if bench.chat { "chat/completions" } else { "completions" })?,
+            url: root.join(if chat { "chat/completions" } else { "completions" })?,
             model: String::new(),
-            chat: bench.chat,
+            chat,
             fields: Map::new(),
             timeout: bench.timeout,
         };
@@ -155,8 +155,8 @@ impl Server {
     }
 }
 
-/// The URL that ends with `/v1/`, from one that stops anywhere between the host and the route.
-fn api_root(given: &str) -> Result<Url> {
+/// The URL that the routes are under, and whether to use chat's. `given` may stop anywhere from the host to the route.
+fn api_root(given: &str, chat: bool) -> Result<(Url, bool)> {
     let full = if given.contains("://") { given.into() } else { format!("http://{given}") };
     let mut url = Url::parse(&full).with_context(|| format!("the address {given:?}")).or_refuse()?;
     match url.scheme() {
@@ -169,10 +169,17 @@ fn api_root(given: &str) -> Result<Url> {
         "http" | "https" => {}
         _ => refuse!("--url {given:?}: expected one like http://127.0.0.1:8000"),
     }
-    let suffixes = ["/", "/completions", "/chat", "/v1"];
-    let root = suffixes.iter().fold(url.path(), |path, suffix| path.trim_end_matches(suffix));
-    url.set_path(&format!("{root}/v1/"));
-    Ok(url)
+    let path = url.path().trim_end_matches('/').to_owned();
+    let is_version = |part: &str| matches!(part.as_bytes(), [b'v', b'0'..=b'9', ..]);
+    let (root, chat) = match (path.strip_suffix("chat/completions"), path.strip_suffix("completions")) {
+        (Some(root), _) => (root.into(), true),
+        (_, Some(_)) if chat => refuse!("--chat does not go with a --url that ends in the completions route"),
+        (_, Some(root)) => (root.into(), false),
+        _ if path.split('/').any(is_version) => (format!("{path}/"), chat),
+        _ => (format!("{path}/v1/"), chat),
+    };
+    url.set_path(&root);
+    Ok((url, chat))
 }
 
 /// Hosts with cards usually have a proxy in their environment, which cannot reach back to them.
@@ -187,8 +194,17 @@ mod tests {
 
     #[test]
     fn an_address_may_stop_anywhere_before_the_route() {
-        for end in ["", "/", "/v1", "/v1/", "/v1/completions", "/v1/chat/completions"] {
-            assert_eq!(api_root(&format!("h:1/llm{end}")).unwrap().as_str(), "http://h:1/llm/v1/");
+        for (end, root, chat) in [
+            ("", "/v1/", false),
+            ("/llm/", "/llm/v1/", false),
+            ("/v1", "/v1/", false),
+            ("/v1beta/openai/", "/v1beta/openai/", false),
+            ("/v1/completions", "/v1/", false),
+            ("/api/chat/completions", "/api/", true),
+        ] {
+            let found = api_root(&format!("h:1{end}"), false).unwrap();
+            assert_eq!((found.0.path(), found.1), (root, chat));
         }
+        assert!(api_root("h:1/v1/completions", true).is_err());
     }
 }

@@ -59,10 +59,10 @@ pub fn is_installed() -> bool {
 pub async fn start() -> Result<()> {
     let Some(settings) = SETTINGS.get() else { return Ok(()) };
     let mut written = WRITTEN.lock().await;
-    if IS_RECORDING.load(Ordering::Relaxed) {
+    if IS_RECORDING.load(Ordering::Relaxed) && written.as_ref().is_some_and(Written::is_empty) {
         return Ok(());
     }
-    // Whoever stopped the last one may have left without waiting for it.
+    // The last one may have failed, or whoever stopped it may have left without waiting.
     if let Err(error) = finish(&mut written).await {
         tracing::warn!("{error:#}");
     }
@@ -78,7 +78,9 @@ pub async fn start() -> Result<()> {
 /// Ends the recording, if there is one. Returns once the steps that were in flight are in the merged trace.
 pub async fn stop() -> Result<Option<Summary>> {
     let mut written = WRITTEN.lock().await;
-    IS_RECORDING.store(false, Ordering::Relaxed);
+    if IS_RECORDING.swap(false, Ordering::Relaxed) {
+        tracing::info!("Ending the trace");
+    }
     *sink() = None;
     finish(&mut written).await
 }

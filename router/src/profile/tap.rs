@@ -108,9 +108,11 @@ impl Tap {
             false => (Kind::PREFILL_BATCH, Kind::PREFILL_KERNEL),
         };
         send(Kind::STEP, timing.began_us, timing.ended_us, &[]);
-        if sent.sequences > 0 {
-            send(batch, timing.began_us, timing.ended_us, &[]);
+        // A lane without work only keeps in step with the others, for as long as their prefill or decode takes.
+        if sent.sequences == 0 {
+            return;
         }
+        send(batch, timing.began_us, timing.ended_us, &[]);
         for kernel in &timing.kernels {
             let kind = match kernel.kernel() {
                 Kernel::Forward => forward,

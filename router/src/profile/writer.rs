@@ -45,9 +45,11 @@ impl Writer {
 
     /// Returns when all senders have gone, and the trace is merged.
     pub fn run(mut self, events: &Receiver<Event>) -> Result<Summary> {
-        self.record(events)
-            .with_context(|| self.output.fragments.display().to_string())
-            .inspect_err(|error| tracing::warn!("The trace is cut short: {error:#}"))?;
+        self.record(events).with_context(|| self.output.fragments.display().to_string()).inspect_err(
+            |error| {
+                tracing::warn!("The trace is cut short, and `trace merge` gives what there is: {error:#}")
+            },
+        )?;
         tracing::info!("{}", self.output.merge()?);
         Ok(self.summary)
     }
