@@ -4,7 +4,7 @@
 #   deploy/make-certificates.sh DIR HOST...
 #
 # Each HOST is a name or an IP address as --workers will spell it, or a pattern such as '*.example.com'.
-# An authority that DIR already has is kept, so running this again renews the others or adds hosts.
+# An authority that DIR already has is kept. To renew the others or to add a host, run this again with every host.
 set -euo pipefail
 
 if [[ $# -lt 2 ]]; then

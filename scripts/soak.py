@@ -169,14 +169,14 @@ class Soak:
     def stays_flat(self, name: str, pids: Callable[[], list[int]], warm_up: Callable[[], None]) -> Callable[[], str]:
         """Measures after `warm_up`. The function that it returns checks that nothing has grown since."""
         warm_up()
-        early = Footprint.of(pids())
+        early, each = Footprint.of(pids()), {pid: Footprint.of([pid]).memory_kib for pid in pids()}
 
         def check() -> str:
             # The last connections may still be closing.
             self.wait(lambda: all(map(int.__le__, Footprint.of(pids())[1:], early[1:])), f"{name} to return to {early}")
             late = Footprint.of(pids())
-            allowed = early.memory_kib + ALLOWED_GROWTH_KIB * len(pids())
-            require(late.memory_kib <= allowed, f"the memory of {name} grew: {early}, then {late}")
+            growth = max(Footprint.of([pid]).memory_kib - kib for pid, kib in each.items())
+            require(growth <= ALLOWED_GROWTH_KIB, f"a process of {name} grew by {growth} KiB: {early}, then {late}")
             return f"{name}, early: {early}\n{name}, late:  {late}"
 
         return check

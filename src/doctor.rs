@@ -40,6 +40,7 @@ impl Doctor {
         if !self.engine.has_model() {
             self.engine.logs.start();
             return Examination {
+                build: crate::VERSION,
                 cards: self.engine.backend.named_cards()?,
                 isa,
                 ranks: Vec::new(),
@@ -47,16 +48,24 @@ impl Doctor {
             }
             .run();
         }
-        let settings = self.engine.start()?;
+        let mut settings = self.engine.start()?;
         if settings.ranks.workers.is_some() {
             refuse!("doctor checks only this host, so it cannot go with --workers; run it on each of them");
         }
         let Source::Folder(dir) = &settings.source else {
             refuse!("doctor downloads nothing, so --model must be a folder");
         };
-        let text_problem = pypto_router::check_text_files(dir).err().map(|error| format!("{error:#}"));
+        let chat = std::mem::take(&mut settings.chat);
+        let text_problem = pypto_router::check_text_files(dir, chat).err().map(|error| format!("{error:#}"));
         let cards = settings.ranks.cards.clone();
         let ranks = settings.ranks.requests(&settings.request(dir)?);
-        Examination { cards: (!cards.is_empty()).then_some(cards), isa, ranks, text_problem }.run()
+        Examination {
+            build: crate::VERSION,
+            cards: (!cards.is_empty()).then_some(cards),
+            isa,
+            ranks,
+            text_problem,
+        }
+        .run()
     }
 }

@@ -118,6 +118,33 @@ def test_replicas_on_cpus_elsewhere_cover_for_each_other(server, ours, listener)
             wait_for(lambda: both.ranks()[0]["state"] == "serving" and both.ranks()[0]["restarts"], "replica 0")
 
 
+def test_a_host_that_is_away_holds_up_neither_sleep_nor_waking(ours, listener):
+    with (
+        Listener(*ours.flags("worker")) as other,
+        Server(*dial(ours, listener, other), "--dp", 2, "--enable-sleep-mode") as server,
+    ):
+        expected = server.complete(**ASK)["token_ids"]
+        other.signal(signal.SIGKILL)
+        server.wait_log("Waiting for rank 1")
+        assert server.post("/sleep?level=2", b"")["is_sleeping"] and not server.post("/wake_up", b"")["is_sleeping"]
+        assert server.complete(**ASK)["token_ids"] == expected
+        with Listener(*ours.flags("worker"), address=other.address):
+            wait_for(lambda: server.ranks()[1]["state"] == "serving", "replica 1")
+
+
+def test_a_host_that_answers_before_it_is_ready_spends_no_restarts(tmp_path, ours, listener):
+    config = checkpoints.copy(tmp_path) / "config.json"
+    with Server(*dial(ours, listener), "--max-restarts", 1, model=config.parent) as server:
+        hidden = config.rename(tmp_path / "unmounted")
+        listener.signal(signal.SIGKILL)
+        listener.process.wait()
+        with Listener(*ours.flags("worker"), address=listener.address):
+            server.wait_log("ERROR.*config.json")
+            hidden.rename(config)
+            server.wait_log("Replica 0 is back")
+            assert server.complete("a")["token_ids"]
+
+
 @pytest.mark.full
 def test_a_host_is_one_fault_and_the_server_ends_when_none_comes_back(ours, listener):
     with Listener(*ours.flags("worker")) as other:
@@ -249,4 +276,5 @@ def test_flags_that_cannot_work_are_refused(ours, strangers, listener):
     assert "--listen 9000" in refusal("worker", "--listen", 9000, *worker)
     assert "several" in refusal("worker", "--listen", "127.0.0.1:0", *worker, env={"TASK_DEVICE": "1,3"})
     assert run("worker", "--listen", listener.address, *worker).returncode == 1
-    assert "No effect with --workers" in run(*OFFLINE, *one, "--threads", 1).stderr
+    warned = run(*OFFLINE, *one, "--threads", 1, env={"PTO2_RING_HEAP": "1"}).stderr
+    assert re.search("No effect with --workers.*--threads, PTO2_RING_HEAP", warned)

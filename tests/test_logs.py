@@ -76,10 +76,12 @@ def test_process_titles_show_the_rank():
             assert Path(f"/proc/{pid}/cmdline").read_text().startswith(f"pypto-serving\0worker\0--rank\0{rank}\0")
 
 
-def test_a_deleted_log_comes_back(tmp_path):
+def test_a_log_that_is_deleted_or_moved_comes_back(tmp_path):
+    log = tmp_path / "router.log"
     with Server("--log-dir", tmp_path) as server:
-        (tmp_path / "router.log").unlink()
-        assert server.post(COMPLETIONS, {"prompt": "a", "max_tokens": 1})["id"] in (tmp_path / "router.log").read_text()
+        for take_away in (log.unlink, lambda: log.rename(tmp_path / "incident.log")):
+            take_away()
+            assert server.post(COMPLETIONS, {"prompt": "a", "max_tokens": 1})["id"] in log.read_text()
 
 
 def test_a_standard_error_that_nobody_reads_holds_nothing_up():

@@ -131,7 +131,6 @@ VARIABLES = {
     "PTO2_SCHEDULER_TIMEOUT_MS": "SIMPLER_SCHEDULER_TIMEOUT_MS",
     "PYPTO_STAGING_THREADS": "--threads",
     "PYPTO_SERVING_GC_DEBUG": "no Python",
-    "VLLM_API_KEY": "PYPTO_API_KEY",
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "--lora-dir",
     "VLLM_SERVER_DEV_MODE": "--enable-sleep-mode",
 }
@@ -199,6 +198,11 @@ def npu_serving(folder, **changes):
     return path
 
 
+def test_vllms_variable_for_the_key_locks_the_server():
+    with Launched("serve", TINY, "--port", 0, env={"VLLM_API_KEY": "secret"}) as server:
+        assert server.call("/v1/models")[0] == 401
+
+
 def test_a_config_file_starts_a_server(tmp_path):
     with Launched("--config", npu_serving(tmp_path), "--serve", "--port", 0, env=standin.environment()) as server:
         assert [rank["device"] for rank in server.ranks()] == ["npu:2", "npu:5"]
@@ -237,6 +241,7 @@ def test_a_config_file_can_ask_for_expert_parallelism(tmp_path):
         ({"runtime__page_size": "big"}, "runtime.page_size"),
         ({"runtime__page_size": [1]}, "runtime.page_size"),
         ({"runtime__page_size": True}, "runtime.page_size"),
+        ({"npu__device_id": 3}, "parallel.devices does not list"),
         ({"npu__l3": "yes"}, "npu.l3"),
         ({"model__model_format": "gguf"}, "model.model_format"),
         ({"parallel__pipeline_parallel_size": 2}, "parallel.pipeline_parallel_size"),

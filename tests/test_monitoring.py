@@ -19,6 +19,7 @@ needs_promtool = pytest.mark.skipif(not shutil.which("promtool"), reason="promto
 HEALTHY = {
     'up{job="pypto-serving"}': "1+0",
     'pypto:rank_serving{rank="0"}': "1+0",
+    'pypto:engine_sleep_state{sleep_state="awake"}': "1+0",
     'pypto:rank_restarts_total{rank="0"}': "3+0",
     "pypto:num_requests_running{}": "8+0",
     "pypto:num_requests_waiting{}": "2+0",
@@ -67,6 +68,8 @@ def test_each_alert_fires_in_its_trouble_and_only_then(tmp_path):
 
     assert TROUBLES.keys() == RULES.keys()
     cases = [case({}, []), *(case(changes, [name]) for name, changes in TROUBLES.items())]
+    down, awake = 'pypto:rank_serving{rank="0"}', 'pypto:engine_sleep_state{sleep_state="awake"}'
+    cases += [case({down: "0+0", awake: "0+0"}, []), case({down: "0x9 stale 0x9 stale 0+0"}, ["PyptoRanksDown"])]
     (tmp_path / "cases.yaml").write_text(json.dumps({"rule_files": [str(ALERTS)], "tests": cases}))
     subprocess.run(["promtool", "test", "rules", tmp_path / "cases.yaml"], check=True)
 

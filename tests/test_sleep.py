@@ -88,7 +88,7 @@ def test_a_rank_that_dies_asleep_comes_back_on_waking_but_never_with_other_weigh
             shard.write_bytes(contents)
             status, reply = server.call("/wake_up", b"")
             assert status == 500 and words in reply["error"]["message"]
-            assert server.call(COMPLETIONS, ask(""))[0] == 503
+            assert server.call(COMPLETIONS, ask(""))[0] == 503 and states(server) == {"discard_all"}
         shard.write_bytes(stored)
         assert not asleep_after(server, "/wake_up") and answers(server) == before
 

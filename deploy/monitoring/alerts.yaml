@@ -11,8 +11,11 @@ groups:
           description: Its log ends with the reason. Exit status 2 is a bad setting or checkpoint.
 
       - alert: PyptoRanksDown
-        expr: count by (instance, model_name) (pypto:rank_serving == 0)
-        for: 15m
+        # The window bridges the gaps while a router that has given up is started again.
+        expr: |
+          count by (instance, model_name) (max_over_time(pypto:rank_serving[5m]) == 0)
+          unless on (instance) pypto:engine_sleep_state{sleep_state="awake"} == 0
+        for: 10m
         labels: {severity: critical}
         annotations:
           summary: "{{ $value }} ranks of {{ $labels.instance }} are not serving"

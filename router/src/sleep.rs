@@ -9,7 +9,7 @@ use pypto_proto::Residence;
 use pypto_proto::residence::Weights;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::engine::Door;
+use crate::engine::{Door, Outage, OutageKind};
 use crate::error::RequestError;
 use crate::health::{Board, Wakefulness};
 use crate::metrics::Metrics;
@@ -91,37 +91,50 @@ impl Keeper {
         if wanted == self.residence {
             return Ok(());
         }
-        let (began, is_awake) = (Instant::now(), wanted == Residence::default());
+        let began = Instant::now();
         if self.residence == Residence::default() {
             self.board.send_modify(|health| health.wakefulness = Wakefulness::Falling);
             self.door.close().await;
         }
-        if let Err(cause) = self.order(wanted).await {
-            // Replicas that did wake must not hold on to their cards.
-            let _ = self.order(self.residence).await;
+        if let Err(Outage { cause, .. }) = self.order(wanted).await {
+            // The replica that failed has lost its weights, and the others must not hold on to their cards.
+            let dropped = Change::Sleep(Weights::Dropped).applied_to(wanted);
+            let _ = self.order(dropped).await;
+            self.record(dropped);
             tracing::error!("Cannot wake: {cause}");
             return Err(RequestError::Failed(format!(
                 "the server cannot wake, and is still asleep: {cause}"
             )));
         }
-        self.residence = wanted;
-        if is_awake {
-            self.door.open();
-        }
-        self.metrics.lanes.iter().for_each(|metrics| metrics.set_residence(wanted));
-        let state = if is_awake { Wakefulness::Awake } else { Wakefulness::Asleep };
-        self.board.send_modify(|health| health.wakefulness = state);
+        self.record(wanted);
         tracing::info!("{} after {:.2} s", describe(wanted), began.elapsed().as_secs_f64());
         Ok(())
     }
 
-    async fn order(&self, wanted: Residence) -> Result<(), String> {
+    fn record(&mut self, residence: Residence) {
+        let is_awake = residence == Residence::default();
+        self.residence = residence;
+        if is_awake {
+            self.door.open();
+        }
+        self.metrics.lanes.iter().for_each(|metrics| metrics.set_residence(residence));
+        let state = if is_awake { Wakefulness::Awake } else { Wakefulness::Asleep };
+        self.board.send_modify(|health| health.wakefulness = state);
+    }
+
+    /// As when it serves, the server does without replicas whose hosts are away, unless all are.
+    async fn order(&self, wanted: Residence) -> Result<(), Outage> {
         let outcomes = self.replicas.iter().map(async |replica| {
             let (done, outcome) = oneshot::channel();
             let _ = replica.send(Order { wanted, done });
-            outcome.await.unwrap_or_else(|_| Err("the server is stopping".into()))
+            let stopping =
+                |_| Outage { cause: "the server is stopping".into(), kind: OutageKind::RankFailed };
+            outcome.await.map_err(stopping)?
         });
-        join_all(outcomes).await.into_iter().collect()
+        let outcomes = join_all(outcomes).await;
+        let has_one = outcomes.iter().any(Result::is_ok);
+        let matters = |outage: &Outage| !(has_one && outage.kind == OutageKind::HostStillAway);
+        outcomes.into_iter().filter_map(Result::err).find(matters).map_or(Ok(()), Err)
     }
 }
 

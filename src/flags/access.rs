@@ -5,15 +5,18 @@ use std::str::FromStr;
 use anyhow::Result;
 use pypto_common::refuse;
 
-/// The flag, else `PYPTO_API_KEY` unless it is blank. No error repeats the key.
+/// The flag, else the first variable that is not blank. No error repeats the key.
 pub fn api_key(flag: Option<String>) -> Result<Option<String>> {
-    let variable = std::env::var_os("PYPTO_API_KEY").map(|key| key.to_string_lossy().into_owned());
-    let key = flag.or(variable.filter(|key| !key.trim().is_empty())).map(|key| key.trim().to_owned());
+    let variables = ["PYPTO_API_KEY", "VLLM_API_KEY"].into_iter().filter_map(std::env::var_os);
+    let variable = variables.map(|key| key.to_string_lossy().into_owned()).find(|key| !key.trim().is_empty());
+    let key = flag.or(variable).map(|key| key.trim().to_owned());
     if key
         .as_ref()
         .is_some_and(|key| key.is_empty() || !key.bytes().all(|byte| (b' '..=b'~').contains(&byte)))
     {
-        refuse!("--api-key or PYPTO_API_KEY: expected printable ASCII, which is what a header can carry");
+        refuse!(
+            "--api-key, PYPTO_API_KEY or VLLM_API_KEY: expected printable ASCII, which is what a header can carry"
+        );
     }
     Ok(key)
 }

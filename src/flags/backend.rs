@@ -10,7 +10,7 @@ use pypto_router::Workers;
 
 use super::cards::{self, Named};
 use super::npu::NpuFlags;
-use super::pypto::PyptoFlags;
+use super::pypto::{PyptoFlags, ring_variables};
 use super::warn_unused;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -97,8 +97,12 @@ impl BackendFlags {
     pub fn resolve_remote(&self, workers: &Workers, ranks_per_replica: usize) -> Result<Option<Npu>> {
         const SHARED: &str =
             "--tp or --ep, since ranks on the CPU exchange tensors in the memory of one host";
-        let own = [("--devices", !self.devices.is_empty()), ("--threads", self.threads.is_some())];
-        warn_unused("with --workers, which each have their own", own);
+        let own = [
+            ("--devices", !self.devices.is_empty()),
+            ("--threads", self.threads.is_some()),
+            ("TASK_DEVICE", has_task_cards()),
+        ];
+        warn_unused("with --workers, which each have their own", own.into_iter().chain(ring_variables()));
         let for_cards = [
             ("--backend npu", self.backend == Backend::Npu),
             ("--platform", self.platform.is_some()),
@@ -121,7 +125,10 @@ impl BackendFlags {
     /// Refuses or warns of what does not go with this host's back end.
     fn check(&self) -> Result<()> {
         if self.is_npu() {
-            warn_unused("on the NPU, once the weights are loaded", [("--threads", self.threads.is_some())]);
+            warn_unused(
+                "on the NPU, except while DeepSeek's weights load",
+                [("--threads", self.threads.is_some())],
+            );
             return self.check_for_npu();
         }
         self.check_for_cpu()

@@ -85,6 +85,11 @@ fn translate(mut sections: Map<String, Value>, generate_config: Option<&str>) ->
     if is("runtime.weight_dtype", "float32") && !is("runtime.backend", "cpu") {
         keys["runtime.weight_dtype"] = "bfloat16".into();
     }
+    // The Python server's own file has a `device_id` of 0 beside the `devices` that overrule it.
+    if let (Some(id), Some(Value::Array(all))) = (keys.get("npu.device_id"), keys.get("parallel.devices")) {
+        let is_heeded = id.is_null() || id == 0 || all.is_empty() || all.contains(id);
+        ensure!(is_heeded, "npu.device_id is {id}, which parallel.devices does not list; change that too");
+    }
     let mut settings = Vec::new();
     for (key, flag) in FLAGS {
         let value = match keys.remove(key).unwrap_or_default() {

@@ -57,22 +57,33 @@ const REPLACED: [(&str, &str); 12] = [
     ("--disable-radix-cache", "use --no-enable-prefix-caching"),
 ];
 
-const VARIABLES: [(&str, &str); 10] = [
+const VARIABLES: [(&str, &str); 9] = [
     (
         "PYPTO_CACHE PYPTO_CACHE_DIR PYPTO_CACHE_READONLY PYPTO_PROG_BUILD_DIR PYPTO_LIB_ROOT PYPTO_ROOT \
          PYPTO_SAVE_KERNELS_DIR",
         COMPILED_AHEAD,
     ),
-    ("PTO2_OP_EXECUTE_TIMEOUT_US", "PyPTO's runtime now reads SIMPLER_OP_EXECUTE_TIMEOUT_US"),
-    ("PTO2_STREAM_SYNC_TIMEOUT_MS", "PyPTO's runtime now reads SIMPLER_STREAM_SYNC_TIMEOUT_MS"),
-    ("PTO2_SCHEDULER_TIMEOUT_MS", "PyPTO's runtime now reads SIMPLER_SCHEDULER_TIMEOUT_MS"),
-    ("PYPTO_STAGING_THREADS", "--threads sets the threads that load weights"),
+    (
+        "PTO2_OP_EXECUTE_TIMEOUT_US",
+        "use --step-timeout; a PyPTO bundle's runtime reads SIMPLER_OP_EXECUTE_TIMEOUT_US",
+    ),
+    (
+        "PTO2_STREAM_SYNC_TIMEOUT_MS",
+        "use --step-timeout; a PyPTO bundle's runtime reads SIMPLER_STREAM_SYNC_TIMEOUT_MS",
+    ),
+    (
+        "PTO2_SCHEDULER_TIMEOUT_MS",
+        "use --step-timeout; a PyPTO bundle's runtime reads SIMPLER_SCHEDULER_TIMEOUT_MS",
+    ),
+    (
+        "PYPTO_STAGING_THREADS",
+        "--threads sets the threads that load weights on the CPU, and DeepSeek's on cards",
+    ),
     (
         "PYPTO_RUNTIME_LOG PYPTO_SIMPLER_LOG_LEVEL PTO_LOG_LEVEL",
         "the runtime's warnings always reach the rank's log, and ASCEND_GLOBAL_LOG_LEVEL=1 adds to CANN's",
     ),
     ("PYPTO_SERVING_GC_DEBUG", "there is no Python in the server"),
-    ("VLLM_API_KEY", "the key comes from PYPTO_API_KEY or --api-key"),
     ("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "--lora-dir lets clients load adapters"),
     (
         "VLLM_SERVER_DEV_MODE",

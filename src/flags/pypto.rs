@@ -43,15 +43,17 @@ impl PyptoFlags {
 
     /// Each setting that has no effect, and whether it was given.
     pub fn unused(&self) -> impl Iterator<Item = (&'static str, bool)> {
-        let is_set = |variable| (variable, std::env::var_os(variable).is_some());
         let rings = [
             ("--ring-heap", self.ring_heap.is_some()),
             ("--ring-task-window", self.ring_task_window.is_some()),
             ("--ring-dep-pool", self.ring_dep_pool.is_some()),
-            is_set("PTO2_RING_HEAP"),
-            is_set("PTO2_RING_TASK_WINDOW"),
-            is_set("PTO2_RING_DEP_POOL"),
         ];
-        rings.into_iter().filter(|_| !self.has_bundle())
+        rings.into_iter().chain(ring_variables()).filter(|_| !self.has_bundle())
     }
+}
+
+/// With whether each is set. A rank reads them from its own environment.
+pub fn ring_variables() -> [(&'static str, bool); 3] {
+    ["PTO2_RING_HEAP", "PTO2_RING_TASK_WINDOW", "PTO2_RING_DEP_POOL"]
+        .map(|name| (name, std::env::var_os(name).is_some()))
 }

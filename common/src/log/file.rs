@@ -27,14 +27,14 @@ impl LogFile {
     }
 
     fn append(&mut self, line: &str) -> io::Result<()> {
-        let mut file = self.file.take().map_or_else(|| self.open(), Ok)?;
-        let found = file.metadata()?;
-        let is_full = found.len() > 0 && found.len() + line.len() as u64 > self.max_bytes;
-        if is_full && fs::rename(&self.path, self.path.with_extension("log.1")).is_err() {
-            file.set_len(0)?;
-        }
-        // The second case is a file that someone has deleted.
-        if is_full || found.nlink() == 0 {
+        // Someone may have moved or deleted it.
+        let identity = |found: fs::Metadata| (found.dev(), found.ino());
+        let at_path = fs::metadata(&self.path).map(identity).ok();
+        let kept = self.file.take().filter(|file| file.metadata().map(identity).ok() == at_path);
+        let mut file = kept.map_or_else(|| self.open(), Ok)?;
+        let bytes = file.metadata()?.len();
+        if bytes > 0 && bytes + line.len() as u64 > self.max_bytes {
+            fs::rename(&self.path, self.path.with_extension("log.1")).or_else(|_| file.set_len(0))?;
             file = self.open()?;
         }
         file.write_all(line.as_bytes())?;

@@ -33,6 +33,8 @@ pub enum Command {
 
 /// What a replica's supervisor tells the engine. Steps and results come one for each lane.
 pub enum Report {
+    /// It has a process for each rank again, and is loading.
+    Seated,
     /// It is ready for steps, with an empty cache.
     Up(mpsc::UnboundedSender<Vec<Step>>),
     Settled(Vec<StepResult>),
@@ -155,6 +157,7 @@ impl Driver {
                     self.updates.extend(self.lanes[lane].settle(result));
                 }
             }
+            Command::Replica(index, Report::Seated) => self.restarts.is_back(index),
             Command::Replica(index, Report::Up(steps)) => {
                 self.restarts.is_back(index);
                 self.replicas[index] = Some(steps);

@@ -162,7 +162,7 @@ impl Generation {
             let Usage { prompt_tokens, cached_tokens, completion_tokens, .. } = usage;
             tracing::info!(
                 request_id = choice.name,
-                "Ended on replica {lane}: finish_reason={reason} prompt_tokens={prompt_tokens} \
+                "Ended in lane {lane}: finish_reason={reason} prompt_tokens={prompt_tokens} \
                  prefix_cache_hit_tokens={cached_tokens} completion_tokens={completion_tokens}"
             );
         }

@@ -20,6 +20,8 @@ pub struct Outage {
 pub enum OutageKind {
     RankFailed,
     HostLost,
+    /// It has come back, but its ranks cannot start yet.
+    HostNotReady,
     /// For as long as it is waited for.
     HostStillAway,
 }
@@ -54,7 +56,7 @@ impl RestartBudget {
                 self.last_host_charge = Some(now);
                 true
             }
-            OutageKind::HostLost | OutageKind::HostStillAway => false,
+            OutageKind::HostLost | OutageKind::HostNotReady | OutageKind::HostStillAway => false,
         };
         self.charged.retain(|(_, at, _)| now - *at < WINDOW);
         self.charged.extend(is_charged.then_some((FaultId(self.next_fault), now, cause)));

@@ -185,8 +185,8 @@ async fn run(
 }
 
 /// Whether the tokenizer and the settings beside it can be used.
-pub fn check_text_files(dir: &Path) -> Result<()> {
-    TextFiles::read(dir, ChatSettings::default()).map(drop)
+pub fn check_text_files(dir: &Path, chat: ChatSettings) -> Result<()> {
+    TextFiles::read(dir, chat).map(drop)
 }
 
 async fn read_text_files(dir: PathBuf, chat: ChatSettings) -> Result<TextFiles> {

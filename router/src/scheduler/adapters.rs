@@ -137,6 +137,9 @@ impl Slots {
     }
 
     pub fn tell(&mut self, step: &mut Step) {
+        if !step.released.is_empty() {
+            self.sweep();
+        }
         let AdapterChanges { forgotten, sent, seated } = &self.changes;
         if !forgotten.is_empty() || sent.is_some() || !seated.is_empty() {
             step.adapters = Some(std::mem::take(&mut self.changes));
@@ -158,7 +161,7 @@ impl Scheduler {
             self.parked.pass_first_to(&mut self.waiting);
         }
         while let Some(head) = self.waiting.first() {
-            let follows_parked = self.parked.first().is_some_and(|first| first.turn() < head.turn());
+            let follows_parked = self.parked.first().is_some_and(|first| first.order() < head.order());
             if self.slots.has_room_for(head) && !(follows_parked && self.slots.competes(head)) {
                 break;
             }

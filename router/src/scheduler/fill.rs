@@ -142,9 +142,12 @@ impl Scheduler {
     }
 
     /// Brings more of their prefixes back from the host tier, for the oldest sequences first.
-    pub(super) fn fetch(&mut self) {
+    /// Returns whether any sequence was fetching.
+    pub(super) fn fetch(&mut self) -> bool {
         let mut budget = STEP_FETCH_BYTES;
+        let any = self.running.values().any(|sequence| sequence.tables.is_fetching());
         self.running.values_mut().for_each(|sequence| self.cache.fetch(&mut sequence.tables, &mut budget));
+        any
     }
 }
 

@@ -116,7 +116,7 @@ impl Job {
     }
 
     /// Its place in the queue.
-    pub(super) fn turn(&self) -> (i64, RequestId) {
+    pub(super) fn order(&self) -> (i64, RequestId) {
         (self.priority, self.id)
     }
 

@@ -21,17 +21,18 @@ pub fn plan(lanes: &mut [Scheduler]) -> Option<Vec<Step>> {
             break;
         }
     }
-    let is_for_a_suspect = steps.iter().any(is_taken);
+    let (is_for_a_suspect, mut has_fetched) = (steps.iter().any(is_taken), false);
     for (lane, step) in lanes.iter_mut().zip(&mut steps) {
         if !is_for_a_suspect {
             lane.fill(step);
         }
-        lane.fetch();
+        has_fetched |= lane.fetch();
         step.copies = lane.cache.take_copies();
         step.released = take(&mut lane.released);
         lane.slots.tell(step);
     }
-    if steps.iter().all(|step| *step == Step::default()) {
+    // A fetch may end without a copy. The empty step then brings the next plan, in which its sequence runs.
+    if !has_fetched && steps.iter().all(|step| *step == Step::default()) {
         return None;
     }
     lanes.iter_mut().for_each(|lane| lane.steps_in_flight += 1);

@@ -26,7 +26,7 @@ impl Queue {
     pub fn push(&mut self, job: Job) {
         self.workload += job.workload(0);
         self.priorities.insert(job.id, job.priority);
-        self.jobs.insert(job.turn(), job);
+        self.jobs.insert(job.order(), job);
     }
 
     pub fn first(&self) -> Option<&Job> {

@@ -1,4 +1,4 @@
-//! One replica's life: start its ranks, run them until a fault, name the cause, and start again.
+//! One replica's ranks: starting them, stopping them, and naming the cause of a fault.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -10,25 +10,19 @@ use futures_util::future::{join_all, select_all, try_join_all};
 use pypto_common::Refusal;
 use pypto_common::log::{Log, Record};
 use pypto_proto::{Description, LoadRequest, Placement};
-use tokio::sync::{Barrier, mpsc};
-use tokio::time::{sleep, timeout};
+use tokio::sync::Barrier;
+use tokio::time::timeout;
 
 use super::group::{Fault, Group, hang};
 use super::link::{Link, silence};
 use super::meeting::Meeting;
 use super::rank::Rank;
-use super::sleep::{Orders, next_order};
 use super::{RankSettings, placement, seating};
-use crate::engine::{Outage, OutageKind, Report, Reporter};
+use crate::engine::{Outage, OutageKind};
 use crate::health::{Board, RankHealth, RankState};
 
 /// A dying process closes its socket a moment before it has an exit status.
 const EXIT_GRACE: Duration = Duration::from_millis(250);
-/// The pause before a restart. It doubles for each fault with no finished step since the last.
-const FIRST_PAUSE: Duration = Duration::from_millis(25);
-/// What keeps ranks from starting, such as storage that is away, takes longer to pass.
-const FAILED_START_PAUSE: Duration = Duration::from_secs(1);
-const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
 /// What belongs to a rank, whichever process fills it.
 #[derive(Clone)]
@@ -49,7 +43,7 @@ impl fmt::Display for Seat {
 }
 
 pub struct Replica {
-    index: usize,
+    pub(super) index: usize,
     seats: Vec<Seat>,
     pub(super) settings: RankSettings,
     board: Board,
@@ -64,7 +58,11 @@ impl Replica {
 
     /// The first start, which ends when all replicas have reached `all_started`, or at the first failure.
     pub async fn start(&mut self, request: &LoadRequest, all_started: &Barrier) -> Result<Group> {
-        let fault = match self.load(request, None).await {
+        let loaded = async {
+            self.seat_ranks(self.settings.init_timeout).await?;
+            self.load(request, None).await
+        };
+        let fault = match loaded.await {
             Ok(group) => tokio::select! {
                 _ = all_started.wait() => {
                     self.update(|rank| rank.state = RankState::Serving);
@@ -82,47 +80,6 @@ impl Replica {
         Err(anyhow!(self.investigate(fault, RankState::Stopped).await.cause))
     }
 
-    /// Runs `group`, and replaces it after each fault. The engine decides when that has to end.
-    pub async fn supervise(
-        &mut self,
-        mut group: Group,
-        request: &LoadRequest,
-        engine: Reporter,
-        mut orders: Orders,
-    ) {
-        let (description, mut pause) = (group.description.clone(), FIRST_PAUSE);
-        loop {
-            let (steps, inbox) = mpsc::unbounded_channel();
-            engine.report(self.index, Report::Up(steps));
-            let settled = |result| {
-                pause = FIRST_PAUSE;
-                engine.report(self.index, Report::Settled(result));
-            };
-            let mut fault = tokio::select! {
-                fault = group.run(inbox, self.settings.step_timeout, settled) => fault,
-                order = next_order(&mut orders) => {
-                    engine.report(self.index, Report::Asleep);
-                    group = self.sleep(group, order, &mut orders, request).await;
-                    continue;
-                }
-            };
-            drop(group);
-            let began = Instant::now();
-            group = loop {
-                engine.report(self.index, Report::Down(self.investigate(fault, RankState::Restarting).await));
-                sleep(pause).await;
-                pause = LONGEST_PAUSE.min(2 * pause);
-                self.update(|rank| rank.restarts += 1);
-                match self.load(request, Some(&description)).await {
-                    Ok(group) => break group,
-                    Err(next) => (fault, pause) = (next, pause.max(FAILED_START_PAUSE)),
-                }
-            };
-            self.update(|rank| rank.state = RankState::Serving);
-            tracing::info!("Replica {} is back after {:.2} s", self.index, began.elapsed().as_secs_f64());
-        }
-    }
-
     /// Kills every rank at once. Returns the last lines of each.
     pub async fn stop(&mut self, state: RankState) -> Vec<Vec<String>> {
         self.update(|rank| (rank.state, rank.pid) = (state, None));
@@ -131,14 +88,13 @@ impl Replica {
         last_lines
     }
 
-    /// Starts, loads and warms up every rank. A restart must give the model that there was `before`.
+    /// Loads and warms up the seated ranks. A restart must give the model that there was `before`.
     pub(super) async fn load(
         &mut self,
         request: &LoadRequest,
         before: Option<&Description>,
     ) -> Result<Group, Fault> {
         let RankSettings { init_timeout, step_timeout, .. } = self.settings;
-        self.seat_ranks().await?;
         let channels: Vec<_> = self.ranks.iter().map(|rank| rank.channel.clone()).collect();
         let silences =
             select_all(channels.iter().map(|channel| Box::pin(silence(channel.clone(), step_timeout))));
@@ -188,11 +144,10 @@ impl Replica {
         }
     }
 
-    async fn seat_ranks(&mut self) -> Result<(), Fault> {
+    /// Workers on other hosts are waited for with this much `patience`.
+    pub(super) async fn seat_ranks(&mut self, patience: Duration) -> Result<(), Fault> {
         match &self.settings.workers {
-            Some(workers) => {
-                self.ranks = seating::claim(&mut self.seats, workers, self.settings.init_timeout).await?
-            }
+            Some(workers) => self.ranks = seating::claim(&mut self.seats, workers, patience).await?,
             None => seating::spawn(&self.seats, &mut self.ranks)?,
         }
         self.board.send_modify(|health| {
@@ -217,9 +172,14 @@ impl Replica {
         let last_lines = self.stop(state).await.into_iter().nth(member).unwrap_or_default();
 
         let seat @ Seat { number, log, cann_log, .. } = &self.seats[member];
-        let cann_log = cann_log.as_ref().filter(|_| kind == OutageKind::RankFailed);
-        let see = cann_log.map(|folder| format!("; CANN's log is in {}", folder.display()));
-        let verdict = format!("{seat} {what}{}", see.unwrap_or_default());
+        let advice = match (kind, cann_log) {
+            (OutageKind::RankFailed, Some(folder)) => format!("; CANN's log is in {}", folder.display()),
+            (OutageKind::HostStillAway, _) if state != RankState::Sleeping => {
+                "; --init-timeout raises the limit".into()
+            }
+            _ => String::new(),
+        };
+        let verdict = format!("{seat} {what}{advice}");
         log.write_to_file(&Record::now("ERROR", "router", verdict.clone()));
         // A failed first start is logged as the reason why the program ends.
         if state == RankState::Restarting {

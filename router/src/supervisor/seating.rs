@@ -17,7 +17,7 @@ const REDIAL_PAUSE: Duration = Duration::from_millis(250);
 const REMINDER_INTERVAL: Duration = Duration::from_secs(30);
 
 #[derive(Debug, thiserror::Error)]
-#[error("its worker has been away for {limit:?}: {cause:#}; --init-timeout raises the limit")]
+#[error("its worker has been away for {limit:?}: {cause:#}")]
 pub struct StillAway {
     limit: Duration,
     cause: anyhow::Error,

@@ -3,6 +3,8 @@
 //! Its cards may be lent out, so a rank that fails now is not started again until the weights are wanted. Weights
 //! that are gone come back by an ordinary start of fresh processes, with its checks that the model is the same.
 
+use std::time::Duration;
+
 use anyhow::anyhow;
 use pypto_proto::residence::Weights;
 use pypto_proto::{Description, LoadRequest, Residence};
@@ -10,12 +12,16 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::group::{Fault, Group};
 use super::replica::{Replica, first_exit};
+use crate::engine::{Outage, OutageKind};
 use crate::health::RankState;
+
+/// Enough for a worker to let go of its last rank. Other replicas should not wait long for a host that is away.
+const WAKE_PATIENCE: Duration = Duration::from_secs(5);
 
 /// Where a replica's weights and cache are to be.
 pub struct Order {
     pub wanted: Residence,
-    pub done: oneshot::Sender<Result<(), String>>,
+    pub done: oneshot::Sender<Result<(), Outage>>,
 }
 
 pub type Orders = mpsc::UnboundedReceiver<Order>;
@@ -29,22 +35,26 @@ pub async fn next_order(orders: &mut Orders) -> Order {
 }
 
 impl Replica {
-    /// Obeys `order` and those after it, until the replica is wholly awake.
+    /// Obeys `order` and those after it, until it is time to serve. There is no group if a host is away then.
     pub(super) async fn sleep(
         &mut self,
-        group: Group,
+        mut group: Option<Group>,
         mut order: Order,
         orders: &mut Orders,
         request: &LoadRequest,
-    ) -> Group {
-        let (description, mut group) = (group.description.clone(), Some(group));
+        before: &Description,
+    ) -> Option<Group> {
         self.update(|rank| rank.state = RankState::Sleeping);
         loop {
-            let outcome = self.reach(order.wanted, &mut group, request, &description).await;
-            if let Some(awake) = group.take_if(|_| order.wanted == Residence::default()) {
-                self.update(|rank| rank.state = RankState::Serving);
+            let outcome = self.reach(order.wanted, &mut group, request, before).await;
+            let may_serve =
+                outcome.as_ref().err().is_none_or(|outage| outage.kind == OutageKind::HostStillAway);
+            if order.wanted == Residence::default() && may_serve {
+                if group.is_some() {
+                    self.update(|rank| rank.state = RankState::Serving);
+                }
                 let _ = order.done.send(outcome);
-                return awake;
+                return group;
             }
             let _ = order.done.send(outcome);
             order = loop {
@@ -66,7 +76,7 @@ impl Replica {
         group: &mut Option<Group>,
         request: &LoadRequest,
         before: &Description,
-    ) -> Result<(), String> {
+    ) -> Result<(), Outage> {
         let limits = (self.settings.init_timeout, self.settings.step_timeout);
         if let Some(mut loaded) = group.take() {
             match loaded.reside(wanted, limits).await {
@@ -79,12 +89,13 @@ impl Replica {
         }
         self.stop(RankState::Sleeping).await;
         let reload = async {
+            self.seat_ranks(WAKE_PATIENCE).await?;
             let mut loaded = self.load(request, Some(before)).await?;
             loaded.reside(wanted, limits).await.map(|()| loaded)
         };
         match reload.await {
             Ok(loaded) => *group = Some(loaded),
-            Err(fault) => return Err(self.investigate(fault, RankState::Sleeping).await.cause),
+            Err(fault) => return Err(self.investigate(fault, RankState::Sleeping).await),
         }
         Ok(())
     }

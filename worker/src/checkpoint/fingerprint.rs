@@ -30,7 +30,7 @@ impl Checkpoint {
         Ok(number(&hasher))
     }
 
-    /// Of one share of every tensor's bytes, so that a group's ranks read all of them once between them.
+    /// Of one share of every tensor's bytes, so that a host's ranks read all of them once between them.
     pub fn digest(&self, share: Share, advancing: impl Fn()) -> Result<u64> {
         let (mut hasher, mut buffer) = (blake3::Hasher::new(), vec![0; READ_BYTES]);
         for stored in self.tensors.values() {

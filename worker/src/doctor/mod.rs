@@ -19,6 +19,8 @@ use self::report::Report;
 
 /// What to examine besides the host.
 pub struct Examination {
+    /// The version and the commit.
+    pub build: &'static str,
     /// Absent for the CPU, and empty for all that CANN sees.
     pub cards: Option<Vec<u32>>,
     pub isa: Option<String>,
@@ -35,7 +37,7 @@ pub fn has_cards() -> bool {
 impl Examination {
     pub fn run(&self) -> Result<()> {
         let mut report = Report::default();
-        describe_host(&report);
+        describe_host(&report, self.build);
         report.section("CANN");
         cards::libraries(&report);
         let is_deepseek = model::plan(&report, &self.ranks)?.as_deref() == Some(crate::deepseek::FAMILY);
@@ -92,14 +94,14 @@ fn cores() -> usize {
     thread::available_parallelism().map_or(1, usize::from)
 }
 
-fn describe_host(report: &Report) {
+fn describe_host(report: &Report, build: &str) {
     let read = |path| fs::read_to_string(path).unwrap_or_default();
     let field = |path, name: &str| {
         let value =
             |line: &str| Some(line.strip_prefix(name)?.trim_matches([' ', '\t', ':', '=', '"']).to_owned());
         read(path).lines().find_map(value).unwrap_or("unknown".into())
     };
-    report.section(format!("pypto-serving {} on {}", env!("CARGO_PKG_VERSION"), env::consts::ARCH));
+    report.section(format!("pypto-serving {build} on {}", env::consts::ARCH));
     let kernel = read("/proc/sys/kernel/osrelease");
     report.fact("system", format!("{}, Linux {}", field("/etc/os-release", "PRETTY_NAME"), kernel.trim()));
     report.fact("processor", format!("{}, {} usable cores", field("/proc/cpuinfo", "model name"), cores()));

@@ -13,8 +13,8 @@ use anyhow::{Context, Result};
 use pypto_common::OrRefuse;
 use pypto_common::log::Bytes;
 use pypto_grammar::Vocabulary;
-use pypto_kernels::Device;
 use pypto_kernels::cpu::Isa;
+use pypto_kernels::{Device, Share};
 use pypto_proto::{AdapterLimits, Description, LoadRequest, Progress};
 
 use self::devices::Opened;
@@ -72,7 +72,11 @@ pub fn start(request: &LoadRequest, report: &dyn Fn(Progress), meet: Meet) -> Re
     }
     let digest = request.may_sleep.then(|| {
         let advancing = || report(Progress::default());
-        Checkpoint::open(Path::new(&request.model_dir), advancing)?.digest(start.order.experts, advancing)
+        let share = request.group.as_ref().map_or(Share::WHOLE, |group| Share {
+            rank: group.rank_on_host as usize,
+            ranks: group.ranks_on_host as usize,
+        });
+        Checkpoint::open(Path::new(&request.model_dir), advancing)?.digest(share, advancing)
     });
     let digest = digest.transpose().or_refuse()?.unwrap_or(0);
     let (executor, description) = start.on_device(|start, device| match (device, family) {

@@ -147,6 +147,10 @@ impl Rig {
             if !self.settle() {
                 break;
             }
+            // Two results may reach the engine together.
+            if steps % 3 == 2 {
+                self.settle();
+            }
         }
         for client in &self.clients {
             let alone = Answer::alone(&client.request);
