@@ -50,7 +50,8 @@ impl Writer {
                 tracing::warn!("The trace is cut short, and `trace merge` gives what there is: {error:#}")
             },
         )?;
-        tracing::info!("{}", self.output.merge()?);
+        let merged = self.output.merge()?;
+        tracing::info!("{merged}");
         Ok(self.summary)
     }
 
