@@ -101,7 +101,7 @@ def test_errors_have_anthropics_shape(anthropic_client):
         ({"messages": [*saying("answer"), use]}, "invalid_request_error", "cannot be continued"),
         ({"messages": [{"role": "user", "content": "中 " * 5000}]}, "invalid_request_error", "tokens > 4095 maximum"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "invalid_request_error", "tools[0]"),
-        ({"stop_sequences": [""]}, "invalid_request_error", "stop_sequences"),
+        ({"stop_sequences": ["a" * 100_000]}, "invalid_request_error", "stop_sequences"),
     ]:
         with pytest.raises(anthropic.APIStatusError) as raised:
             anthropic_client.messages.create(**LIMITED | {"messages": saying("answer")} | fields)

@@ -22,15 +22,15 @@ REQUESTS = [
 ]
 
 
-def alone(server):
-    return [server.post(COMPLETIONS, request)["choices"] for request in REQUESTS]
+def alone(server, requests=REQUESTS):
+    return [server.post(COMPLETIONS, request)["choices"] for request in requests]
 
 
-def crowded(server):
+def crowded(server, requests=REQUESTS):
     """All are queued before any runs."""
     with server.frozen():
         connections = []
-        for request in REQUESTS:
+        for request in requests:
             connections.append(server.send(COMPLETIONS, request))
             server.wait_open(len(connections))
     return [json.load(connection.getresponse())["choices"] for connection in connections]

@@ -47,9 +47,12 @@ def test_crowds_chunks_and_prefix_hits(deepseek_w8a8, expected, flags):
         assert total(server, "prefix_cache_hits") == hits + 128 + 128 + 256
 
 
-def test_preemption(deepseek_w8a8, expected):
+def test_preemption(deepseek_w8a8, plain, expected):
+    # These start together, and each grows to four of the five pages.
+    rivals = [request | {"max_tokens": 400} for request in REQUESTS[:2]]
     with Server(*mtp(3), "--num-kv-blocks", 5, model=deepseek_w8a8) as server:
         assert crowded(server) == expected
+        assert crowded(server, rivals) == alone(plain, rivals)
         assert server.metric("num_preemptions_total") > 0
         assert server.metric("kv_cache_usage_perc") == 0
 
