@@ -16,6 +16,9 @@ use super::rows::Rows;
 use super::staging::{Input, Staging};
 use super::tile::{LANES, Lanes, Tile, Weight};
 
+/// How far ahead a single band prefetches. On Zen 5, 8 KiB is 10% faster than 2.
+const IN_ORDER_LEAD_BYTES: usize = 8 << 10;
+
 /// Part `i` of `layer` takes the next `counts[i]` rows of `input`.
 pub fn linear<S: Dot<W>, W: Weight>(
     simd: S,
@@ -45,21 +48,27 @@ pub fn linear<S: Dot<W>, W: Weight>(
         let strips = &layer.strips[first..][..panel_strips.min(part_strips - within)];
         let mut sums = [[0.0; LANES]; MAX_ROWS * MAX_STRIPS];
         let panel = &tiles[first * blocks..][..strips.len() * blocks];
-        // The bands share out the fetching of the next panel, so memory stays busy while this one is
-        // multiplied again and again.
-        let passes = part.bands.count * strips.len().div_ceil(strips_per_pass::<S, W>(part.rows(0).len()));
-        let mut next = Lookahead::new([panel.as_ptr_range().end.addr()], size_of_val(panel), passes * blocks);
+        let height = part.rows(0).len();
+        let in_order = part.bands.count == 1 && height <= IN_ORDER_ROWS;
+        let mut ahead = if in_order {
+            // One row is read fastest by the hardware's own prefetcher.
+            let bytes = if height == 1 { 0 } else { size_of_val(panel) };
+            Lookahead::new([panel.as_ptr().addr() + IN_ORDER_LEAD_BYTES], bytes, panel.len())
+        } else {
+            // The bands share out the fetching of the next panel, so memory stays busy while this one is
+            // multiplied again and again.
+            let passes = part.bands.count * strips.len().div_ceil(strips_per_pass::<S, W>(height));
+            Lookahead::new([panel.as_ptr_range().end.addr()], size_of_val(panel), passes * blocks)
+        };
         for band in 0..part.bands.count {
             let rows = part.rows(band);
             let inputs = &inputs[rows.start * blocks..];
             let locate = move |strip, block| strip * blocks + block;
-            if rows.len() <= IN_ORDER_ROWS {
-                let operand =
-                    Operand { tiles: panel, strips: strips.len(), blocks, locate, look_ahead: || () };
+            let look_ahead = || ahead.step();
+            let operand = Operand { tiles: panel, strips: strips.len(), blocks, locate, look_ahead };
+            if in_order {
                 multiply_in_order(simd, rows.len(), inputs, operand, &mut sums);
             } else {
-                let look_ahead = || next.step();
-                let operand = Operand { tiles: panel, strips: strips.len(), blocks, locate, look_ahead };
                 multiply(simd, rows.len(), inputs, operand, &mut sums);
             }
 

@@ -1,27 +1,52 @@
 //! Keeps memory busy while the processor multiplies.
 
+use std::sync::LazyLock;
+
 use super::tile::LINE_BYTES;
 
-/// Asks for the cache line at `address`, which need not be valid. It goes to an outer cache, which can
-/// wait for more lines at once than the first can.
+/// The cache that lines are fetched into.
+#[derive(Clone, Copy)]
+enum Level {
+    First,
+    Outer,
+}
+
+/// Most processors can wait for more lines at once in an outer cache. Zen 5 multiplies 8 to 16 rows
+/// about 10% faster with the first.
+static LEVEL: LazyLock<Level> =
+    LazyLock::new(|| if is_zen_5_or_later() { Level::First } else { Level::Outer });
+
+fn is_zen_5_or_later() -> bool {
+    // Only AMD has the first, and Zen 5 brought the second.
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("sse4a") && is_x86_feature_detected!("avxvnni");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
+/// Asks for the cache line at `address`, which need not be valid.
 #[inline(always)]
-pub fn prefetch(address: usize) {
+fn prefetch(level: Level, address: usize) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 processor has SSE, and a prefetch never faults.
     unsafe {
-        use std::arch::x86_64::{_MM_HINT_T2, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T2>(std::ptr::without_provenance(address));
+        use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T2, _mm_prefetch};
+        match level {
+            Level::First => _mm_prefetch::<_MM_HINT_T0>(std::ptr::without_provenance(address)),
+            Level::Outer => _mm_prefetch::<_MM_HINT_T2>(std::ptr::without_provenance(address)),
+        }
     }
     #[cfg(target_arch = "aarch64")]
     // SAFETY: every AArch64 processor has the instruction, and it never faults.
     unsafe {
         std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nomem, nostack, preserves_flags));
     }
-    let _ = address;
+    let _ = (level, address);
 }
 
 /// Prefetches `N` equally long stretches of memory side by side, a few lines at each step.
 pub struct Lookahead<const N: usize> {
+    level: Level,
     starts: [usize; N],
     done: usize,
     bytes: usize,
@@ -32,14 +57,15 @@ impl<const N: usize> Lookahead<N> {
     /// Covers `bytes` from each of `starts` within `steps` steps.
     #[inline(always)]
     pub fn new(starts: [usize; N], bytes: usize, steps: usize) -> Self {
-        Self { starts, done: 0, bytes, bytes_per_step: bytes.div_ceil(steps * LINE_BYTES) * LINE_BYTES }
+        let bytes_per_step = bytes.div_ceil(steps * LINE_BYTES) * LINE_BYTES;
+        Self { level: *LEVEL, starts, done: 0, bytes, bytes_per_step }
     }
 
     #[inline(always)]
     pub fn step(&mut self) {
         let end = self.bytes.min(self.done + self.bytes_per_step);
         while self.done < end {
-            self.starts.iter().for_each(|start| prefetch(start + self.done));
+            self.starts.iter().for_each(|start| prefetch(self.level, start + self.done));
             self.done += LINE_BYTES;
         }
     }

@@ -82,7 +82,7 @@ pub fn multiply<S: Dot<W>, W: Weight>(
 }
 
 /// The most rows that [`multiply_in_order`] takes. With more, one strip leaves the multipliers waiting.
-pub const IN_ORDER_ROWS: usize = 2;
+pub const IN_ORDER_ROWS: usize = 6;
 
 /// Like [`multiply`], with the same results, but a strip at a time. Hardware prefetchers follow one
 /// long stream best: on Zen 4 it is read 12 to 25% faster than four short ones.
@@ -94,10 +94,15 @@ pub fn multiply_in_order<S: Dot<W>, W: Weight>(
     operand: Operand<W, impl Fn(usize, usize) -> usize, impl FnMut()>,
     out: &mut [Lanes],
 ) {
-    match rows {
-        1 => passes::<S, W, 1, 1>(simd, inputs, operand, out),
-        _ => passes::<S, W, IN_ORDER_ROWS, 1>(simd, inputs, operand, out),
+    macro_rules! by_height {
+        ($($rows:literal)+) => {
+            match rows {
+                $($rows if const { $rows <= S::ROWS } => passes::<S, W, $rows, 1>(simd, inputs, operand, out),)+
+                _ => unreachable!("a band of {rows} rows"),
+            }
+        };
     }
+    by_height!(1 2 3 4 5 6);
 }
 
 #[inline(never)]
