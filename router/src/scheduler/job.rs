@@ -189,15 +189,12 @@ impl Job {
             return None;
         }
         update.prefill = take(&mut self.prefill);
-        let limit = self.prompt_len + self.max_tokens;
-        for token in result.sampled.into_iter().take(limit - self.len()) {
-            let stops = self.sampling.stop_tokens.contains(&token.id);
-            self.history.tokens.push(token.id);
-            update.tokens.push(token);
-            if stops {
-                return Some(Update { end: Some(End::Stop), ..update });
-            }
-        }
-        Some(Update { end: (self.len() == limit).then_some(End::Length), ..update })
+        let (limit, mut tokens) = (self.prompt_len + self.max_tokens, result.sampled);
+        tokens.truncate(limit - self.len());
+        let stop = tokens.iter().position(|token| self.sampling.stop_tokens.contains(&token.id));
+        tokens.truncate(stop.map_or(usize::MAX, |index| index + 1));
+        self.history.tokens.extend(tokens.iter().map(|token| token.id));
+        let end = stop.map(|_| End::Stop).or((self.len() == limit).then_some(End::Length));
+        Some(Update { tokens, end, ..update })
     }
 }
