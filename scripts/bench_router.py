@@ -27,7 +27,7 @@ Json = dict[str, Any]
 
 ROUNDS = 3
 BATCH = 256
-TRACED_STEPS = 1000
+TRACED_STEPS = 600
 PHASES = ["schedule", "encode_step", "decode_result", "process_step_output"]
 
 
@@ -103,7 +103,7 @@ def streams(args: argparse.Namespace) -> None:
 
 def trace_full_steps(server: Server, queue: int, context: int) -> list[Json]:
     """Requests end and begin during the trace, as they would in use."""
-    flags = f"-c {BATCH + queue} -n 1000000 --input-len {context} --max-tokens {TRACED_STEPS // 2}"
+    flags = f"-c {BATCH + queue} -n 1000000 --input-len {context} --max-tokens 500"
     load = subprocess.Popen(server.bench_command(flags), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     try:
         server.wait_for(lambda: server.metric("num_requests_waiting") >= queue)
@@ -119,9 +119,12 @@ def trace_full_steps(server: Server, queue: int, context: int) -> list[Json]:
 def steps(args: argparse.Namespace) -> None:
     print("| Waiting | Context | Plan | Encode | Decode | Settle | Sum of medians, µs | Sum of means |")
     print("|---" * 8 + "|")
-    for queue, context in [(200, 1000), (2000, 1000), (200, 10_000)]:
+    traces: dict[tuple[int, int], list[Json]] = {(200, 1000): [], (2000, 1000): [], (200, 10_000): []}
+    # In turns, so that drift in the machine's speed hits all alike.
+    for load in list(traces) * ROUNDS:
         with serve(args, f"--internal-idle-step-ms 8 --max-num-seqs {BATCH} --profile-level verbose") as server:
-            spans = trace_full_steps(server, queue, context)
+            traces[load] += trace_full_steps(server, *load)
+    for (queue, context), spans in traces.items():
         times = [[span["dur"] for span in spans if span["name"] == f"scheduler.{phase}"] for phase in PHASES]
         medians, means = list(map(statistics.median, times)), list(map(statistics.mean, times))
         cells = [queue, context, *medians, sum(medians), sum(means)]

@@ -157,6 +157,21 @@ def tree_pss_mib(pid: int) -> float:
     return total
 
 
+def wait_for_quiet(cpus: list[int]) -> None:
+    """A server may go on polling after its turn, as vLLM does, which would slow the next one."""
+
+    def busy_ticks() -> int:
+        rows = {name: ticks for name, *ticks in map(str.split, Path("/proc/stat").read_text().splitlines())}
+        return sum(int(ticks) for cpu in cpus for ticks in rows[f"cpu{cpu}"][:3])
+
+    for _ in range(50):
+        before = busy_ticks()
+        time.sleep(0.2)
+        if busy_ticks() - before <= 3:
+            return
+    print("warning: something else keeps these cores busy", file=sys.stderr)
+
+
 def complete(port: int, args: argparse.Namespace, prompt: list[int], count: int) -> list[float]:
     """Stream one completion; return the send time, then each token chunk's arrival time."""
     request = {"model": args.model.name, "prompt": prompt, "max_tokens": count, "temperature": 0}
@@ -226,6 +241,7 @@ class Entrant:
             self.port = probe.getsockname()[1]
         argv, env = command(self.server, self.args, self.port, self.clients, length)
         print(f"{self.server.name}: {shlex.join(argv)}", file=sys.stderr)
+        wait_for_quiet(self.args.cpus)
         launched = time.monotonic()
         self.pid = self.stack.enter_context(running(argv, env, self.port, self.args.timeout))
         self.samples[f"{self.clients}-client launch: first token s"] = [self.first_token() - launched]
@@ -237,6 +253,7 @@ class Entrant:
     def take_turn(self, pool: ThreadPoolExecutor, name: str, index: int) -> None:
         if name in self.slow:
             return
+        wait_for_quiet(self.args.cpus)
         began = self.first_token()  # Brings back any weights that were paged out while it waited.
         for metric, value in measure(pool, self.port, self.args, WORKLOADS[name], f"{name}/{index}").items():
             self.samples.setdefault(f"{name}: {metric}", []).append(value)

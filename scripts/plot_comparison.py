@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Draw the throughput rows of compare_servers.py --json reports as an SVG, with a column for each report.
 
-plot_comparison.py bf16.json int8.json > docs/comparison.svg
+plot_comparison.py bf16.json int8.json > docs/images/comparison.svg
 """
 
 from __future__ import annotations
