@@ -263,6 +263,9 @@ class Entrant:
         peak = self.samples.setdefault(f"{self.clients}-client launch: peak PSS MiB", [0.0])
         peak[0] = max(peak[0], tree_pss_mib(self.pid))
 
+    def stop(self) -> None:
+        self.stack.close()
+
 
 def race(args: argparse.Namespace, clients: int, failures: list[str]) -> list[Entrant]:
     """Run the chosen workloads that have `clients` clients. A server that fails drops out."""
@@ -283,7 +286,8 @@ def race(args: argparse.Namespace, clients: int, failures: list[str]) -> list[En
                 print(f"FAILED {failures[-1]}", file=sys.stderr)
 
     with ThreadPoolExecutor(clients) as pool, contextlib.ExitStack() as stack:
-        stack.callback(lambda: [entrant.stack.close() for entrant in entrants])
+        for entrant in entrants:
+            stack.callback(entrant.stop)
         in_turn(Entrant.launch, pool, length)
         for name, index in product(loads, range(args.rounds)):
             in_turn(Entrant.take_turn, pool, name, index)
