@@ -1,5 +1,6 @@
 """Seeded damage to files, for test_fuzz.py. Most of it keeps a file well-formed, so that it gets past the parser."""
 
+import copy
 import json
 import math
 import struct
@@ -27,7 +28,7 @@ def damage_value(rng, root):
     elif isinstance(value, bool):
         holder[key] = not value
     else:
-        holder[key] = rng.choice(OTHERS + NUMBERS[:3])
+        holder[key] = copy.deepcopy(rng.choice(OTHERS + NUMBERS[:3]))
     return f"{path} = {holder[key]!r}"
 
 
