@@ -14,7 +14,7 @@ use super::heads::{EMPTY_HEAD, Inputs, Projection};
 use super::isa::{Dot, Simd, vectorised};
 use super::memory::Memory;
 use super::pool::Pool;
-use super::prefetch::Lookahead;
+use super::prefetch::{Lookahead, prefetch_now};
 use super::product::{Bands, MAX_ROWS, Operand, multiply, strips_per_pass};
 use super::rows::Rows;
 use super::softmax::Softmax;
@@ -231,7 +231,7 @@ impl Task<'_> {
             strips: runs,
             blocks,
             locate: key_tile,
-            look_ahead: || stretch.upcoming.step(),
+            ahead: &mut stretch.upcoming,
         };
         multiply(simd, rows.len(), &scratch.queries.view()[rows.start * blocks..], keys, products);
 
@@ -254,7 +254,7 @@ impl Task<'_> {
             strips: blocks,
             blocks: runs,
             locate: |block, run| value_tile(run, block),
-            look_ahead: || stretch.upcoming.step(),
+            ahead: &mut stretch.upcoming,
         };
         multiply(simd, rows.len(), weights, values, products);
 
@@ -271,8 +271,7 @@ impl Task<'_> {
     fn prefetch_outputs(&self, out: &Disjoint<f32>, stride: usize) {
         let width = self.sharers() * self.projection.heads.dim;
         for row in (self.piece.first_row..).take(self.piece.positions.len()) {
-            Lookahead::new([out.address(row * stride + self.head * width)], width * size_of::<f32>(), 1)
-                .step();
+            prefetch_now(out.address(row * stride + self.head * width), width * size_of::<f32>());
         }
     }
 

@@ -5,7 +5,7 @@ use super::cache::MAX_HEAD_DIM;
 use super::isa::Simd;
 use super::norm::Norm;
 use super::pool::Pool;
-use super::prefetch::Lookahead;
+use super::prefetch::prefetch_now;
 use super::rows::Rows;
 use super::tile::{LANES, Lanes};
 use crate::{Attention, Heads, Rotary};
@@ -69,8 +69,7 @@ impl Projection<'_> {
         let (qkv, dim) = (self.op.qkv, self.heads.dim);
         let head = &qkv.values(row)[index * dim..][..dim];
         // Tasks walk down a column of heads, in strides too long for the hardware to follow.
-        Lookahead::new([head.as_ptr().wrapping_add(2 * qkv.blocks() * LANES).addr()], size_of_val(head), 1)
-            .step();
+        prefetch_now(head.as_ptr().wrapping_add(2 * qkv.blocks() * LANES).addr(), size_of_val(head));
         buffer.as_flattened_mut()[..dim].copy_from_slice(head);
         &mut buffer[..dim.div_ceil(LANES)]
     }

@@ -8,7 +8,7 @@ use super::isa::{Dot, vectorised};
 use super::math::silu;
 use super::pack::{Packed, Strip};
 use super::pool::Pool;
-use super::prefetch::Lookahead;
+use super::prefetch::{Lookahead, prefetch_now};
 use super::product::{
     IN_ORDER_ROWS, MAX_ROWS, MAX_STRIPS, Operand, multiply, multiply_in_order, strips_per_pass,
 };
@@ -18,6 +18,8 @@ use super::tile::{LANES, Lanes, Tile, Weight};
 
 /// How far ahead a single band prefetches. On Zen 5, 8 KiB is 10% faster than 2.
 const IN_ORDER_LEAD_BYTES: usize = 8 << 10;
+/// The outputs of this many bands are still in the cache from the last layer.
+const CACHED_BANDS: usize = 2;
 
 /// Part `i` of `layer` takes the next `counts[i]` rows of `input`.
 pub fn linear<S: Dot<W>, W: Weight>(
@@ -60,12 +62,19 @@ pub fn linear<S: Dot<W>, W: Weight>(
             let passes = part.bands.count * strips.len().div_ceil(strips_per_pass::<S, W>(height));
             Lookahead::new([panel.as_ptr_range().end.addr()], size_of_val(panel), passes * blocks)
         };
+        let per_output = if layer.gated { 2 } else { 1 };
+        let (column, width) = (within / per_output, strips.len() / per_output);
         for band in 0..part.bands.count {
             let rows = part.rows(band);
+            if part.bands.count > CACHED_BANDS {
+                // The outputs lie a row apart, in strides too long for the hardware to follow.
+                for row in rows.clone() {
+                    prefetch_now(out.address(row * out_blocks + column), width * size_of::<Lanes>());
+                }
+            }
             let inputs = &inputs[rows.start * blocks..];
             let locate = move |strip, block| strip * blocks + block;
-            let look_ahead = || ahead.step();
-            let operand = Operand { tiles: panel, strips: strips.len(), blocks, locate, look_ahead };
+            let operand = Operand { tiles: panel, strips: strips.len(), blocks, locate, ahead: &mut ahead };
             if in_order {
                 multiply_in_order(simd, rows.len(), inputs, operand, &mut sums);
             } else {
@@ -74,10 +83,8 @@ pub fn linear<S: Dot<W>, W: Weight>(
 
             vectorised!(simd, {
                 for (row, sums) in rows.zip(sums.chunks_exact(strips.len())) {
-                    let per_output = if layer.gated { 2 } else { 1 };
-                    let start = row * out_blocks + within / per_output;
                     // SAFETY: each task has its own columns of its part's rows.
-                    let out = unsafe { out.part(start, strips.len() / per_output) };
+                    let out = unsafe { out.part(row * out_blocks + column, width) };
                     for (n, out) in out.iter_mut().enumerate() {
                         let n = n * per_output;
                         let mut value = finish(simd, &sums[n], &strips[n], scales[row]);

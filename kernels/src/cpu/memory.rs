@@ -23,7 +23,6 @@ impl Memory {
             .map_err(|source| Error::OutOfMemory { bytes, source })?;
         let start = map.as_ptr().align_offset(HUGE_PAGE_BYTES);
         // Only advice: a kernel without huge pages refuses it, and small ones work too.
-
         let _ = map.advise_range(memmap2::Advice::HugePage, start, bytes);
         Ok(Self { map, start, bytes })
     }

@@ -44,6 +44,12 @@ fn prefetch(level: Level, address: usize) {
     let _ = (level, address);
 }
 
+#[inline(always)]
+pub fn prefetch_now(start: usize, bytes: usize) {
+    let level = *LEVEL;
+    (start..start + bytes).step_by(LINE_BYTES).for_each(|address| prefetch(level, address));
+}
+
 /// Prefetches `N` equally long stretches of memory side by side, a few lines at each step.
 pub struct Lookahead<const N: usize> {
     level: Level,

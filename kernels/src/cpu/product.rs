@@ -4,6 +4,7 @@
 use std::ops::Range;
 
 use super::isa::{Dot, vectorised};
+use super::prefetch::Lookahead;
 use super::tile::{LANES, Lanes, Tile, Weight};
 
 /// No instruction set takes more rows, or more strips, in one pass.
@@ -33,14 +34,15 @@ impl Bands {
 }
 
 /// The right-hand side of a product: `strips` by `blocks` tiles.
-pub struct Operand<'a, W, F, G> {
+pub struct Operand<'a, W, F, const K: usize> {
     pub tiles: &'a [Tile<W>],
     pub strips: usize,
     pub blocks: usize,
     /// From (strip, block) to an index into `tiles`.
     pub locate: F,
-    /// Called before each block of each pass, to prefetch a little of what comes next.
-    pub look_ahead: G,
+    /// Takes a step before each block of each pass. As a closure it might not be inlined, and a call
+    /// there would spill every sum.
+    pub ahead: &'a mut Lookahead<K>,
 }
 
 /// How many strips one pass over `rows` rows takes.
@@ -54,11 +56,11 @@ pub const fn strips_per_pass<S: Dot<W>, W: Weight>(rows: usize) -> usize {
 
 /// Multiplies one band. `out[row * operand.strips + strip]` gets the sums, not yet decoded.
 #[inline(always)]
-pub fn multiply<S: Dot<W>, W: Weight>(
+pub fn multiply<S: Dot<W>, W: Weight, const K: usize>(
     simd: S,
     rows: usize,
     inputs: &[[S::Input; LANES]],
-    operand: Operand<W, impl Fn(usize, usize) -> usize, impl FnMut()>,
+    operand: Operand<W, impl Fn(usize, usize) -> usize, K>,
     out: &mut [Lanes],
 ) {
     // Only the shapes that a set uses are compiled.
@@ -67,11 +69,11 @@ pub fn multiply<S: Dot<W>, W: Weight>(
             match rows {
                 $($rows if const { $rows <= S::ROWS } => {
                     if const { strips_per_pass::<S, W>($rows) == 1 } {
-                        passes::<S, W, $rows, 1>(simd, inputs, operand, out)
+                        passes::<S, W, $rows, 1, K>(simd, inputs, operand, out)
                     } else if const { strips_per_pass::<S, W>($rows) == 2 } {
-                        passes::<S, W, $rows, 2>(simd, inputs, operand, out)
+                        passes::<S, W, $rows, 2, K>(simd, inputs, operand, out)
                     } else {
-                        passes::<S, W, $rows, MAX_STRIPS>(simd, inputs, operand, out)
+                        passes::<S, W, $rows, MAX_STRIPS, K>(simd, inputs, operand, out)
                     }
                 })+
                 _ => unreachable!("a band of {rows} rows"),
@@ -87,17 +89,17 @@ pub const IN_ORDER_ROWS: usize = 6;
 /// Like [`multiply`], with the same results, but a strip at a time. Hardware prefetchers follow one
 /// long stream best: on Zen 4 it is read 12 to 25% faster than four short ones.
 #[inline(always)]
-pub fn multiply_in_order<S: Dot<W>, W: Weight>(
+pub fn multiply_in_order<S: Dot<W>, W: Weight, const K: usize>(
     simd: S,
     rows: usize,
     inputs: &[[S::Input; LANES]],
-    operand: Operand<W, impl Fn(usize, usize) -> usize, impl FnMut()>,
+    operand: Operand<W, impl Fn(usize, usize) -> usize, K>,
     out: &mut [Lanes],
 ) {
     macro_rules! by_height {
         ($($rows:literal)+) => {
             match rows {
-                $($rows if const { $rows <= S::ROWS } => passes::<S, W, $rows, 1>(simd, inputs, operand, out),)+
+                $($rows if const { $rows <= S::ROWS } => passes::<S, W, $rows, 1, K>(simd, inputs, operand, out),)+
                 _ => unreachable!("a band of {rows} rows"),
             }
         };
@@ -106,13 +108,13 @@ pub fn multiply_in_order<S: Dot<W>, W: Weight>(
 }
 
 #[inline(never)]
-fn passes<S: Dot<W>, W: Weight, const R: usize, const N: usize>(
+fn passes<S: Dot<W>, W: Weight, const R: usize, const N: usize, const K: usize>(
     simd: S,
     inputs: &[[S::Input; LANES]],
-    operand: Operand<W, impl Fn(usize, usize) -> usize, impl FnMut()>,
+    operand: Operand<W, impl Fn(usize, usize) -> usize, K>,
     out: &mut [Lanes],
 ) {
-    let Operand { tiles, strips, blocks, locate, mut look_ahead } = operand;
+    let Operand { tiles, strips, blocks, locate, ahead } = operand;
     let inputs = &inputs.as_chunks::<R>().0[..blocks];
     vectorised!(simd, {
         for first in (0..strips).step_by(N) {
@@ -120,7 +122,7 @@ fn passes<S: Dot<W>, W: Weight, const R: usize, const N: usize>(
             let pass: [usize; N] = std::array::from_fn(|n| (first + n).min(strips - 1));
             let mut sums = [[simd.splat(0.0); N]; R];
             for (block, inputs) in inputs.iter().enumerate() {
-                look_ahead();
+                ahead.step();
                 simd.accumulate(&mut sums, inputs, std::array::from_fn(|n| &tiles[locate(pass[n], block)]));
             }
             simd.settle(&mut sums);

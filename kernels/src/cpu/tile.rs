@@ -57,9 +57,11 @@ impl Weight for bf16 {
 
     #[inline(always)]
     fn from_f32(value: f32) -> Self {
-        let bits = value.to_bits();
-        let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16;
-        Self::from_bits(if value.is_nan() { 0x7fc0 } else { rounded as u16 })
+        let (sign, magnitude) = (value.to_bits() & 1 << 31, value.abs().to_bits());
+        // A NaN must neither carry into the sign nor round to infinity.
+        let kept = magnitude.min(0x7fc0_0000) | u32::from(value.is_nan()) << 22;
+        let rounded = kept + 0x7fff + (kept >> 16 & 1);
+        Self::from_bits(((sign | rounded) >> 16) as u16)
     }
 
     #[inline(always)]
@@ -135,3 +137,19 @@ macro_rules! with_weight {
     };
 }
 pub(crate) use with_weight;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bf16_rounds_as_half_does_and_keeps_every_nan() {
+        for high in 0..=u32::from(u16::MAX) {
+            for low in [0, 1, 0x7fff, 0x8000, 0x8001, 0xffff] {
+                let value = f32::from_bits(high << 16 | low);
+                let (ours, theirs) = (<bf16 as Weight>::from_f32(value), bf16::from_f32(value));
+                assert!(ours.to_bits() == theirs.to_bits() || ours.is_nan() && value.is_nan(), "{value}");
+            }
+        }
+    }
+}
