@@ -59,7 +59,7 @@ impl Weight for bf16 {
     fn from_f32(value: f32) -> Self {
         let (sign, magnitude) = (value.to_bits() & 1 << 31, value.abs().to_bits());
         // A NaN must neither carry into the sign nor round to infinity.
-        let kept = magnitude.min(0x7fc0_0000) | u32::from(value.is_nan()) << 22;
+        let kept = (magnitude | u32::from(value.is_nan()) << 22).min(0x7fc0_0000);
         let rounded = kept + 0x7fff + (kept >> 16 & 1);
         Self::from_bits(((sign | rounded) >> 16) as u16)
     }
