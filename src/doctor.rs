@@ -48,15 +48,15 @@ impl Doctor {
             }
             .run();
         }
-        let mut settings = self.engine.start()?;
+        let settings = self.engine.start()?;
         if settings.ranks.workers.is_some() {
             refuse!("doctor checks only this host, so it cannot go with --workers; run it on each of them");
         }
         let Source::Folder(dir) = &settings.source else {
             refuse!("doctor downloads nothing, so --model must be a folder");
         };
-        let chat = std::mem::take(&mut settings.chat);
-        let text_problem = pypto_router::check_text_files(dir, chat).err().map(|error| format!("{error:#}"));
+        let text_problem =
+            pypto_router::check_text_files(dir, &settings.text).err().map(|error| format!("{error:#}"));
         let cards = settings.ranks.cards.clone();
         let ranks = settings.ranks.requests(&settings.request(dir)?);
         Examination {

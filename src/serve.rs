@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use pypto_router::{ApiSettings, ServerSettings};
+use pypto_router::{ApiSettings, ModelNames, ServerSettings};
 
 use crate::flags::{EngineFlags, Origins, ProfileFlags, Seconds, api_key, warn_unused};
 
@@ -88,7 +88,7 @@ impl Serve {
             port: self.port.unwrap_or(8000),
             grpc_port: self.grpc_port,
             api: ApiSettings {
-                model_name: self.served_model_name.unwrap_or_else(|| settings.source.name()),
+                model: self.served_model_name.map_or_else(|| settings.source.names(), ModelNames::only),
                 always_include_usage: self.enable_force_include_usage,
                 key: api_key(self.api_key)?,
                 allowed_origins: self.allowed_origins.map_or(Vec::new(), |Origins(origins)| origins),

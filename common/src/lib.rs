@@ -5,5 +5,6 @@ pub mod files;
 pub mod log;
 mod refusal;
 pub mod shards;
+pub mod tokenizer;
 
 pub use refusal::{OrRefuse, Refusal};

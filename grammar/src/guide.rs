@@ -138,7 +138,7 @@ mod tests {
         let dir = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/qwen3-tiny");
         let source = json!({"grammars": [{"lark_grammar": lark}]}).to_string();
         let grammar = Grammar { source, end_tokens: vec![END], ..Grammar::default() };
-        Guide::start(Vocabulary::new(&dir, 1024), grammar, generated.into())
+        Guide::start(Vocabulary::new(&dir, 1024, &[]), grammar, generated.into())
     }
 
     /// Whether the marker and the end are allowed.

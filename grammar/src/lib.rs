@@ -9,7 +9,7 @@ mod vocabulary;
 pub use llguidance::regex_to_lark;
 
 pub use self::guide::{Guide, Mask};
-pub use self::vocabulary::{MARKERS, Vocabulary};
+pub use self::vocabulary::Vocabulary;
 
 /// How the error of a sequence starts when its own grammar is the cause.
 pub const FAILED: &str = "the grammar failed";

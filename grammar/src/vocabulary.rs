@@ -6,23 +6,24 @@ use std::sync::{Arc, OnceLock};
 use anyhow::{Context, Result, anyhow};
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{ParserFactory, token_bytes_from_tokenizer_json};
-use pypto_common::files::read_object;
+use pypto_common::tokenizer::TokenizerFiles;
 
-/// The markup of thinking and tool calls. It is text to grammars and parsers, even where a tokenizer
-/// calls it special.
-pub const MARKERS: [&str; 5] = ["<think>", "</think>", "<tool_call>", "</tool_call>", "｜DSML｜"];
+/// The most Earley items at one place in a text. An object needs a few for each optional property.
+const MAX_ITEMS_IN_ROW: usize = 10_000;
 
 /// It is read when the first grammar needs it, so it costs nothing on a server that gets none.
 pub struct Vocabulary {
-    tokenizer: PathBuf,
+    model_dir: PathBuf,
     size: u32,
+    markup: Vec<String>,
     factory: OnceLock<Result<ParserFactory>>,
 }
 
 impl Vocabulary {
-    /// `size` is the model's, which may differ from its tokenizer's.
-    pub fn new(model_dir: &Path, size: u32) -> Arc<Self> {
-        Arc::new(Self { tokenizer: model_dir.join("tokenizer.json"), size, factory: OnceLock::new() })
+    /// `size` is the model's, which may differ from its tokenizer's. The `markup` tokens are text to
+    /// grammars, even where the tokenizer calls them special.
+    pub fn new(model_dir: &Path, size: u32, markup: &[String]) -> Arc<Self> {
+        Arc::new(Self { model_dir: model_dir.into(), size, markup: markup.into(), factory: OnceLock::new() })
     }
 
     /// Reads it now, so that the time does not count against a grammar.
@@ -30,16 +31,21 @@ impl Vocabulary {
         self.factory().map(drop)
     }
 
+    /// The text of `tokens`. It is empty if the vocabulary cannot be read, which [`Self::load`] reports.
+    pub fn bytes(&self, tokens: &[u32]) -> Vec<u8> {
+        self.factory().map(|factory| factory.tok_env().tok_trie().decode(tokens)).unwrap_or_default()
+    }
+
     pub(crate) fn factory(&self) -> Result<&ParserFactory> {
         self.factory.get_or_init(|| self.read()).as_ref().map_err(|error| anyhow!("{error:#}"))
     }
 
     fn read(&self) -> Result<ParserFactory> {
-        let mut tokens = token_bytes_from_tokenizer_json(&read_object(&self.tokenizer)?)
+        let mut tokens = token_bytes_from_tokenizer_json(&TokenizerFiles::read(&self.model_dir)?.json)
             .context("grammars cannot use this model's tokenizer")?;
         for token in &mut tokens {
             if let [TokTrie::SPECIAL_TOKEN_MARKER, text @ ..] = &token[..]
-                && MARKERS.iter().any(|marker| marker.as_bytes() == text)
+                && self.markup.iter().any(|marker| marker.as_bytes() == text)
             {
                 token.remove(0);
             }
@@ -49,7 +55,10 @@ impl Vocabulary {
         tokens.push(b"\xff<end>".into());
         let trie = TokTrie::from(&TokRxInfo::new(self.size + 1, self.size), &tokens);
         let mut factory = ParserFactory::new_simple(&(Arc::new(ApproximateTokEnv::new(trie)) as TokEnv))?;
-        factory.quiet().limits_mut().verbose_errors = false;
+        let limits = factory.quiet().limits_mut();
+        limits.verbose_errors = false;
+        limits.step_max_items *= MAX_ITEMS_IN_ROW / limits.max_items_in_row;
+        limits.max_items_in_row = MAX_ITEMS_IN_ROW;
         Ok(factory)
     }
 }

@@ -4,8 +4,10 @@
 pub enum RequestError {
     #[error("{field}: {problem}")]
     Invalid { field: String, problem: String },
+    /// Gateways and agents recognise an overflow by these words, which are OpenAI's.
     #[error(
-        "{field}: it has {tokens} tokens, which leaves no room in the model's maximum context length of {limit}"
+        "{field}: This model's maximum context length is {limit} tokens. However, your messages resulted in {tokens} \
+         tokens, which leaves no room for an answer."
     )]
     TooLong { field: &'static str, tokens: String, limit: usize },
     #[error("{0}")]
@@ -14,6 +16,11 @@ pub enum RequestError {
     UnknownModel { asked: String, served: String },
     #[error("{0}")]
     NotFound(String),
+    #[error(
+        "{field}: {id:?} was not found. It was never stored, or it was deleted, made room for newer responses or \
+         was lost in a restart; send the whole conversation in `input`"
+    )]
+    NotStored { field: String, id: String },
     #[error("this route needs a server that was started with {0}")]
     NeedsFlag(&'static str),
     #[error("the queue is full; try again shortly")]

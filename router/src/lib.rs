@@ -34,7 +34,7 @@ mod text;
 pub use chat::{CallSyntax, ChatSettings};
 pub use engine::EngineSettings;
 pub use http::ApiSettings;
-pub use launch::{Settings, Source, check_text_files};
+pub use launch::{ModelNames, Settings, Source, TextSettings, check_text_files};
 pub use lora::LoraSettings;
 pub use offline::{generate_batch, generate_prompts};
 pub use probes::probe;

@@ -33,14 +33,14 @@ pub struct ServerSettings {
 
 /// Serves until a signal asks for a stop, or the restart budget is spent.
 pub fn serve(mut settings: Settings, server: ServerSettings) -> Result<()> {
-    settings.lora.base_name = Some(server.api.model_name.clone());
+    settings.lora.base_names = Some(server.api.model.clone());
     if server.port != 0 && server.grpc_port == Some(server.port) {
         refuse!("--grpc-port and --port are both {}", server.port);
     }
     block_on(async {
         let (mut signals, board) = (Signals::listen()?, Health::board(settings.ranks.devices()));
         let metrics =
-            Metrics::new(&server.metrics_prefix, &server.api.model_name, settings.ranks.lane_count());
+            Metrics::new(&server.metrics_prefix, &server.api.model.listed, settings.ranks.lane_count());
         let metrics = Arc::new(metrics.with_ranks(&server.metrics_prefix, board.clone()));
         let (has_key, client_timeout) = (server.api.key.is_some(), server.api.client_timeout);
         let api = Api::new(server.api, board.clone(), Arc::clone(&metrics));

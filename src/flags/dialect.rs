@@ -3,17 +3,9 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use pypto_common::files::read_text;
 use pypto_router::{CallSyntax, ChatSettings};
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-#[value(rename_all = "snake_case")]
-enum ToolCallParser {
-    #[value(aliases = ["qwen", "qwen25"])]
-    Hermes,
-    #[value(alias = "deepseekv4")]
-    DeepseekV4,
-}
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 #[value(rename_all = "snake_case")]
@@ -34,8 +26,8 @@ pub struct DialectFlags {
     #[arg(long, value_name = "MODE", value_parser = ["auto", "deepseek_v4"])]
     tokenizer_mode: Option<String>,
     /// How the model writes tool calls [default: from the checkpoint]
-    #[arg(long, value_enum, value_name = "NAME")]
-    tool_call_parser: Option<ToolCallParser>,
+    #[arg(long, value_name = "NAME", value_parser = call_syntaxes())]
+    tool_call_parser: Option<&'static CallSyntax>,
     /// How the model writes its thinking [default: from the checkpoint]
     #[arg(long, value_enum, value_name = "NAME")]
     reasoning_parser: Option<ReasoningParser>,
@@ -49,13 +41,18 @@ impl DialectFlags {
         Ok(ChatSettings {
             template: self.chat_template.as_deref().map(template).transpose().context("--chat-template")?,
             is_deepseek: self.tokenizer_mode.as_deref() == Some("deepseek_v4"),
-            calls: self.tool_call_parser.map(|parser| match parser {
-                ToolCallParser::Hermes => CallSyntax::Hermes,
-                ToolCallParser::DeepseekV4 => CallSyntax::Dsml,
-            }),
+            calls: self.tool_call_parser,
             padded_thinking: self.reasoning_parser.map(|parser| parser == ReasoningParser::Qwen3),
         })
     }
+}
+
+fn call_syntaxes() -> impl TypedValueParser<Value = &'static CallSyntax> {
+    let names =
+        CallSyntax::all().map(|syntax| PossibleValue::new(syntax.names[0]).aliases(&syntax.names[1..]));
+    PossibleValuesParser::new(names).map(|name| {
+        CallSyntax::all().find(|syntax| syntax.names.contains(&name.as_str())).expect("it is listed")
+    })
 }
 
 fn template(given: &str) -> Result<String> {

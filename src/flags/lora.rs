@@ -70,6 +70,6 @@ impl LoraFlags {
             None => None,
         };
         let modules = self.lora_modules.iter().map(|module| (module.name.clone(), module.path.clone()));
-        Ok(LoraSettings { modules: modules.collect(), dir, base_name: None })
+        Ok(LoraSettings { modules: modules.collect(), dir, base_names: None })
     }
 }

@@ -26,7 +26,9 @@ use clap::builder::PossibleValue;
 use clap::value_parser;
 use pypto_common::{OrRefuse, refuse};
 use pypto_proto::LoadRequest;
-use pypto_router::{Chunking, EngineSettings, GenerateConfig, Policy, RankSettings, Settings, Source};
+use pypto_router::{
+    Chunking, EngineSettings, GenerateConfig, Policy, RankSettings, Settings, Source, TextSettings,
+};
 
 pub use self::access::{Origins, api_key};
 use self::backend::BackendFlags;
@@ -150,6 +152,9 @@ struct GenerationFlags {
     /// ignore_eos and stream
     #[arg(long, value_name = "JSON")]
     generate_config: Option<GenerateConfig>,
+    /// `vllm` takes only the end tokens from the checkpoint's generation_config.json
+    #[arg(long, value_name = "MODE", value_parser = ["auto", "vllm"], default_value = "auto")]
+    generation_config: String,
     /// The default length of an answer [default: 256, but the rest of the context for served chat]
     #[arg(long, value_name = "TOKENS")]
     max_new_tokens: Option<u64>,
@@ -265,7 +270,10 @@ impl EngineFlags {
             },
             defaults: self.generation.merged().options().or_refuse()?,
             seed: self.generation.seed,
-            chat: self.dialect.settings().or_refuse()?,
+            text: TextSettings {
+                chat: self.dialect.settings().or_refuse()?,
+                ignore_generation_config: self.generation.generation_config == "vllm",
+            },
             lora: self.lora.settings()?,
             source: Source::find(model.model.as_ref().expect("clap requires it"))?,
         })

@@ -37,7 +37,7 @@ struct Keys {
 impl Rope {
     pub fn parse(config: &Value, dim: usize, max_positions: usize) -> Result<Self> {
         let mut merged = Map::new();
-        for key in ["rope_theta", "partial_rotary_factor", "original_max_position_embeddings"] {
+        for key in ["rope_theta", "partial_rotary_factor"] {
             merged.insert(key.into(), config[key].clone());
         }
         // `rope_scaling` comes last because model cards tell users to add it to a finished file.
@@ -53,6 +53,11 @@ impl Rope {
                 }
                 other => bail!("{key} is {other}; expected an object or null"),
             }
+        }
+        // For this key alone, transformers prefers the top level.
+        let original = "original_max_position_embeddings";
+        if !config[original].is_null() {
+            merged.insert(original.into(), config[original].clone());
         }
         from_value::<Keys>(&merged.into())
             .and_then(|keys| keys.rope(dim, max_positions))
@@ -139,6 +144,17 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn the_original_length_at_the_top_level_wins() {
+        let scaling =
+            |length: u32| json!({"type": "yarn", "factor": 4, "original_max_position_embeddings": length});
+        let frequencies = |config: Value| Rope::parse(&config, 128, 256).unwrap().rotary.frequencies;
+        let both =
+            frequencies(json!({"original_max_position_embeddings": 64, "rope_scaling": scaling(4096)}));
+        assert_eq!(both, frequencies(json!({"rope_scaling": scaling(64)})));
+        assert_ne!(both, frequencies(json!({"rope_scaling": scaling(4096)})));
+    }
 
     #[test]
     fn yarn_is_the_same_in_every_spelling_and_extends_the_context() {

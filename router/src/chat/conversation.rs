@@ -1,19 +1,15 @@
-//! Messages as clients send them, put into the form that chat templates expect.
+//! A request's messages, in the form that chat templates expect.
 
-use serde::Deserialize;
+use std::collections::HashMap;
+
 use serde_json::{Map, Value};
-use utoipa::ToSchema;
 
-use super::python::dumps;
 use super::tools::Tools;
-use crate::error::{RequestError, brief, invalid};
+use crate::text::parse_json;
 
-/// What the APIs call a part that is text.
-const TEXT_PARTS: [&str; 6] =
-    ["text", "input_text", "output_text", "refusal", "reasoning_text", "summary_text"];
-
+#[derive(Clone)]
 pub struct Conversation {
-    /// In OpenAI's shape, with `content` always a string and the arguments of calls parsed.
+    /// They are in OpenAI's shape, with `content` always a string and the arguments of calls parsed.
     pub messages: Vec<Value>,
     pub tools: Tools,
     pub ending: Ending,
@@ -32,135 +28,56 @@ pub enum Ending {
     Closed,
 }
 
-#[derive(Clone, Copy, PartialEq, Deserialize, ToSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Role {
-    System,
-    Developer,
-    User,
-    Assistant,
-    Tool,
-    LatestReminder,
-}
-
-/// The keys of a message that the server reads. Others reach the template as they are.
-#[derive(Deserialize, ToSchema)]
-pub struct Message {
-    role: Role,
-    content: Option<Content>,
-    reasoning: Option<String>,
-    reasoning_content: Option<String>,
-    tool_calls: Option<Vec<PastCall>>,
-}
-
-#[derive(Deserialize, ToSchema)]
-struct PastCall {
-    function: PastFunction,
-}
-
-#[derive(Deserialize, ToSchema)]
-struct PastFunction {
-    name: String,
-    /// JSON text, or the object itself.
-    arguments: Option<Value>,
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(untagged, expecting = "expected a string or a list of text parts")]
-pub enum Content {
-    Text(String),
-    Parts(Vec<Part>),
-    /// A tool's result that its caller has not turned into text.
-    #[schema(value_type = Object)]
-    Data(Value),
-}
-
-#[derive(Deserialize, ToSchema)]
-pub struct Part {
-    r#type: String,
-    #[serde(alias = "refusal")]
-    text: Option<String>,
-    /// Of a reference to a tool.
-    tool_name: Option<String>,
-}
-
-impl Content {
-    /// `field` is where it is in the request. Parts are joined by newlines.
-    pub fn text(self, field: &str, role: Role) -> Result<String, RequestError> {
-        let text = |(index, Part { r#type: kind, text, tool_name })| {
-            let field = format!("{field}[{index}]");
-            if !TEXT_PARTS.contains(&kind.as_str()) {
-                // An agent sends its history again and again, so refusing a result would end its session.
-                let note = || format!("[{} left out: this model takes only text]", brief(&kind));
-                return if role == Role::Tool {
-                    Ok(tool_name.unwrap_or_else(note))
-                } else {
-                    Err(Self::not_text(field, &kind))
-                };
-            }
-            text.ok_or_else(|| invalid(field, "expected `text`"))
-        };
-        match self {
-            Self::Text(text) => Ok(text),
-            Self::Parts(parts) => {
-                Ok(parts.into_iter().enumerate().map(text).collect::<Result<Vec<_>, _>>()?.join("\n"))
-            }
-            Self::Data(data) if role == Role::Tool => Ok(dumps(&data)),
-            Self::Data(_) => Err(invalid(field, "expected a string or a list of text parts")),
-        }
-    }
-
-    /// The error for an image, a sound, a file or anything else that is not text.
-    pub fn not_text(field: String, kind: &str) -> RequestError {
-        invalid(field, format!("this model takes only text, so {:?} is not supported", brief(kind)))
-    }
-}
-
-impl Message {
-    /// `sent` is the same message as JSON. Its keys keep their order.
-    pub fn normalise(self, field: &str, sent: &Value) -> Result<Value, RequestError> {
-        let mut message = sent.as_object().cloned().ok_or_else(|| invalid(field, "expected an object"))?;
-        // SDKs send back their own reply objects with every unset key null. Templates test for presence.
-        message.retain(|key, value| !value.is_null() || key == "content");
-        let content = match self.content {
-            Some(content) => content.text(&format!("{field}.content"), self.role)?,
-            None if matches!(self.role, Role::Assistant | Role::Tool) => String::new(),
-            None => {
-                return Err(invalid(format!("{field}.content"), "expected a string or a list of text parts"));
-            }
-        };
-        message.insert("content".into(), content.into());
-
-        let thoughts = [self.reasoning, self.reasoning_content].into_iter().flatten();
-        if let Some(thinking) = thoughts.min_by_key(String::is_empty) {
-            message.insert("reasoning".into(), thinking.clone().into());
-            message.insert("reasoning_content".into(), thinking.into());
-        }
-        let calls = self.tool_calls.unwrap_or_default();
-        if calls.is_empty() {
-            message.shift_remove("tool_calls");
-        }
-        for (index, PastCall { function: PastFunction { name, arguments } }) in calls.into_iter().enumerate()
-        {
-            let function = message["tool_calls"][index].get_mut("function").and_then(Value::as_object_mut);
-            let function = function
-                .ok_or_else(|| invalid(format!("{field}.tool_calls[{index}]"), "expected an object"))?;
-            function.insert("name".into(), name.into());
-            function.insert("arguments".into(), Conversation::arguments(arguments.unwrap_or_default()));
-        }
-        Ok(message.into())
-    }
-}
-
 impl Conversation {
     /// APIs have a call's arguments as JSON text, and templates expect the object. Text that is no
     /// object, as after a call that was cut short, stays text.
     pub fn arguments(sent: Value) -> Value {
         match sent.as_str().map(str::trim) {
             Some("") => Map::new().into(),
-            Some(text) => serde_json::from_str(text).map(Value::Object).unwrap_or(sent),
+            Some(text) => parse_json(text.as_bytes()).ok().filter(Value::is_object).unwrap_or(sent),
             None if sent.is_null() => Map::new().into(),
             None => sent,
         }
     }
+
+    /// Adds a paragraph to the system message, which is made if there is none.
+    pub fn instruct(&mut self, instruction: &str) {
+        match self.messages.first_mut().filter(|first| first["role"] == "system") {
+            Some(first) => first["content"] = paragraphs(content(first), instruction).into(),
+            None => self.messages.insert(0, serde_json::json!({"role": "system", "content": instruction})),
+        }
+    }
+
+    /// Most prompts show no call ids, so a model matches results to calls by their order. Results change
+    /// places among themselves, and the user's own words stay where they are.
+    pub(super) fn order_results(&mut self) {
+        for turn in self.messages.chunk_by_mut(|_, next| next["role"] != "assistant") {
+            let ids = calls(&turn[0]).iter().enumerate().rev();
+            let ranks: HashMap<_, _> =
+                ids.filter_map(|(rank, call)| Some((call["id"].as_str()?.to_owned(), rank))).collect();
+            let rank = |message: &Value| ranks.get(message["tool_call_id"].as_str()?).copied();
+            let places: Vec<_> = (0..turn.len()).filter(|&place| rank(&turn[place]).is_some()).collect();
+            let mut results: Vec<_> = places.iter().map(|&place| turn[place].take()).collect();
+            results.sort_by_key(rank);
+            places.into_iter().zip(results).for_each(|(place, result)| turn[place] = result);
+        }
+    }
+}
+
+pub(super) fn content(message: &Value) -> &str {
+    message["content"].as_str().unwrap_or_default()
+}
+
+pub(super) fn calls(message: &Value) -> &[Value] {
+    message["tool_calls"].as_array().map_or(&[], Vec::as_slice)
+}
+
+pub(super) fn paragraphs(first: &str, second: &str) -> String {
+    [first, second].into_iter().filter(|text| !text.is_empty()).collect::<Vec<_>>().join("\n\n")
+}
+
+/// Tags have no escapes, so a text's own closing tag is spoilt, or it could pass for more markup.
+pub(super) fn enclose(opening: &str, text: &str, closing: &str) -> String {
+    let tag = closing.trim();
+    format!("{opening}{}{closing}", text.replace(tag, &tag.replace('/', "\\/")))
 }

@@ -5,7 +5,8 @@ use std::sync::LazyLock;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::conversation::{Conversation, Ending};
+use super::calls::{DSML, PastCall};
+use super::conversation::{Conversation, Ending, calls, content, enclose};
 use super::python::dumps;
 
 const BEGIN: &str = "<｜begin▁of▁sentence｜>";
@@ -13,6 +14,7 @@ pub const END: &str = "<｜end▁of▁sentence｜>";
 const USER: &str = "<｜User｜>";
 const ASSISTANT: &str = "<｜Assistant｜>";
 const REMINDER: &str = "<｜latest_reminder｜>";
+pub const ROLE_MARKERS: [&str; 5] = [BEGIN, END, USER, ASSISTANT, REMINDER];
 
 #[derive(Deserialize)]
 struct Texts {
@@ -29,8 +31,8 @@ static TEXTS: LazyLock<Texts> = LazyLock::new(|| {
 enum Turn<'a> {
     System(String),
     Developer(String),
-    /// Adjacent user and tool messages. A result has the place of its call among the last calls.
-    User(Vec<(Option<usize>, String)>),
+    /// Adjacent user and tool messages.
+    User(Vec<String>),
     Reminder(&'a str),
     Assistant {
         reasoning: &'a str,
@@ -53,12 +55,7 @@ pub fn render(conversation: &Conversation, schema: Option<&Value>) -> String {
     let keeps_all = !conversation.tools.shown.is_empty()
         || conversation.messages.iter().any(|each| !tools_of(each).is_empty());
 
-    let mut turns = turns(conversation, schema);
-    if thinking && !keeps_all {
-        let recent = turns.split_off(turns.iter().rposition(Turn::asks).unwrap_or(0));
-        turns.retain(|turn| !matches!(turn, Turn::Developer(_)));
-        turns.extend(recent);
-    }
+    let turns = turns(conversation, schema);
     let last_question = turns.iter().rposition(Turn::asks).unwrap_or(0);
 
     let mut prompt = String::from(BEGIN);
@@ -70,7 +67,7 @@ pub fn render(conversation: &Conversation, schema: Option<&Value>) -> String {
         match turn {
             Turn::System(text) => prompt += text,
             Turn::Developer(text) => prompt.extend([USER, text]),
-            Turn::User(parts) => prompt.extend([USER, &join_in_call_order(parts)]),
+            Turn::User(parts) => prompt.extend([USER, &parts.join("\n\n")]),
             Turn::Reminder(text) => prompt.extend([REMINDER, text]),
             Turn::Assistant { reasoning, said } => {
                 if thinks {
@@ -92,37 +89,32 @@ pub fn render(conversation: &Conversation, schema: Option<&Value>) -> String {
 }
 
 fn turns<'a>(conversation: &'a Conversation, schema: Option<&Value>) -> Vec<Turn<'a>> {
-    let (mut turns, mut last_calls) = (Vec::new(), &[][..]);
+    let mut turns = Vec::new();
     let Conversation { messages, tools, .. } = conversation;
     // The request's own tools and format go on a leading system message.
     if messages.first().is_none_or(|first| first["role"] != "system") {
         turns.push(Turn::System(instructions(&Value::Null, &tools.shown, schema)));
     }
     for (index, message) in messages.iter().enumerate() {
-        let (role, content) = (text(&message["role"]), text(&message["content"]));
+        let (role, content) = (text(&message["role"]), content(message));
         let turn = match role {
             "system" if index == 0 => Turn::System(instructions(message, &tools.shown, schema)),
             // Agents put reminders there. As a turn of its own, it would leave the question without an answer's marker.
             "system" if turns.last().is_some_and(Turn::asks) => {
-                Turn::User(vec![(None, instructions(message, &[], None))])
+                Turn::User(vec![instructions(message, &[], None)])
             }
             "system" => Turn::System(instructions(message, &[], None)),
             "developer" => Turn::Developer(instructions(message, &[], None)),
             "latest_reminder" => Turn::Reminder(content),
             "assistant" => {
-                let calls = list(&message["tool_calls"]);
-                if !calls.is_empty() {
-                    last_calls = calls;
-                }
-                let said = content.to_owned() + &call_block(calls);
+                let said = match calls(message) {
+                    [] => content.into(),
+                    calls => format!("{content}\n\n{}", (DSML.write)(&PastCall::all(calls))),
+                };
                 Turn::Assistant { reasoning: text(&message["reasoning_content"]), said }
             }
-            "tool" => {
-                let place = last_calls.iter().position(|call| call["id"] == message["tool_call_id"]);
-                let result = enclose("<tool_result>", content, "</tool_result>");
-                Turn::User(vec![(place.or(Some(0)), result)])
-            }
-            _ => Turn::User(vec![(None, content.into())]),
+            "tool" => Turn::User(vec![enclose("<tool_result>", content, "</tool_result>")]),
+            _ => Turn::User(vec![content.into()]),
         };
         match (turns.last_mut(), turn) {
             (Some(Turn::User(parts)), Turn::User(more)) => parts.extend(more),
@@ -134,7 +126,7 @@ fn turns<'a>(conversation: &'a Conversation, schema: Option<&Value>) -> Vec<Turn
 
 /// A message's content, tools and format. Those of the request win over its own.
 fn instructions(message: &Value, tools: &[Value], schema: Option<&Value>) -> String {
-    let mut out = text(&message["content"]).to_owned();
+    let mut out = content(message).to_owned();
     let tools = if tools.is_empty() { tools_of(message) } else { tools };
     if !tools.is_empty() {
         let lines: Vec<_> = tools.iter().map(|tool| dumps(&tool["function"])).collect();
@@ -146,49 +138,8 @@ fn instructions(message: &Value, tools: &[Value], schema: Option<&Value>) -> Str
     out
 }
 
-fn call_block(calls: &[Value]) -> String {
-    if calls.is_empty() {
-        return String::new();
-    }
-    let parameter = |(name, value): (&str, &Value)| {
-        let opening = format!("<｜DSML｜parameter name=\"{name}\" string=\"{}\">", value.is_string());
-        let value = value.as_str().map_or_else(|| dumps(value), String::from);
-        enclose(&opening, &value, "</｜DSML｜parameter>")
-    };
-    let mut block = String::from("\n\n<｜DSML｜tool_calls>\n");
-    for function in calls.iter().map(|call| &call["function"]) {
-        let parameters: Vec<_> = match &function["arguments"] {
-            Value::Object(arguments) => {
-                arguments.iter().map(|(name, value)| parameter((name, value))).collect()
-            }
-            unparsed => vec![parameter(("arguments", unparsed))],
-        };
-        let (name, parameters) = (text(&function["name"]), parameters.join("\n"));
-        block += &format!("<｜DSML｜invoke name=\"{name}\">\n{parameters}\n</｜DSML｜invoke>\n");
-    }
-    block + "</｜DSML｜tool_calls>"
-}
-
-/// The format has no escapes, so a text's own closing tag is spoilt, or it could pass for more markup.
-fn enclose(opening: &str, text: &str, closing: &str) -> String {
-    format!("{opening}{}{closing}", text.replace(closing, &closing.replace('/', "\\/")))
-}
-
-/// Results change places among themselves, and the user's own words stay where they are.
-fn join_in_call_order(parts: &[(Option<usize>, String)]) -> String {
-    let mut results: Vec<_> = parts.iter().filter(|(place, _)| place.is_some()).collect();
-    results.sort_by_key(|(place, _)| place);
-    let mut results = results.into_iter();
-    let texts = parts.iter().map(|part| part.0.and_then(|_| results.next()).unwrap_or(part).1.as_str());
-    texts.collect::<Vec<_>>().join("\n\n")
-}
-
 fn tools_of(message: &Value) -> &[Value] {
-    list(&message["tools"])
-}
-
-fn list(value: &Value) -> &[Value] {
-    value.as_array().map_or(&[], Vec::as_slice)
+    message["tools"].as_array().map_or(&[], Vec::as_slice)
 }
 
 fn text(value: &Value) -> &str {

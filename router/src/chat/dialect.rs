@@ -1,11 +1,18 @@
 //! How one checkpoint is prompted, and how it marks its thinking and its tool calls.
 
+use std::sync::Arc;
+
 use serde_json::Value;
 
-use super::conversation::{Conversation, Ending};
+use super::calls::{CallSyntax, DSML, HERMES};
+use super::conversation::{Conversation, Ending, calls, content};
 use super::deepseek;
 use super::template::ChatTemplate;
+use super::tools::Tool;
 use crate::error::{RequestError, invalid};
+use crate::text::{Tokenizer, TurnMarkers};
+
+const THINKING_TOKENS: [&str; 2] = ["<think>", "</think>"];
 
 /// The operator's overrides of what the checkpoint suggests.
 #[derive(Default)]
@@ -14,32 +21,15 @@ pub struct ChatSettings {
     pub template: Option<String>,
     /// Treat it as DeepSeek V4, and pass over any template that it has.
     pub is_deepseek: bool,
-    pub calls: Option<CallSyntax>,
+    pub calls: Option<&'static CallSyntax>,
     /// Look for thinking, and whether newlines pad it.
     pub padded_thinking: Option<bool>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum CallSyntax {
-    /// A JSON object in `<tool_call>` tags, as Qwen writes it.
-    Hermes,
-    /// DeepSeek V4's tags, one for each argument.
-    Dsml,
-}
-
-impl CallSyntax {
-    pub fn opening(self) -> &'static str {
-        match self {
-            Self::Hermes => "<tool_call>",
-            Self::Dsml => "<｜DSML｜tool_calls>",
-        }
-    }
 }
 
 pub enum Prompter {
     Template(Box<ChatTemplate>),
     DeepSeek,
-    /// For this reason. Completions still work.
+    /// Chat is refused for this reason. Completions still work.
     Missing(String),
 }
 
@@ -50,10 +40,12 @@ impl Prompter {
 
 pub struct Dialect {
     pub prompter: Prompter,
-    pub calls: CallSyntax,
-    pub thinks: bool,
+    /// An error says why requests with tools are refused.
+    pub calls: Result<&'static CallSyntax, String>,
+    thinks: bool,
     /// Whether newlines around the thinking belong to its markup.
-    pub padded: bool,
+    padded: bool,
+    turn_markers: TurnMarkers,
 }
 
 /// Where the prompt leaves the model's thinking.
@@ -71,47 +63,137 @@ pub enum Thinking {
 }
 
 /// What the output of one request can hold. Its grammar and its parser both follow this.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Layout {
     pub thinking: Thinking,
     pub padded: bool,
-    /// Absent when no tool may be called.
-    pub calls: Option<CallSyntax>,
-    pub one_call: bool,
+    /// The syntax is absent when no tool may be called.
+    pub calls: Option<&'static CallSyntax>,
+    pub tools: Arc<[Tool]>,
+    pub most_calls: Option<usize>,
     /// The answer has a format of its own, inside which markup means nothing.
     pub formatted: bool,
 }
 
+impl Layout {
+    /// Whether the parser must see this token, even if the tokenizer calls it special.
+    pub fn is_markup(&self, token: &str) -> bool {
+        THINKING_TOKENS.contains(&token) || self.calls.is_some_and(|syntax| syntax.tokens.contains(&token))
+    }
+}
+
 impl Dialect {
-    /// `schema` is the one that the answer must match. Only DeepSeek has a place for it in the prompt.
+    /// `is_deepseek` holds for that family, whether or not it is prompted by a template.
+    pub fn new(
+        prompter: Prompter,
+        tokenizer: &Tokenizer,
+        settings: &ChatSettings,
+        is_deepseek: bool,
+    ) -> Self {
+        let template = if let Prompter::Template(template) = &prompter { Some(template) } else { None };
+        let calls = match (settings.calls.or(is_deepseek.then_some(&DSML)), template) {
+            (None, Some(template)) => template.call_syntax().map_err(|found| {
+                let names: Vec<_> = CallSyntax::all().map(|syntax| syntax.names[0]).collect();
+                format!(
+                    "this server cannot parse the model's tool calls: {found}; if the model also knows one of {}, \
+                     name it with --tool-call-parser",
+                    names.join(", ")
+                )
+            }),
+            (given, _) => Ok(given.unwrap_or(&HERMES)),
+        };
+        let mentions = |text: &str| template.is_some_and(|template| template.mentions(text));
+        let thinks = mentions("</think>") || tokenizer.id("</think>").is_some();
+
+        // Tokenizers do not call every role marker special, so the added tokens that prompts hold count too.
+        let (sample, markup) =
+            (template.map(|template| template.sample()).unwrap_or_default(), Self::markup_tokens());
+        let is_markup = |token: &str| markup.iter().any(|known| known == token);
+        let marks_a_role = |token: &str| {
+            let is_in_prompts = token.starts_with(['<', '[']) && (sample.contains(token) || mentions(token));
+            is_in_prompts && !is_markup(token) || deepseek::ROLE_MARKERS.contains(&token)
+        };
+        let markers =
+            tokenizer.added_tokens().filter(|&(token, is_special)| is_special || marks_a_role(token));
+        Self {
+            turn_markers: TurnMarkers::new(markers.map(|(token, _)| (token, is_markup(token)))),
+            thinks: thinks || is_deepseek || settings.padded_thinking.is_some(),
+            padded: settings.padded_thinking.unwrap_or(!is_deepseek),
+            prompter,
+            calls,
+        }
+    }
+
+    /// The tokens with which any model marks its thinking and its calls.
+    pub fn markup_tokens() -> Vec<String> {
+        let of_calls = CallSyntax::all().flat_map(|syntax| syntax.tokens);
+        THINKING_TOKENS.iter().chain(of_calls).map(|&token| token.into()).collect()
+    }
+
+    /// The prompt, in which the turn markers of the request's own texts are escaped. `schema` is the one that
+    /// the answer must match. Only DeepSeek has a place for it in the prompt.
     pub fn render(
         &self,
         conversation: &Conversation,
         schema: Option<&Value>,
     ) -> Result<String, RequestError> {
-        let ends_with_calls = conversation.messages.last().is_some_and(|last| last["tool_calls"].is_array());
-        if conversation.ending == Ending::Continue && ends_with_calls {
+        if conversation.ending == Ending::Continue
+            && conversation.messages.last().is_some_and(|last| !calls(last).is_empty())
+        {
             return Err(invalid("messages", "the last one has tool calls, so it cannot be continued"));
         }
+        if let (Err(problem), false) = (&self.calls, conversation.tools.callable.is_empty()) {
+            return Err(invalid("tools", problem));
+        }
+        let (mut conversation, mut schema) = (conversation.clone(), schema.cloned());
+        conversation.order_results();
+        for message in &mut conversation.messages {
+            let may_hold_markup = message["role"] != "user" && message["role"] != "tool";
+            self.turn_markers.escape(message, may_hold_markup);
+        }
+        let others = conversation.tools.shown.iter_mut().chain(conversation.variables.values_mut());
+        others.chain(&mut schema).for_each(|value| self.turn_markers.escape(value, false));
         match &self.prompter {
-            Prompter::Template(template) => template.render(conversation),
-            Prompter::DeepSeek => Ok(deepseek::render(conversation, schema)),
+            Prompter::Template(template) => {
+                template.render(conversation, self.calls.as_ref().unwrap_or(&&HERMES))
+            }
+            Prompter::DeepSeek => Ok(deepseek::render(&conversation, schema.as_ref())),
             Prompter::Missing(reason) => Err(invalid("messages", reason)),
         }
     }
 
     pub fn layout(&self, conversation: &Conversation, prompt: &str, formatted: bool) -> Layout {
-        let said = conversation.messages.last().and_then(|last| last["content"].as_str()).unwrap_or_default();
-        let thinking = match (conversation.ending, prompt.trim_end()) {
-            _ if !self.thinks => Thinking::Never,
-            (Ending::Continue, _) if said.rfind("<think>") > said.rfind("</think>") => Thinking::Begun,
-            (Ending::Continue, _) => Thinking::Never,
-            (_, prompt) if prompt.ends_with("<think>") => Thinking::Begun,
-            (_, prompt) if prompt.ends_with("</think>") => Thinking::Off,
-            _ => Thinking::Optional,
+        let said = conversation.messages.last().map(content).unwrap_or_default();
+        let thinking = match conversation.ending {
+            Ending::Continue if self.thinks && said.rfind("<think>") > said.rfind("</think>") => {
+                Thinking::Begun
+            }
+            Ending::Continue => Thinking::Never,
+            _ => self.thinking_after(prompt),
         };
         let tools = &conversation.tools;
-        let calls = (!tools.callable.is_empty()).then_some(self.calls);
-        Layout { thinking, padded: self.padded, calls, one_call: !tools.parallel, formatted }
+        let calls = self.calls.as_ref().ok().copied().filter(|_| !tools.callable.is_empty());
+        Layout {
+            thinking,
+            padded: self.padded,
+            calls,
+            tools: Arc::clone(&tools.callable),
+            most_calls: tools.most_calls,
+            formatted,
+        }
+    }
+
+    pub fn thinking_after(&self, prompt: &str) -> Thinking {
+        match prompt.trim_end() {
+            _ if !self.thinks => Thinking::Never,
+            prompt if prompt.ends_with("<think>") => Thinking::Begun,
+            prompt if prompt.ends_with("</think>") => Thinking::Off,
+            _ => Thinking::Optional,
+        }
+    }
+
+    /// The text with which the model would close its thinking.
+    pub fn end_of_thinking(&self) -> &'static str {
+        if self.padded { "\n</think>\n\n" } else { "</think>" }
     }
 }

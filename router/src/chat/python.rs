@@ -7,6 +7,8 @@ use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, ErrorKind};
 use serde_json::Value;
 
+use crate::text::ESCAPE;
+
 struct Style {
     ensure_ascii: bool,
     sort_keys: bool,
@@ -25,7 +27,7 @@ pub fn dumps(value: &Value) -> String {
 
 /// `str(value)`, which differs from Jinja's own text only in the exponents of floats.
 pub fn string(value: &minijinja::Value) -> String {
-    let repr = |item: &minijinja::Value| item.as_str().map_or_else(|| string(item), |_| format!("{item:?}"));
+    let repr = |item: &minijinja::Value| item.as_str().map_or_else(|| string(item), quote);
     let entry = |key| format!("{}: {}", repr(&key), repr(&value.get_item(&key).unwrap_or_default()));
     let join = |write: &dyn Fn(minijinja::Value) -> String| {
         value.try_iter().into_iter().flatten().map(write).collect::<Vec<_>>().join(", ")
@@ -37,6 +39,18 @@ pub fn string(value: &minijinja::Value) -> String {
         ValueKind::Map if usual.starts_with('{') => format!("{{{}}}", join(&entry)),
         _ => usual,
     }
+}
+
+/// `repr(text)`.
+fn quote(text: &str) -> String {
+    let mark = if text.contains('\'') && !text.contains('"') { '"' } else { '\'' };
+    let written = text.chars().map(|character| match character {
+        '\\' | '\n' | '\r' | '\t' => character.escape_default().to_string(),
+        _ if character == mark => format!("\\{mark}"),
+        _ if character.is_control() || character == '\u{a0}' => format!("\\x{:02x}", u32::from(character)),
+        _ => character.into(),
+    });
+    format!("{mark}{}{mark}", written.collect::<String>())
 }
 
 pub fn tojson(
@@ -113,7 +127,7 @@ impl Style {
 
     fn string(&self, text: &str, out: &mut String) {
         for character in Value::from(text).to_string().chars() {
-            if self.ensure_ascii && character > '~' {
+            if self.ensure_ascii && character > '~' && character != ESCAPE {
                 character.encode_utf16(&mut [0; 2]).iter().for_each(|unit| _ = write!(out, "\\u{unit:04x}"));
             } else {
                 out.push(character);

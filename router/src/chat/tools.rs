@@ -1,18 +1,29 @@
 //! The functions that a request offers, and what it demands of their calls.
 
-use serde_json::{Value, json};
+use std::sync::Arc;
+
+use serde_json::{Map, Value, json};
 
 use crate::error::{RequestError, brief, invalid};
+use crate::structure::{MAX_TEXT_BYTES, parts};
 
 const MAX_TOOLS: usize = 1024;
 const MAX_NAME_BYTES: usize = 256;
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct Tool {
     pub name: String,
     /// The JSON schema of its arguments, or null.
     pub parameters: Value,
     pub strict: bool,
+    /// What the input of a custom tool must match.
+    pub format: Option<InputFormat>,
+}
+
+#[derive(Clone, Debug)]
+pub enum InputFormat {
+    Lark(String),
+    Regex(String),
 }
 
 pub enum ToolChoice {
@@ -23,13 +34,14 @@ pub enum ToolChoice {
     Among { names: Vec<String>, required: bool },
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Tools {
     /// What the prompt lists, in the shape of OpenAI's chat API.
     pub shown: Vec<Value>,
-    pub callable: Vec<Tool>,
+    pub callable: Arc<[Tool]>,
     pub required: bool,
-    pub parallel: bool,
+    /// The answer ends after this many calls.
+    pub most_calls: Option<usize>,
 }
 
 impl Tools {
@@ -60,7 +72,18 @@ impl Tools {
         if required && tools.is_empty() {
             return Err(invalid("tool_choice", "it requires a call, but there are no tools"));
         }
-        Ok(Self { shown, callable: tools, required, parallel })
+        Ok(Self { shown, callable: tools.into(), required, most_calls: (!parallel).then_some(1) })
+    }
+
+    /// Applies `max_tool_calls`.
+    pub fn at_most(self, calls: Option<usize>) -> Result<Self, RequestError> {
+        match calls {
+            Some(0) if self.required => {
+                Err(invalid("max_tool_calls", "it is 0, but tool_choice requires a call"))
+            }
+            Some(0) => Ok(Self::default()),
+            _ => Ok(Self { most_calls: self.most_calls.or(calls), ..self }),
+        }
     }
 
     /// Whether the model cannot be left to write what it likes.
@@ -71,6 +94,37 @@ impl Tools {
 }
 
 impl Tool {
+    /// The one parameter of a custom tool. Models are trained on functions, so it is offered as one.
+    pub const INPUT: &str = "input";
+
+    pub fn function(name: String, parameters: Option<Value>, strict: Option<bool>) -> Self {
+        Self { name, parameters: parameters.unwrap_or_default(), strict: strict == Some(true), format: None }
+    }
+
+    /// A tool that takes free text.
+    pub fn custom(name: String, format: Option<InputFormat>) -> Self {
+        let description = match &format {
+            None => "The tool's whole input, as plain text.".into(),
+            Some(InputFormat::Lark(grammar)) => format!("Text that matches this Lark grammar:\n{grammar}"),
+            Some(InputFormat::Regex(pattern)) => {
+                format!("Text that matches this regular expression: {pattern}")
+            }
+        };
+        let input = json!({"type": "string", "description": description});
+        let parameters =
+            json!({"type": "object", "properties": {Self::INPUT: input}, "required": [Self::INPUT]});
+        Self { name, parameters, strict: format.is_some(), format }
+    }
+
+    /// The names of its parameters, in the schema's order.
+    pub(super) fn parameter_names(&self) -> impl Iterator<Item = &String> {
+        self.properties().as_object().into_iter().flat_map(Map::keys)
+    }
+
+    pub(super) fn properties(&self) -> &Value {
+        &parts::resolve(&self.parameters, &self.parameters)["properties"]
+    }
+
     /// The JSON to show for a tool that came through another API than chat.
     pub fn shown(&self, description: Option<String>) -> Value {
         let mut function =
@@ -86,6 +140,10 @@ impl Tool {
             format!("expected a name of 1 to {MAX_NAME_BYTES} bytes, without quotes or control characters")
         } else if !self.parameters.is_object() && !self.parameters.is_null() {
             "expected a JSON schema object for its parameters".into()
+        } else if let Some(InputFormat::Lark(text) | InputFormat::Regex(text)) = &self.format
+            && text.len() > MAX_TEXT_BYTES
+        {
+            format!("its grammar is over the limit of {} KiB", MAX_TEXT_BYTES >> 10)
         } else {
             return Ok(());
         };

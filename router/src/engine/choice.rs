@@ -1,6 +1,7 @@
 //! Turns one prompt's updates into text: echo, detokenizing, parsing and stop strings.
 
-use std::mem::replace;
+use std::collections::BTreeSet;
+use std::mem::{replace, take};
 
 use pypto_proto::Token;
 use serde::Serialize;
@@ -44,6 +45,8 @@ pub struct Delta {
     pub index: usize,
     /// In the first delta only.
     pub prompt: Option<Vec<u32>>,
+    /// With `prompt_logprobs`, the scores of its tokens from the second on.
+    pub prompt_scores: Vec<Token>,
     pub cached_tokens: usize,
     pub pieces: Vec<Piece>,
     pub echoed: Vec<Placed>,
@@ -53,17 +56,20 @@ pub struct Delta {
     pub finish: Option<Finish>,
     /// The stop string that ended it, if one did.
     pub stop: Option<String>,
+    /// It was the context, and not `max_tokens`, that cut it short.
+    pub filled_context: bool,
 }
 
 impl Delta {
     pub fn append(&mut self, later: Self) {
         self.prompt = self.prompt.take().or(later.prompt);
+        self.prompt_scores.extend(later.prompt_scores);
         self.cached_tokens += later.cached_tokens;
         later.pieces.into_iter().for_each(|piece| push_piece(&mut self.pieces, piece));
         self.echoed.extend(later.echoed);
         self.generated.extend(later.generated);
         self.reasoning_tokens += later.reasoning_tokens;
-        (self.finish, self.stop) = (later.finish, later.stop);
+        (self.finish, self.stop, self.filled_context) = (later.finish, later.stop, later.filled_context);
     }
 
     /// Without the thinking and the calls.
@@ -98,6 +104,8 @@ pub struct Choice {
     parser: Parser,
     /// It sees the text of the answer only.
     stops: StopFilter,
+    /// The special tokens that have come and are part of a stop string. They are searched, and then left out.
+    watched: BTreeSet<String>,
     /// Characters decoded so far, including those held back.
     offset: usize,
 }
@@ -110,11 +118,12 @@ impl Choice {
             is_first: request.choice == 0,
             generated: 0,
             reasoning_tokens: 0,
-            parser: Parser::new(options.layout.unwrap_or_default()),
+            parser: Parser::new(options.layout.clone().unwrap_or_default()),
             index,
             prompt: Some(request.prompt.clone()),
             min_tokens: request.sampling.min_tokens as usize,
             stops: StopFilter::new(options.stop.clone(), options.include_stop),
+            watched: BTreeSet::new(),
             options,
             utf8: Utf8Stream::default(),
             offset: 0,
@@ -125,15 +134,32 @@ impl Choice {
         let mut delta = Delta { index: self.index, prompt: self.prompt.take(), ..Delta::default() };
         if let Some(prefill) = update.prefill {
             delta.cached_tokens = prefill.cached_tokens;
-            self.echo(tokenizer, prefill.scores, &mut delta);
+            self.echo(tokenizer, &prefill.scores, &mut delta);
+            if self.options.report_prompt_scores {
+                delta.prompt_scores = prefill.scores;
+            }
         }
-        let count = update.tokens.len();
+        let (count, mut end, mut stop_token) = (update.tokens.len(), update.end, None);
         for (index, token) in update.tokens.into_iter().enumerate() {
-            let is_stop_token = update.end == Some(End::Stop) && index + 1 == count;
-            let is_markup = self.options.layout.is_some() && tokenizer.is_marker(token.id);
-            let hidden = is_stop_token && !self.options.include_stop
-                || self.options.skip_special && tokenizer.is_special(token.id) && !is_markup;
-            let text = if hidden { String::new() } else { self.utf8.push(&tokenizer.bytes(token.id)) };
+            let is_markup =
+                |text: &&str| self.options.layout.as_ref().is_some_and(|layout| layout.is_markup(text));
+            let special = tokenizer.special(token.id).filter(|text| !is_markup(text));
+            let is_end = end == Some(End::Stop) && index + 1 == count;
+            // A special token that is a stop string ends the answer as an end token does, even inside thinking.
+            let is_stop = |text: &&str| {
+                self.generated >= self.min_tokens && self.options.stop.iter().any(|stop| stop == text)
+            };
+            stop_token = special.filter(|text| !is_end && is_stop(text));
+            let is_shown = match special {
+                _ if stop_token.is_some() => self.options.include_stop,
+                _ if is_end && !self.options.include_stop => false,
+                Some(text) if self.options.skip_special => self.watch(text),
+                _ => true,
+            };
+            let mut text = if is_shown { self.utf8.push(&tokenizer.bytes(token.id)) } else { String::new() };
+            if !text.is_empty() && take(&mut self.options.strip_first_space) && text.starts_with(' ') {
+                text.remove(0);
+            }
             delta.generated.push(self.place(token, &text));
             self.generated += 1;
             if self.parser.push(&text) {
@@ -144,15 +170,34 @@ impl Choice {
             if delta.stop.is_some() || self.parser.has_enough() {
                 return self.finish(delta, End::Stop);
             }
+            if stop_token.is_some() {
+                end = Some(End::Stop);
+                break;
+            }
         }
-        let Some(end) = update.end else { return delta };
+        let Some(end) = end else { return delta };
         // In a chat, half a character may be half of some markup, which must not turn into text.
         if self.options.layout.is_none() {
             self.parser.push(self.utf8.finish());
         }
         self.parser.finish(end != End::Stop);
         self.pass_on(&mut delta);
-        self.finish(delta, end)
+        let mut delta = self.finish(delta, end);
+        if delta.finish == Some(Finish::Stop) {
+            delta.stop = delta.stop.or(stop_token.map(String::from));
+        }
+        delta
+    }
+
+    /// Returns whether a stop string holds this special token.
+    fn watch(&mut self, token: &str) -> bool {
+        let is_in_a_stop = self.options.stop.iter().any(|stop| stop.contains(token));
+        self.watched.extend(is_in_a_stop.then(|| token.into()));
+        is_in_a_stop
+    }
+
+    fn unwatched(&self, text: String) -> String {
+        self.watched.iter().fold(text, |text, token| text.replace(token, ""))
     }
 
     /// Moves what the parser has into `delta`, up to a stop string.
@@ -161,13 +206,22 @@ impl Choice {
             let mut safe = String::new();
             if let Piece::Text(text) = &piece {
                 delta.stop = self.stops.push(text, self.generated > self.min_tokens, &mut safe);
-                delta.say(safe);
+                delta.say(if delta.stop.is_some() && self.options.include_stop {
+                    safe
+                } else {
+                    self.unwatched(safe)
+                });
                 if delta.stop.is_some() {
                     return;
                 }
             } else {
                 self.stops.flush(&mut safe);
-                delta.say(safe);
+                delta.say(self.unwatched(safe));
+                let piece = if let Piece::Reasoning(text) = piece {
+                    Piece::Reasoning(self.unwatched(text))
+                } else {
+                    piece
+                };
                 push_piece(&mut delta.pieces, piece);
             }
         }
@@ -182,17 +236,21 @@ impl Choice {
             End::Stop => Finish::Stop,
             _ => Finish::Length,
         };
-        delta.say(held);
-        Delta { finish: Some(finish), ..delta }
+        delta.say(self.unwatched(held));
+        Delta {
+            finish: Some(finish),
+            filled_context: finish == Finish::Length && self.options.ends_with_context,
+            ..delta
+        }
     }
 
-    fn echo(&mut self, tokenizer: &Tokenizer, scores: Vec<Token>, delta: &mut Delta) {
+    fn echo(&mut self, tokenizer: &Tokenizer, scores: &[Token], delta: &mut Delta) {
         // Nothing predicts the first token, and without `logprobs` none has a score.
-        let mut scores = scores.into_iter();
+        let mut scores = scores.iter().cloned();
         let tokens = delta.prompt.iter().flatten().enumerate().map(|(position, &id)| {
             (position > 0).then(|| scores.next()).flatten().unwrap_or(Token { id, ..Token::default() })
         });
-        match std::mem::take(&mut self.options.echo) {
+        match take(&mut self.options.echo) {
             Echo::Nothing => {}
             Echo::Text { text, offsets } => {
                 delta.echoed = tokens.zip(offsets).map(|(token, offset)| Placed { token, offset }).collect();

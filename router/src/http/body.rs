@@ -17,8 +17,9 @@ use super::error::ApiError;
 use crate::error::RequestError;
 use crate::launch::Service;
 use crate::request::fields;
+use crate::text::parse_json;
 
-const MAX_BODY_BYTES: usize = 16 << 20;
+pub const MAX_BODY_BYTES: usize = 16 << 20;
 const LARGE_BODY_BYTES: usize = 256 << 10;
 
 /// What bodies over `LARGE_BODY_BYTES` share, so that memory and blocking threads are left for the others.
@@ -60,7 +61,7 @@ impl Api {
         };
         let read = move || {
             let _held = (room, turn);
-            let body = serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
+            let body = parse_json(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
                 .map_err(|error| RequestError::Malformed(format!("the body is not JSON: {error}")))?;
             self.check_model(&fields::<ModelField>(&body)?.model.unwrap_or_default())?;
             work(&self, &service, &body)

@@ -9,7 +9,7 @@ use super::envelope::{Envelope, Head, ReplyFields, Usage};
 use super::error::ApiError;
 use super::fresh_id;
 use super::generate::{Call, Route, event};
-use super::logprobs::ChatLogprobs;
+use super::logprobs::{ChatLogprobs, PromptLogprobs};
 use super::openapi::{Fields, of};
 use crate::chat::Piece;
 use crate::engine::{self, Delta, Finish};
@@ -39,6 +39,8 @@ pub struct ChatCompletion {
     usage: Option<Usage>,
     #[serde(skip_serializing_if = "Option::is_none")]
     prompt_token_ids: Option<Vec<u32>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_logprobs: Option<PromptLogprobs>,
 }
 
 #[derive(Default, Serialize, ToSchema)]
@@ -61,6 +63,10 @@ struct Said {
     #[serde(skip_serializing_if = "Option::is_none")]
     role: Option<&'static str>,
     content: Option<String>,
+    /// It is null in a whole message, and absent in a stream.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<String>)]
+    refusal: Option<()>,
     #[serde(skip_serializing_if = "Option::is_none")]
     reasoning: Option<String>,
     /// The same as `reasoning`.
@@ -95,7 +101,7 @@ impl Chat {
         let hidden =
             if self.include_reasoning { 0 } else { delta.reasoning_tokens.min(delta.generated.len()) };
         let shown = &delta.generated[hidden..];
-        let mut said = Said::default();
+        let mut said = Said { refusal: (!streamed).then_some(()), ..Said::default() };
         for piece in delta.pieces {
             match piece {
                 Piece::Reasoning(text) => said.reasoning = Some(text).filter(|_| self.include_reasoning),
@@ -137,6 +143,7 @@ impl Chat {
             choices,
             usage: None,
             prompt_token_ids: None,
+            prompt_logprobs: None,
         }
     }
 }
@@ -157,7 +164,8 @@ impl Route for Chat {
         let ask = Ask::chat(body)?;
         let route = Self {
             envelope: Envelope::read(body, &ask, call)?,
-            include_reasoning: fields::<ReasoningField>(body)?.include_reasoning != Some(false),
+            include_reasoning: fields::<ReasoningField>(body)?.include_reasoning != Some(false)
+                && body["reasoning"]["exclude"] != true,
             has_tools: matches!(&ask.prompts[0], Prompt::Chat(chat) if !chat.tools.callable.is_empty()),
             choices: ask.options.choices(),
             has_begun: false,
@@ -169,6 +177,11 @@ impl Route for Chat {
         ChatCompletion {
             head: self.envelope.head("chat.completion"),
             prompt_token_ids: answers[0].prompt.take().filter(|_| self.envelope.token_ids),
+            prompt_logprobs: self
+                .envelope
+                .prompt_labels
+                .as_ref()
+                .map(|labels| labels.prompt(&answers[0].prompt_scores)),
             choices: answers.into_iter().map(|answer| self.choice(answer, false)).collect(),
             usage: Some(Usage::of_chat(usage)),
         }

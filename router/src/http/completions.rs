@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 use super::envelope::{Envelope, Head, ReplyFields, Usage};
 use super::error::ApiError;
 use super::generate::{Call, Route, event};
-use super::logprobs::CompletionLogprobs;
+use super::logprobs::{CompletionLogprobs, PromptLogprobs};
 use super::openapi::{Fields, of};
 use crate::engine::{self, Delta, Finish};
 use crate::error::RequestError;
@@ -36,11 +36,13 @@ struct CompletionChoice {
     prompt_token_ids: Option<Vec<u32>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     token_ids: Option<Vec<u32>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_logprobs: Option<PromptLogprobs>,
 }
 
 impl Completions {
     fn body(&self, deltas: Vec<Delta>, usage: Option<engine::Usage>) -> Completion {
-        let Envelope { labels, token_ids, .. } = &self.0;
+        let Envelope { labels, prompt_labels, token_ids, .. } = &self.0;
         let choice = |delta: Delta| CompletionChoice {
             index: delta.index,
             text: delta.text(),
@@ -48,6 +50,7 @@ impl Completions {
                 .as_ref()
                 .map(|labels| labels.completion(delta.echoed.iter().chain(&delta.generated))),
             finish_reason: delta.finish,
+            prompt_logprobs: prompt_labels.as_ref().map(|labels| labels.prompt(&delta.prompt_scores)),
             token_ids: token_ids.then(|| delta.token_ids()),
             prompt_token_ids: delta.prompt.filter(|_| *token_ids),
         };

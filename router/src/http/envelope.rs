@@ -77,6 +77,8 @@ pub struct Envelope {
     pub token_ids: bool,
     /// Present if log-probabilities were asked for.
     pub labels: Option<Labels>,
+    /// The same, for `prompt_logprobs`.
+    pub prompt_labels: Option<Labels>,
 }
 
 impl Envelope {
@@ -84,10 +86,13 @@ impl Envelope {
         let wanted: ReplyFields = fields(body)?;
         let include_usage = wanted.stream_options.and_then(|options| options.include_usage);
         let as_ids = wanted.return_tokens_as_token_ids == Some(true);
+        let labels =
+            |count: u32| Labels { tokenizer: call.tokenizer.clone(), as_ids, alternatives: count as usize };
         Ok(Self {
             usage_in_stream: call.always_include_usage || include_usage == Some(true),
             token_ids: wanted.return_token_ids == Some(true),
-            labels: ask.top_logprobs.map(|_| Labels { tokenizer: call.tokenizer.clone(), as_ids }),
+            labels: ask.top_logprobs.map(labels),
+            prompt_labels: ask.prompt_logprobs.map(labels),
             call,
         })
     }

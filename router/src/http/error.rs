@@ -87,6 +87,11 @@ impl From<RequestError> for ApiError {
             RequestError::UnknownModel { .. } => {
                 (StatusCode::NOT_FOUND, Some("model".into()), Some("model_not_found"))
             }
+            RequestError::NotStored { field, .. } => {
+                let code =
+                    if field == "previous_response_id" { "previous_response_not_found" } else { "not_found" };
+                (StatusCode::NOT_FOUND, Some(field), Some(code))
+            }
             RequestError::NotFound(_) | RequestError::NeedsFlag(_) => (StatusCode::NOT_FOUND, None, None),
             RequestError::Overloaded => (StatusCode::TOO_MANY_REQUESTS, None, Some("queue_full")),
             // Clients retry 408, 409, 429 and 5xx.

@@ -25,6 +25,7 @@ use super::body::off_thread;
 use super::error::ApiError;
 use super::guard::CallId;
 use super::openapi::Fields;
+use super::responses::Store;
 use super::{Api, unix_time};
 use crate::engine::{Delta, Generation, Usage};
 use crate::error::RequestError;
@@ -65,6 +66,7 @@ pub struct Call {
     pub model: String,
     pub always_include_usage: bool,
     pub tokenizer: Arc<Tokenizer>,
+    pub store: Arc<Store>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -95,10 +97,11 @@ pub async fn generate<R: Route>(
             model: body["model"]
                 .as_str()
                 .filter(|name| !name.is_empty())
-                .unwrap_or(&api.settings.model_name)
+                .unwrap_or(&api.settings.model.listed)
                 .into(),
             always_include_usage: api.settings.always_include_usage,
             tokenizer: Arc::clone(&service.intake.tokenizer),
+            store: Arc::clone(&api.responses),
         };
         let (ask, route) = R::read(body, call)?;
         let mut prompts =

@@ -70,8 +70,10 @@ pub async fn guard(State(api): State<Arc<Api>>, mut request: Request, next: Next
 
 fn preflight(request: &HeaderMap) -> Response {
     let wanted = request.get(header::ACCESS_CONTROL_REQUEST_HEADERS).cloned();
-    let fixed =
-        [(header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST"), (header::ACCESS_CONTROL_MAX_AGE, "600")];
+    let fixed = [
+        (header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST, DELETE"),
+        (header::ACCESS_CONTROL_MAX_AGE, "600"),
+    ];
     (StatusCode::OK, fixed, wanted.map(|names| [(header::ACCESS_CONTROL_ALLOW_HEADERS, names)]), ())
         .into_response()
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use pypto_proto::{Alternative, Token};
 use serde::{Serialize, Serializer};
 use utoipa::ToSchema;
 
@@ -12,6 +13,8 @@ use crate::text::Tokenizer;
 pub struct Labels {
     pub tokenizer: Arc<Tokenizer>,
     pub as_ids: bool,
+    /// How many alternatives are listed. The worker may have sent more, for the prompt's sake or the answer's.
+    pub alternatives: usize,
 }
 
 #[derive(Default, Serialize, ToSchema)]
@@ -19,14 +22,14 @@ pub struct CompletionLogprobs {
     tokens: Vec<String>,
     token_logprobs: Vec<Option<f32>>,
     #[schema(value_type = Vec<Option<BTreeMap<String, f32>>>)]
-    top_logprobs: Vec<Option<Ranking>>,
+    top_logprobs: Vec<Option<Ranking<f32>>>,
     text_offset: Vec<usize>,
 }
 
-/// An object from label to log-probability, best first.
-struct Ranking(Vec<(String, f32)>);
+/// An object that keeps the order of its keys.
+struct Ranking<T>(Vec<(String, T)>);
 
-impl Serialize for Ranking {
+impl<T: Serialize> Serialize for Ranking<T> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_map(self.0.iter().map(|(label, logprob)| (label, logprob)))
     }
@@ -35,6 +38,21 @@ impl Serialize for Ranking {
 #[derive(Serialize, ToSchema)]
 pub struct ChatLogprobs {
     content: Vec<ChatEntry>,
+    /// It is always null.
+    refusal: Option<Vec<ChatEntry>>,
+}
+
+/// For each token of the prompt, that token and the best alternatives by id. Nothing predicts the first.
+#[derive(Serialize, ToSchema)]
+#[schema(value_type = Vec<Option<BTreeMap<String, Ranked>>>)]
+pub struct PromptLogprobs(Vec<Option<Ranking<Ranked>>>);
+
+#[derive(Serialize, ToSchema)]
+struct Ranked {
+    logprob: f32,
+    /// The best token's is 1.
+    rank: u32,
+    decoded_token: String,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -74,7 +92,7 @@ impl Labels {
             out.top_logprobs.push(token.logprob.map(|logprob| {
                 let mut ranking: Vec<(String, f32)> = Vec::new();
                 for (id, logprob) in
-                    token.top.iter().map(|other| (other.id, other.logprob)).chain([(token.id, logprob)])
+                    self.best(token).map(|other| (other.id, other.logprob)).chain([(token.id, logprob)])
                 {
                     let label = self.label(id);
                     if ranking.iter().all(|(listed, _)| *listed != label) {
@@ -92,8 +110,24 @@ impl Labels {
             |id, logprob| ChatToken { token: self.label(id), logprob, bytes: self.tokenizer.bytes(id) };
         let entries = tokens.iter().map(|Placed { token, .. }| ChatEntry {
             chosen: describe(token.id, token.logprob()),
-            top_logprobs: token.top.iter().map(|other| describe(other.id, other.logprob)).collect(),
+            top_logprobs: self.best(token).map(|other| describe(other.id, other.logprob)).collect(),
         });
-        ChatLogprobs { content: entries.collect() }
+        ChatLogprobs { content: entries.collect(), refusal: None }
+    }
+
+    pub fn prompt(&self, scores: &[Token]) -> PromptLogprobs {
+        let entry = |id: u32, logprob, rank| {
+            (id.to_string(), Ranked { logprob, rank, decoded_token: self.label(id) })
+        };
+        let ranking = |token: &Token| {
+            let others = self.best(token).zip(1..).filter(|(other, _)| other.id != token.id);
+            let others = others.map(|(other, rank)| entry(other.id, other.logprob, rank));
+            Some(Ranking([entry(token.id, token.logprob(), token.rank)].into_iter().chain(others).collect()))
+        };
+        PromptLogprobs([None].into_iter().chain(scores.iter().map(ranking)).collect())
+    }
+
+    fn best<'a>(&self, token: &'a Token) -> impl Iterator<Item = &'a Alternative> {
+        token.top.iter().take(self.alternatives)
     }
 }

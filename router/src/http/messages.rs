@@ -12,9 +12,9 @@ use super::openapi::{Fields, of};
 use crate::chat::Piece;
 use crate::engine::{Delta, Finish, Usage};
 use crate::error::RequestError;
-use crate::request::Ask;
 use crate::request::chat::TemplateFields;
 use crate::request::messages::MessagesFields;
+use crate::request::{Ask, seal_thinking};
 
 /// Clients expect thinking to be signed, and send the signature back. Nothing here checks it.
 const SIGNATURE: &str = "unsigned";
@@ -23,6 +23,8 @@ pub struct Messages {
     message: AnthropicMessage,
     /// Of the last block, if it is a tool's use.
     arguments: String,
+    /// A thinking block has no text, and its signature stands for it.
+    omits_thinking: bool,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -42,7 +44,7 @@ pub struct AnthropicMessage {
 enum Block {
     Thinking {
         thinking: String,
-        signature: &'static str,
+        signature: String,
     },
     Text {
         text: String,
@@ -88,7 +90,9 @@ impl Messages {
             (Piece::Reasoning(_), Some(Block::Thinking { .. }))
             | (Piece::Text(_), Some(Block::Text { .. }))
             | (Piece::Arguments { .. }, _) => None,
-            (Piece::Reasoning(_), _) => Some(Block::Thinking { thinking: String::new(), signature: "" }),
+            (Piece::Reasoning(_), _) => {
+                Some(Block::Thinking { thinking: String::new(), signature: String::new() })
+            }
             (Piece::Text(_), _) => Some(Block::Text { text: String::new() }),
             (Piece::Call { name, .. }, _) => {
                 Some(Block::ToolUse { id: fresh_id("toolu"), name: name.clone(), input: Map::new() })
@@ -113,7 +117,9 @@ impl Messages {
             _ => return,
         };
         *text += &more;
-        events.push(self.block_delta(json!({"type": kind, key: more})));
+        if !(self.omits_thinking && key == "thinking") {
+            events.push(self.block_delta(json!({"type": kind, key: more})));
+        }
     }
 
     fn block_delta(&self, delta: Value) -> Event {
@@ -124,9 +130,14 @@ impl Messages {
         match self.message.content.last_mut() {
             None => return,
             Some(Block::Text { .. }) => {}
-            Some(Block::Thinking { signature, .. }) => {
-                *signature = SIGNATURE;
-                events.push(self.block_delta(json!({"type": "signature_delta", "signature": SIGNATURE})));
+            Some(Block::Thinking { thinking, signature }) => {
+                *signature = if self.omits_thinking {
+                    seal_thinking(&std::mem::take(thinking))
+                } else {
+                    SIGNATURE.into()
+                };
+                let delta = json!({"type": "signature_delta", "signature": signature});
+                events.push(self.block_delta(delta));
             }
             // Arguments that were cut short are no object, and the stop reason says so.
             Some(Block::ToolUse { input, .. }) => {
@@ -154,7 +165,8 @@ impl Route for Messages {
             stop_sequence: None,
             usage: Usage::default().into(),
         };
-        Ok((Ask::messages(body)?, Self { message, arguments: String::new() }))
+        let omits_thinking = body["thinking"]["display"] == "omitted";
+        Ok((Ask::messages(body)?, Self { message, arguments: String::new(), omits_thinking }))
     }
 
     fn whole(mut self, answers: Vec<Delta>, usage: Usage) -> AnthropicMessage {
@@ -176,6 +188,7 @@ impl Route for Messages {
             self.message.stop_reason = Some(match finish {
                 Finish::Stop if delta.stop.is_some() => "stop_sequence",
                 Finish::Stop => "end_turn",
+                Finish::Length if delta.filled_context => "model_context_window_exceeded",
                 Finish::Length => "max_tokens",
                 Finish::ToolCalls => "tool_use",
             });

@@ -30,15 +30,15 @@ use self::completions::Completions;
 pub use self::connection::serve;
 use self::messages::Messages;
 use self::openapi::Routes;
-use self::responses::Responses;
-use crate::error::{RequestError, brief};
+use self::responses::Store;
+use crate::error::RequestError;
 use crate::health::Board;
-use crate::launch::{Service, Settings};
+use crate::launch::{ModelNames, Service, Settings};
 use crate::lora::Adapters;
 use crate::metrics::Metrics;
 
 pub struct ApiSettings {
-    pub model_name: String,
+    pub model: ModelNames,
     pub always_include_usage: bool,
     pub key: Option<String>,
     /// The web pages that may call the API. `*` is all of them.
@@ -54,14 +54,15 @@ pub struct Api {
     metrics: Arc<Metrics>,
     board: Board,
     large_bodies: LargeBodies,
+    responses: Arc<Store>,
     /// Set before the board says that requests are accepted.
     service: OnceLock<Arc<Service>>,
 }
 
 impl Api {
     pub fn new(settings: ApiSettings, board: Board, metrics: Arc<Metrics>) -> Arc<Self> {
-        let (large_bodies, service) = (LargeBodies::default(), OnceLock::new());
-        Arc::new(Self { settings, started: unix_time(), metrics, board, large_bodies, service })
+        let (large_bodies, responses, service) = Default::default();
+        Arc::new(Self { settings, started: unix_time(), metrics, board, large_bodies, responses, service })
     }
 
     pub fn set_service(&self, service: Arc<Service>) {
@@ -76,7 +77,7 @@ impl Api {
         let mut routes = Routes::default();
         routes.generate::<Completions>("/v1/completions", "Continue a text");
         routes.generate::<Chat>("/v1/chat/completions", "Answer a conversation");
-        routes.generate::<Responses>("/v1/responses", "Answer a conversation, storing nothing");
+        responses::add_routes(&mut routes);
         routes.generate::<Messages>("/v1/messages", "Answer a conversation, in Anthropic's shapes");
         tokens::add_routes(&mut routes);
         status::add_routes(&mut routes);
@@ -103,10 +104,10 @@ impl Api {
         if let Some(adapters) = self.adapters() {
             return adapters.find(asked).map(drop);
         }
-        if asked.is_empty() || asked == self.settings.model_name {
+        if asked.is_empty() || self.settings.model.contains(asked) {
             return Ok(());
         }
-        Err(RequestError::UnknownModel { asked: brief(asked), served: self.settings.model_name.clone() })
+        Err(self.settings.model.unknown(asked))
     }
 }
 
@@ -114,7 +115,7 @@ fn unix_time() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_secs())
 }
 
-/// For a tool call or an item. Clients match on these across a whole conversation.
+/// An id that cannot be guessed, since whoever knows that of a stored response or item can read it.
 fn fresh_id(prefix: &str) -> String {
     format!("{prefix}_{:024x}", rand::random::<u128>() >> 32)
 }

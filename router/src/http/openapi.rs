@@ -7,7 +7,7 @@ use axum::Router;
 use axum::body::Bytes;
 use axum::handler::Handler;
 use axum::http::header;
-use axum::routing::{MethodRouter, get, post};
+use axum::routing::{MethodRouter, delete, get, post};
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
@@ -100,6 +100,16 @@ impl Routes {
         self.add(path, "get", summary, content, get(handler));
     }
 
+    pub fn delete<Out: ToSchema, T: 'static>(
+        &mut self,
+        path: &'static str,
+        summary: &str,
+        handler: impl Handler<T, Arc<Api>>,
+    ) {
+        let content = json!({JSON: {"schema": self.reference::<Out>()}});
+        self.add(path, "delete", summary, content, delete(handler));
+    }
+
     pub fn get_text<T: 'static>(
         &mut self,
         path: &'static str,
@@ -142,7 +152,8 @@ impl Routes {
         self.router = std::mem::take(&mut self.router).route(path, route);
         let responses = json!({"200": {"description": summary, "content": content}});
         let mut operation = json!({"summary": summary, "responses": responses});
-        if let Some((_, name)) = path.trim_end_matches('}').split_once("{*") {
+        if let Some((_, name)) = path.trim_end_matches('}').split_once('{') {
+            let name = name.trim_start_matches('*');
             operation["parameters"] =
                 json!([{"name": name, "in": "path", "required": true, "schema": {"type": "string"}}]);
         }

@@ -13,7 +13,7 @@ use utoipa::ToSchema;
 
 use super::Api;
 use super::openapi::Routes;
-use crate::error::{RequestError, brief, invalid};
+use crate::error::{RequestError, invalid};
 use crate::lora::{Adapters, Loaded};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -55,7 +55,7 @@ impl Api {
     /// The base model's comes first.
     fn model_cards(&self) -> Result<Vec<ModelCard>, RequestError> {
         let base = ModelCard {
-            id: self.settings.model_name.clone(),
+            id: self.settings.model.listed.clone(),
             object: "model",
             owned_by: "pypto",
             created: self.started,
@@ -87,9 +87,9 @@ async fn model(
     name: Result<Path<String>, PathRejection>,
 ) -> Result<Json<ModelCard>, RequestError> {
     let Path(name) = name.map_err(|_| invalid("model", "its name is not UTF-8"))?;
-    let unknown =
-        || RequestError::UnknownModel { asked: brief(&name), served: api.settings.model_name.clone() };
-    api.model_cards()?.into_iter().find(|card| card.id == name).map(Json).ok_or_else(unknown)
+    let (names, mut cards) = (&api.settings.model, api.model_cards()?.into_iter());
+    let card = if names.contains(&name) { cards.next() } else { cards.find(|card| card.id == name) };
+    card.map(Json).ok_or_else(|| names.unknown(&name))
 }
 
 #[derive(Serialize, ToSchema)]

@@ -13,6 +13,7 @@ use pypto_common::{OrRefuse, refuse};
 use tokio::sync::watch;
 use tokio::time::timeout;
 
+use super::text_files::TEMPLATE_FILES;
 use crate::progress::{Progress, Unit};
 
 /// For config.json, unless `HF_HUB_ETAG_TIMEOUT` says otherwise. It is short because a mistyped folder
@@ -21,12 +22,14 @@ const FIRST_CONTACT: Duration = Duration::from_secs(5);
 /// Without a byte, unless `HF_HUB_DOWNLOAD_TIMEOUT` allows more.
 const STALL: Duration = Duration::from_secs(60);
 /// They come before the weights, so a cached model with its weights has all of these that exist.
-const SMALL_FILES: [&str; 6] = [
+const SMALL_FILES: [&str; 8] = [
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "generation_config.json",
-    "chat_template.jinja",
+    TEMPLATE_FILES[0].1,
+    TEMPLATE_FILES[1].1,
     INDEX_FILE,
 ];
 

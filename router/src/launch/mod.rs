@@ -1,6 +1,7 @@
 //! The life of a loaded model, shared by the server and offline generation: find it, read its text
 //! side while the ranks load its weights, run the engine, and at the end stop every rank.
 
+mod generation_config;
 #[cfg(feature = "hub")]
 mod hub;
 mod signals;
@@ -20,16 +21,17 @@ use tokio::sync::{Barrier, oneshot};
 use tokio::task::JoinHandle;
 
 pub use self::signals::Signals;
-pub use self::source::Source;
+pub use self::source::{ModelNames, Source};
 use self::text_files::TextFiles;
-use crate::chat::{ChatSettings, Prompter};
+pub use self::text_files::TextSettings;
+use crate::chat::{Dialect, Prompter};
 use crate::engine::{Engine, EngineSettings};
 use crate::error::RequestError;
 use crate::health::{Board, Phase, RankState};
 use crate::lora::{Adapters, LoraSettings};
 use crate::metrics::Metrics;
 use crate::progress::{Progress, Unit};
-use crate::request::{Intake, Options, Seeds};
+use crate::request::{DEFAULT_MAX_TOKENS, Intake, Options, Seeds};
 use crate::sleep::{Keeper, Sleep};
 use crate::supervisor::{RankSettings, Replica, check_alike};
 
@@ -48,7 +50,7 @@ pub struct Settings {
     pub defaults: Options,
     /// What the seeds of requests without one are drawn from.
     pub seed: Option<u64>,
-    pub chat: ChatSettings,
+    pub text: TextSettings,
     pub lora: LoraSettings,
 }
 
@@ -57,7 +59,11 @@ impl Settings {
     pub fn request(&self, dir: &Path) -> Result<LoadRequest> {
         let model_dir =
             dir.to_str().ok_or_else(|| anyhow!("the path {} is not UTF-8", dir.display())).or_refuse()?;
-        Ok(LoadRequest { model_dir: model_dir.into(), ..self.worker.clone() })
+        Ok(LoadRequest {
+            model_dir: model_dir.into(),
+            markup_tokens: Dialect::markup_tokens(),
+            ..self.worker.clone()
+        })
     }
 }
 
@@ -65,6 +71,7 @@ impl Settings {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Fallback {
     Checkpoint,
+    /// Answers are also of a bounded length, since no client can hang up.
     Greedy,
 }
 
@@ -145,7 +152,7 @@ async fn run(
     let all_started = Barrier::new(replicas.len());
     let starts = try_join_all(replicas.iter_mut().map(|replica| replica.start(&request, &all_started)));
     let (groups, files, ()) =
-        tokio::try_join!(starts, read_text_files(dir.clone(), settings.chat), show_progress(board))?;
+        tokio::try_join!(starts, read_text_files(dir.clone(), settings.text), show_progress(board))?;
     check_alike(replicas, &groups)?;
 
     let descriptions: Vec<_> = groups.iter().map(|group| &group.description).collect();
@@ -159,9 +166,9 @@ async fn run(
         shortest.expect("there is a replica"),
     );
     if let Some(limits) = intake.worker.adapters.clone() {
-        let (lora, name) = (settings.lora, settings.source.name());
+        let (lora, names) = (settings.lora, settings.source.names());
         intake.adapters =
-            Some(tokio::task::spawn_blocking(|| Adapters::new(lora, name, limits)).await?.or_refuse()?);
+            Some(tokio::task::spawn_blocking(|| Adapters::new(lora, names, limits)).await?.or_refuse()?);
     }
     let (engine, mut driver) =
         Engine::new(settings.engine, &descriptions, Arc::clone(&intake.tokenizer), Arc::clone(&metrics));
@@ -185,13 +192,13 @@ async fn run(
 }
 
 /// Whether the tokenizer and the settings beside it can be used.
-pub fn check_text_files(dir: &Path, chat: ChatSettings) -> Result<()> {
-    TextFiles::read(dir, chat).map(drop)
+pub fn check_text_files(dir: &Path, settings: &TextSettings) -> Result<()> {
+    TextFiles::read(dir, settings).map(drop)
 }
 
-async fn read_text_files(dir: PathBuf, chat: ChatSettings) -> Result<TextFiles> {
+async fn read_text_files(dir: PathBuf, settings: TextSettings) -> Result<TextFiles> {
     let read = move || {
-        let (began, files) = (Instant::now(), TextFiles::read(&dir, chat).or_refuse()?);
+        let (began, files) = (Instant::now(), TextFiles::read(&dir, &settings).or_refuse()?);
         tracing::info!("Read the tokenizer in {:.2} s", began.elapsed().as_secs_f64());
         Ok(files)
     };
@@ -219,6 +226,13 @@ fn intake(
 ) -> Intake {
     if let Prompter::Missing(reason) = &files.dialect.prompter {
         tracing::warn!("Chat requests will be refused: {reason}");
+    } else if let Err(reason) = &files.dialect.calls {
+        tracing::warn!("Requests with tools will be refused: {reason}");
+    }
+    let mut defaults = defaults.or(&files.generation.lengths());
+    match fallback {
+        Fallback::Checkpoint => defaults = defaults.or(&files.generation.sampling()),
+        Fallback::Greedy => defaults.max_tokens = Some(defaults.max_tokens_or(DEFAULT_MAX_TOKENS)),
     }
     tracing::info!(
         "Limits: {} tokens in a sequence, {} sequences, {} tokens in a step",
@@ -228,9 +242,10 @@ fn intake(
     );
     Intake {
         tokenizer: Arc::new(files.tokenizer),
-        vocabulary: Vocabulary::new(dir, worker.vocab_size),
+        vocabulary: Vocabulary::new(dir, worker.vocab_size, &Dialect::markup_tokens()),
         dialect: files.dialect,
-        defaults: if fallback == Fallback::Checkpoint { defaults.or(&files.sampling) } else { defaults },
+        defaults,
+        rules: files.generation.rules(worker.vocab_size),
         // The model cannot produce the others.
         eos_tokens: files.eos_tokens.into_iter().filter(|&token| token < worker.vocab_size).collect(),
         worker: worker.clone(),

@@ -5,10 +5,35 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use pypto_common::refuse;
 
+use crate::error::{RequestError, brief};
+
 #[derive(Debug, PartialEq)]
 pub enum Source {
     Folder(PathBuf),
     Hub { owner: String, name: String },
+}
+
+/// What requests may call the base model.
+#[derive(Clone, Debug)]
+pub struct ModelNames {
+    /// This is the name that `/v1/models` lists.
+    pub listed: String,
+    /// vLLM's clients use `--model` as it was written.
+    alias: Option<String>,
+}
+
+impl ModelNames {
+    pub fn only(name: String) -> Self {
+        Self { listed: name, alias: None }
+    }
+
+    pub fn contains(&self, name: &str) -> bool {
+        self.listed == name || self.alias.as_deref() == Some(name)
+    }
+
+    pub fn unknown(&self, asked: &str) -> RequestError {
+        RequestError::UnknownModel { asked: brief(asked), served: self.listed.clone() }
+    }
 }
 
 impl Source {
@@ -42,17 +67,20 @@ impl Source {
         }
     }
 
-    /// The last component, which is the name that the API uses unless told otherwise.
-    pub fn name(&self) -> String {
+    /// The API lists the last component, unless told otherwise.
+    pub fn names(&self) -> ModelNames {
         match self {
-            Self::Hub { name, .. } => name.clone(),
+            Self::Hub { owner, name } => {
+                ModelNames { listed: name.clone(), alias: Some(format!("{owner}/{name}")) }
+            }
             Self::Folder(path) => {
                 let named = if path.file_name().is_some() {
                     path.clone()
                 } else {
                     path.canonicalize().unwrap_or_default()
                 };
-                named.file_name().map_or("model".into(), |name| name.to_string_lossy().into())
+                let listed = named.file_name().map_or("model".into(), |name| name.to_string_lossy().into());
+                ModelNames { listed, alias: path.to_str().map(String::from) }
             }
         }
     }

@@ -1,30 +1,36 @@
-//! The router's side of a checkpoint: tokenizer, chat dialect, end tokens and sampling defaults.
+//! The router's side of a checkpoint: tokenizer, chat dialect, end tokens and generation settings.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, anyhow, bail};
 use pypto_common::files::{is_present, read_json, read_optional_json, read_text};
+use pypto_common::tokenizer::TokenizerFiles;
 use serde::Deserialize;
-use serde_json::{Map, Value};
+use serde_json::Value;
 
-use crate::chat::{CallSyntax, ChatSettings, ChatTemplate, Dialect, Prompter};
-use crate::request::Options;
+use super::generation_config::{GenerationConfig, Ids};
+use crate::chat::{ChatSettings, ChatTemplate, Dialect, Prompter};
 use crate::text::Tokenizer;
+
+/// The files in which transformers saves the templates that are used here, by the templates' names.
+pub const TEMPLATE_FILES: [(&str, &str); 2] =
+    [("default", "chat_template.jinja"), ("tool_use", "additional_chat_templates/tool_use.jinja")];
+
+/// How the operator wants the checkpoint's text files to be read.
+#[derive(Default)]
+pub struct TextSettings {
+    pub chat: ChatSettings,
+    /// Only the end tokens are taken from generation_config.json.
+    pub ignore_generation_config: bool,
+}
 
 pub struct TextFiles {
     pub tokenizer: Tokenizer,
     pub dialect: Dialect,
     /// Every token that any of the files calls the end of a sequence.
     pub eos_tokens: BTreeSet<u32>,
-    pub sampling: Options,
-}
-
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a token id or a list of them")]
-enum Ids {
-    One(i64),
-    Many(Vec<i64>),
+    pub generation: GenerationConfig,
 }
 
 #[derive(Deserialize)]
@@ -34,21 +40,8 @@ struct ModelConfig {
 }
 
 #[derive(Default, Deserialize)]
-struct GenerationConfig {
-    eos_token_id: Option<Ids>,
-    do_sample: Option<bool>,
-    temperature: Option<f64>,
-    top_k: Option<i64>,
-    top_p: Option<f64>,
-    min_p: Option<f64>,
-    repetition_penalty: Option<f64>,
-}
-
-#[derive(Default, Deserialize)]
 struct TokenizerConfig {
     chat_template: Option<Templates>,
-    #[serde(flatten)]
-    others: Map<String, Value>,
 }
 
 #[derive(Deserialize)]
@@ -56,6 +49,7 @@ struct TokenizerConfig {
 enum Templates {
     One(String),
     Named(Vec<NamedTemplate>),
+    ByName(BTreeMap<String, String>),
 }
 
 #[derive(Deserialize)]
@@ -65,84 +59,50 @@ struct NamedTemplate {
 }
 
 impl TextFiles {
-    pub fn read(dir: &Path, chat: ChatSettings) -> Result<Self> {
-        let model: ModelConfig = read_json(&dir.join("config.json"))?;
-        let generation_path = dir.join("generation_config.json");
-        let generation: GenerationConfig = read_optional_json(&generation_path)?;
-        let sampling = generation.sampling();
-        sampling.check().with_context(|| generation_path.display().to_string())?;
-        let settings: TokenizerConfig = read_optional_json(&dir.join("tokenizer_config.json"))?;
-        let older_tokens: TokenizerConfig = read_optional_json(&dir.join("special_tokens_map.json"))?;
-        let special_tokens: Map<_, _> =
-            older_tokens.special_tokens().chain(settings.special_tokens()).collect();
-        let tokenizer = Tokenizer::read(&dir.join("tokenizer.json"))?;
+    pub fn read(dir: &Path, settings: &TextSettings) -> Result<Self> {
+        let (chat, model) = (&settings.chat, read_json::<ModelConfig>(&dir.join("config.json"))?);
+        let generation = GenerationConfig::read(dir, settings.ignore_generation_config)?;
+        let TokenizerFiles { json, named_tokens } = TokenizerFiles::read(dir)?;
+        let tokenizer = Tokenizer::new(&json).map_err(|error| {
+            anyhow!("{} is not a usable tokenizer: {error}", dir.join("tokenizer.json").display())
+        })?;
 
-        let ids =
-            [model.eos_token_id, generation.eos_token_id].into_iter().flatten().flat_map(|ids| match ids {
-                Ids::One(id) => vec![id],
-                Ids::Many(ids) => ids,
-            });
         let is_deepseek = chat.is_deepseek
             || model.model_type.is_some_and(|family| family == "deepseek_v4")
             || tokenizer.id("｜DSML｜").is_some();
-        let named = special_tokens.get("eos_token").and_then(Value::as_str);
+        let named = named_tokens.get("eos_token").and_then(Value::as_str);
         let named =
             named.or(is_deepseek.then_some(Prompter::DEEPSEEK_END)).and_then(|token| tokenizer.id(token));
-        let eos_tokens = ids.filter_map(|id| id.try_into().ok()).chain(named).collect();
+        let listed = model.eos_token_id.iter().flat_map(Ids::list).chain(generation.end_tokens());
+        let eos_tokens = listed.chain(named).collect();
 
-        let file = dir.join("chat_template.jinja");
-        let is_given = chat.template.is_some();
-        let templates = match chat.template {
-            Some(source) => Some(Templates::One(source)),
-            None if chat.is_deepseek => None,
-            None if is_present(&file) => Some(Templates::One(read_text(&file)?)),
-            None => settings.chat_template,
+        let sources = match &chat.template {
+            Some(source) => [("default".into(), source.clone())].into(),
+            None if chat.is_deepseek => BTreeMap::new(),
+            None => read_templates(dir)?,
         };
-        let sources = match templates {
-            None => BTreeMap::new(),
-            Some(Templates::One(source)) => [("default".into(), source)].into(),
-            Some(Templates::Named(list)) => {
-                list.into_iter().map(|entry| (entry.name, entry.template)).collect()
-            }
-        };
-        let mentions_thinking = sources.values().any(|source: &String| source.contains("</think>"));
-        let prompter = match (is_deepseek && sources.is_empty(), ChatTemplate::new(sources, special_tokens)) {
+        let prompter = match (is_deepseek && sources.is_empty(), ChatTemplate::new(sources, named_tokens)) {
             (true, _) => Prompter::DeepSeek,
             (_, Ok(template)) => Prompter::Template(Box::new(template)),
-            (_, Err(problem)) if is_given => bail!("--chat-template: {problem}"),
+            (_, Err(problem)) if chat.template.is_some() => bail!("--chat-template: {problem}"),
             (_, Err(problem)) => Prompter::Missing(problem),
         };
-        let calls = chat.calls.unwrap_or(if is_deepseek { CallSyntax::Dsml } else { CallSyntax::Hermes });
-        let has_thinking = mentions_thinking || tokenizer.id("</think>").is_some();
-        let dialect = Dialect {
-            prompter,
-            calls,
-            thinks: has_thinking || is_deepseek || chat.padded_thinking.is_some(),
-            padded: chat.padded_thinking.unwrap_or(!is_deepseek),
-        };
-        Ok(Self { tokenizer, dialect, eos_tokens, sampling })
+        let dialect = Dialect::new(prompter, &tokenizer, chat, is_deepseek);
+        Ok(Self { tokenizer, dialect, eos_tokens, generation })
     }
 }
 
-impl GenerationConfig {
-    fn sampling(&self) -> Options {
-        let Self { top_k, top_p, min_p, repetition_penalty, .. } = *self;
-        let always = Options { repetition_penalty, ..Options::default() };
-        match self.do_sample {
-            Some(false) => always,
-            Some(true) => {
-                Options { temperature: self.temperature.or(Some(1.0)), top_k, top_p, min_p, ..always }
-            }
-            None => Options { temperature: self.temperature, top_k, top_p, min_p, ..always },
-        }
+/// The templates by name. Those in tokenizer_config.json count only where there is no chat_template.jinja.
+fn read_templates(dir: &Path) -> Result<BTreeMap<String, String>> {
+    let config: TokenizerConfig = read_optional_json(&dir.join("tokenizer_config.json"))?;
+    let mut sources = match config.chat_template.filter(|_| !is_present(&dir.join(TEMPLATE_FILES[0].1))) {
+        None => BTreeMap::new(),
+        Some(Templates::One(source)) => [("default".into(), source)].into(),
+        Some(Templates::Named(list)) => list.into_iter().map(|entry| (entry.name, entry.template)).collect(),
+        Some(Templates::ByName(sources)) => sources,
+    };
+    for (name, file) in TEMPLATE_FILES.into_iter().filter(|(_, file)| is_present(&dir.join(file))) {
+        sources.insert(name.into(), read_text(&dir.join(file))?);
     }
-}
-
-impl TokenizerConfig {
-    /// `bos_token` and its like, each given as a string or as an object with `content`.
-    fn special_tokens(&self) -> impl Iterator<Item = (String, Value)> {
-        self.others.iter().filter(|(key, _)| key.ends_with("_token")).filter_map(|(key, token)| {
-            Some((key.clone(), token.as_str().or(token["content"].as_str())?.into()))
-        })
-    }
+    Ok(sources)
 }

@@ -18,6 +18,7 @@ use pypto_proto::{AdapterLimits, AdapterWeights, ModuleUpdate};
 use self::config::Config;
 use self::folder::Files;
 use crate::error::{RequestError, brief, invalid};
+use crate::launch::ModelNames;
 use crate::scheduler::Adapter;
 
 const MAX_ADAPTERS: usize = 1024;
@@ -30,7 +31,7 @@ pub struct LoraSettings {
     /// Clients may load what is inside it. It has no links in it.
     pub dir: Option<PathBuf>,
     /// What requests call the base model, if not what its source is called.
-    pub base_name: Option<String>,
+    pub base_names: Option<ModelNames>,
 }
 
 #[derive(Clone)]
@@ -41,7 +42,7 @@ pub struct Loaded {
 }
 
 pub struct Adapters {
-    base_name: String,
+    base_names: ModelNames,
     dir: Option<PathBuf>,
     limits: AdapterLimits,
     loaded: Mutex<BTreeMap<String, Loaded>>,
@@ -50,10 +51,10 @@ pub struct Adapters {
 
 impl Adapters {
     /// Reads the adapters of `settings`.
-    pub fn new(settings: LoraSettings, source_name: String, limits: AdapterLimits) -> Result<Self> {
-        let LoraSettings { modules, dir, base_name } = settings;
+    pub fn new(settings: LoraSettings, source_names: ModelNames, limits: AdapterLimits) -> Result<Self> {
+        let LoraSettings { modules, dir, base_names } = settings;
         let (loaded, next_id) = Default::default();
-        let adapters = Self { base_name: base_name.unwrap_or(source_name), dir, limits, loaded, next_id };
+        let adapters = Self { base_names: base_names.unwrap_or(source_names), dir, limits, loaded, next_id };
         for (name, path) in modules {
             let load = || anyhow::Ok(adapters.add(&name, &path, &Files::of(path.as_ref())?, false)?);
             load().with_context(|| format!("--lora-modules {name}"))?;
@@ -72,10 +73,10 @@ impl Adapters {
 
     /// `None` is the base model.
     pub fn find(&self, model: &str) -> Result<Option<Arc<Adapter>>, RequestError> {
-        if model.is_empty() || model == self.base_name {
+        if model.is_empty() || self.base_names.contains(model) {
             return Ok(None);
         }
-        let unknown = || RequestError::UnknownModel { asked: brief(model), served: self.base_name.clone() };
+        let unknown = || self.base_names.unknown(model);
         self.lock().get(model).map(|loaded| Some(Arc::clone(&loaded.adapter))).ok_or_else(unknown)
     }
 
@@ -130,7 +131,7 @@ impl Adapters {
         let is_plain = !name.chars().any(|it| it.is_control() || it == ',');
         let problem = if !is_plain || !(1..=MAX_NAME_BYTES).contains(&name.len()) {
             format!("expected 1 to {MAX_NAME_BYTES} bytes, without commas or control characters")
-        } else if name == self.base_name {
+        } else if self.base_names.contains(name) {
             format!("{name:?} is the base model's name")
         } else if loaded.contains_key(name) {
             let taken = format!("{name:?} has already been loaded; load_inplace replaces it");

@@ -20,6 +20,7 @@ use crate::engine::{Delta, Finish};
 use crate::launch::Settings;
 use crate::progress::{Progress, Unit};
 use crate::request::Ask;
+use crate::text::parse_json;
 
 #[derive(Serialize)]
 struct Line<'a> {
@@ -81,7 +82,7 @@ fn read_input(input: &Path) -> Result<(Vec<Value>, Vec<Named<Ask>>)> {
 }
 
 fn read_line(line: &str) -> Result<(Value, Ask)> {
-    let mut body = match serde_json::from_str(line).context("expected one JSON object on each line")? {
+    let mut body = match parse_json(line.as_bytes()).context("expected one JSON object on each line")? {
         Value::String(prompt) => json!({"prompt": prompt}),
         body @ Value::Object(_) => body,
         _ => bail!("expected an object or a string"),
@@ -97,6 +98,7 @@ fn read_line(line: &str) -> Result<(Value, Ask)> {
     ensure!(ask.prompts.len() == 1, "prompt: expected one prompt on each line");
     ensure!(ask.options.choices() == 1, "n: a batch has one answer for each line");
     ensure!(ask.top_logprobs.is_none(), "logprobs: a batch does not report them");
+    ensure!(ask.prompt_logprobs.is_none(), "prompt_logprobs: a batch does not report them");
     Ok((body["id"].take(), ask))
 }
 

@@ -19,7 +19,7 @@ use crate::health::Health;
 use crate::launch::{Fallback, Launch, Settings, Signals, block_on};
 use crate::metrics::Metrics;
 use crate::profile::{self, Kind, Span};
-use crate::request::{Ask, DEFAULT_MAX_TOKENS, Intake, Prepared};
+use crate::request::{Ask, Intake, Prepared};
 
 /// A prompt, and what messages call it.
 struct Named<T> {
@@ -39,7 +39,6 @@ fn with_engine(
     if settings.lora.dir.is_some() {
         tracing::warn!("No effect without a server: --lora-dir");
     }
-    settings.defaults.max_tokens = Some(settings.defaults.max_tokens_or(DEFAULT_MAX_TOKENS));
     let (board, metrics) =
         (Health::board(settings.ranks.devices()), Metrics::new("pypto", "", settings.ranks.lane_count()));
     block_on(async {

@@ -9,6 +9,7 @@ use utoipa::ToSchema;
 
 use super::format::FormatFields;
 use super::options::Options;
+use super::unsupported::{refuse_unless, refuse_unsupported};
 use crate::chat::Conversation;
 use crate::error::{RequestError, brief, invalid};
 use crate::structure::Format;
@@ -25,11 +26,15 @@ pub enum Prompt {
 pub struct Ask {
     /// It may name an adapter.
     pub model: String,
+    /// SGLang names an adapter here.
+    pub lora_path: Option<String>,
     pub prompts: Vec<Prompt>,
     pub options: Options,
     pub format: Option<Format>,
     /// Report log-probabilities, with this many alternatives.
     pub top_logprobs: Option<u32>,
+    /// The same, for the prompt's tokens.
+    pub prompt_logprobs: Option<u32>,
     pub echo: bool,
     /// Whether the tokenizer adds its own tokens, such as BOS, to a text.
     pub add_special_tokens: bool,
@@ -53,6 +58,13 @@ pub fn fields<T: DeserializeOwned>(body: &Value) -> Result<T, RequestError> {
 pub struct SharedFields {
     max_completion_tokens: Option<u64>,
     add_special_tokens: Option<bool>,
+    /// The name of a loaded adapter.
+    lora_path: Option<String>,
+    /// SGLang's name for `include_stop_str_in_output`.
+    no_stop_trim: Option<bool>,
+    /// SGLang's name for `cache_salt`.
+    extra_key: Option<String>,
+    prompt_logprobs: Option<u32>,
 }
 
 impl Ask {
@@ -65,10 +77,12 @@ impl Ask {
         let add_special_tokens = !matches!(prompts[..], [Prompt::Chat(_)]);
         Self {
             model: String::new(),
+            lora_path: None,
             prompts,
             options,
             format: None,
             top_logprobs: None,
+            prompt_logprobs: None,
             echo: false,
             add_special_tokens,
             parse: true,
@@ -77,39 +91,42 @@ impl Ask {
 
     /// With the fields that all APIs share.
     pub(super) fn new(prompts: Vec<Prompt>, body: &Value) -> Result<Self, RequestError> {
-        refuse_unless(body, "use_beam_search", &[json!(false)])?;
-        refuse_unless(body, "bad_words", &[json!([])])?;
-        let others = ["allowed_token_ids", "prompt_logprobs", "prompt_embeds", "truncate_prompt_tokens"];
-        others.into_iter().try_for_each(|field| refuse_unless(body, field, &[]))?;
-
+        refuse_unsupported(body)?;
         let (mut options, shared): (Options, SharedFields) = (fields(body)?, fields(body)?);
         options.max_tokens = shared.max_completion_tokens.or(options.max_tokens);
+        options.include_stop_str_in_output = options.include_stop_str_in_output.or(shared.no_stop_trim);
+        options.cache_salt = [options.cache_salt, shared.extra_key]
+            .into_iter()
+            .flatten()
+            .reduce(|salt, key| format!("{salt:?}{key}"));
+        options.thinking_token_budget = options.thinking_token_budget.or(thinking_budget(body)?);
         options.check()?;
         refuse_unless(body, "best_of", &[json!(1), json!(options.choices())])?;
         let mut ask =
             Self { format: fields::<FormatFields>(body)?.format()?, ..Self::plain(prompts, options) };
         ask.model = body["model"].as_str().unwrap_or_default().into();
         ask.add_special_tokens = shared.add_special_tokens.unwrap_or(ask.add_special_tokens);
-        if ask.options.max_tokens == Some(0) && matches!(ask.prompts[..], [Prompt::Chat(_)]) {
-            let field =
-                if shared.max_completion_tokens.is_some() { "max_completion_tokens" } else { "max_tokens" };
-            return Err(invalid(field, "expected at least 1"));
+        ask.lora_path = shared.lora_path.filter(|name| !name.is_empty());
+        ask.prompt_logprobs =
+            shared.prompt_logprobs.map(|count| alternatives("prompt_logprobs", count)).transpose()?;
+        if ask.prompt_logprobs.is_some() && body["stream"] == true {
+            return Err(invalid("prompt_logprobs", "it cannot go with `stream`"));
         }
         Ok(ask)
     }
 }
 
-/// Refuses `field` unless it is absent, null or one of `harmless`.
-pub(super) fn refuse_unless(body: &Value, field: &str, harmless: &[Value]) -> Result<(), RequestError> {
-    if body[field].is_null() || harmless.contains(&body[field]) {
-        return Ok(());
-    }
-    let mut values: Vec<_> = harmless.iter().map(Value::to_string).collect();
-    values.dedup();
-    Err(match values.is_empty() {
-        true => invalid(field, "this server does not support it"),
-        false => invalid(field, format!("this server supports only {}", values.join(" or "))),
-    })
+/// The budget as Anthropic or OpenRouter spells it.
+fn thinking_budget(body: &Value) -> Result<Option<i64>, RequestError> {
+    let spellings = [("thinking", "budget_tokens"), ("reasoning", "max_tokens")];
+    let Some((outer, inner)) = spellings.into_iter().find(|&(outer, inner)| !body[outer][inner].is_null())
+    else {
+        return Ok(None);
+    };
+    let budget = body[outer][inner].as_f64().filter(|&budget| budget >= 0.0 && budget.fract() == 0.0);
+    budget
+        .map(|budget| Some(budget as i64))
+        .ok_or_else(|| invalid(format!("{outer}.{inner}"), "expected an integer from 0"))
 }
 
 pub(super) fn alternatives(field: &str, count: u32) -> Result<u32, RequestError> {

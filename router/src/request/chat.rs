@@ -1,12 +1,20 @@
 //! The body of `/v1/chat/completions`, and the parts of it that the other chat APIs share.
 
+use std::collections::HashSet;
+
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
-use super::ask::{Ask, Prompt, alternatives, fields, refuse_unless};
-use crate::chat::{Conversation, Ending, Message, Tool, ToolChoice, Tools};
+use super::ask::{Ask, Prompt, alternatives, fields};
+use super::content::{Role, Said, has_failed, result, thinking_text};
+use super::unsupported::refuse_unless;
+use crate::chat::{Conversation, Ending, Tool, ToolChoice, Tools};
 use crate::error::{RequestError, brief, invalid};
+
+/// Clients keep a message's earlier thinking under one of these keys.
+const THINKING_KEYS: [&str; 6] =
+    ["reasoning", "reasoning_content", "reasoning_text", "thinking", "thinking_blocks", "reasoning_details"];
 
 #[derive(Deserialize, ToSchema)]
 pub struct ConversationFields {
@@ -16,6 +24,49 @@ pub struct ConversationFields {
     parallel_tool_calls: Option<bool>,
     add_generation_prompt: Option<bool>,
     continue_final_message: Option<bool>,
+    verbosity: Option<Verbosity>,
+    max_tool_calls: Option<usize>,
+}
+
+/// Keys that the server does not read reach the template as they are.
+#[derive(Deserialize, ToSchema)]
+struct Message {
+    role: Role,
+    /// A string or a list of parts. A tool's result may be any JSON.
+    #[serde(default)]
+    content: Value,
+    refusal: Option<String>,
+    tool_calls: Option<Vec<PastCall>>,
+    /// The one call of a message in OpenAI's older API.
+    function_call: Option<PastFunction>,
+}
+
+#[derive(Deserialize, ToSchema)]
+struct PastCall {
+    function: Option<PastFunction>,
+    custom: Option<PastCustom>,
+}
+
+#[derive(Deserialize, ToSchema)]
+struct PastFunction {
+    name: String,
+    /// JSON text, or the object itself.
+    #[serde(default)]
+    arguments: Value,
+}
+
+#[derive(Deserialize, ToSchema)]
+struct PastCustom {
+    name: String,
+    input: String,
+}
+
+#[derive(Clone, Copy, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Verbosity {
+    Low,
+    Medium,
+    High,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -116,13 +167,13 @@ impl OpenAiToolChoice {
 }
 
 impl TemplateFields {
-    /// `thinking` and `effort` are what an API has said in its own words. The more direct a switch, the
-    /// more it counts.
-    pub fn variables(self, thinking: Option<bool>, effort: Option<Effort>) -> Map<String, Value> {
+    /// `effort` is what an API has said in its own words. The more direct a switch, the more it counts.
+    pub fn variables(self, effort: Option<Effort>) -> Map<String, Value> {
         let mut variables = self.chat_template_kwargs.unwrap_or_default();
         variables.retain(|key, value| key != "enable_thinking" || !value.is_null());
         let (switch, reasoning) = (self.thinking.unwrap_or_default(), self.reasoning.unwrap_or_default());
-        let thinking = thinking.or(switch["type"].as_str().map(|kind| kind != "disabled"));
+        let by_type = switch["type"].as_str().map(|kind| !["disabled", "between_tools"].contains(&kind));
+        let thinking = by_type.or(switch.as_bool()).or(reasoning["enabled"].as_bool());
         let effort = effort.or(self.reasoning_effort).or(Effort::deserialize(&reasoning["effort"]).ok());
         // DeepSeek's name for the switch.
         let alias = variables.get("thinking").and_then(Value::as_bool);
@@ -146,10 +197,10 @@ pub fn conversation(body: &Value) -> Result<Conversation, RequestError> {
     let own: ConversationFields = fields(body)?;
     ["function_call", "chat_template"].into_iter().try_for_each(|field| refuse_unless(body, field, &[]))?;
     ["functions", "documents"].into_iter().try_for_each(|field| refuse_unless(body, field, &[json!([])]))?;
-    let messages = own.messages.into_iter().enumerate();
-    let messages = messages
-        .map(|(index, message)| message.normalise(&format!("messages[{index}]"), &body["messages"][index]));
-    let messages: Vec<_> = messages.collect::<Result<_, _>>()?;
+    let mut messages = Vec::new();
+    for (index, message) in own.messages.into_iter().enumerate() {
+        messages.extend(message.normalise(&format!("messages[{index}]"), &body["messages"][index])?);
+    }
     let last = messages.last().ok_or_else(|| invalid("messages", "expected at least one message"))?;
     let ending = match (own.continue_final_message, own.add_generation_prompt) {
         (Some(true), Some(true)) => Err("it cannot go with add_generation_prompt"),
@@ -164,7 +215,7 @@ pub fn conversation(body: &Value) -> Result<Conversation, RequestError> {
         ChatTool { r#type: Some(kind), .. } if kind != "function" => Err(not_a_function(index, &kind)),
         ChatTool { function: None, .. } => Err(invalid(format!("tools[{index}].function"), "it is required")),
         ChatTool { function: Some(Function { name, parameters, strict }), .. } => {
-            Ok(Tool { name, parameters: parameters.unwrap_or_default(), strict: strict == Some(true) })
+            Ok(Tool::function(name, parameters, strict))
         }
     });
     let tools = Tools::new(
@@ -172,13 +223,81 @@ pub fn conversation(body: &Value) -> Result<Conversation, RequestError> {
         tools.collect::<Result<_, _>>()?,
         OpenAiToolChoice::read(own.tool_choice),
         own.parallel_tool_calls != Some(false),
-    )?;
-    Ok(Conversation {
-        messages,
-        tools,
-        ending,
-        variables: fields::<TemplateFields>(body)?.variables(None, None),
-    })
+    )?
+    .at_most(own.max_tool_calls)?;
+    let variables = fields::<TemplateFields>(body)?.variables(None);
+    Ok(Verbosity::ask_for(own.verbosity, Conversation { messages, tools, ending, variables }))
+}
+
+impl Verbosity {
+    /// No template has a variable for it, so the model is told in words.
+    pub fn ask_for(verbosity: Option<Self>, mut conversation: Conversation) -> Conversation {
+        match verbosity {
+            Some(Self::Low) => conversation.instruct("Keep your answer brief."),
+            Some(Self::High) => conversation.instruct("Give a thorough and detailed answer."),
+            Some(Self::Medium) | None => {}
+        }
+        conversation
+    }
+}
+
+impl Message {
+    /// `sent` is the same message as JSON. Its keys keep their order.
+    fn normalise(self, field: &str, sent: &Value) -> Result<Vec<Value>, RequestError> {
+        let mut message = sent.as_object().cloned().ok_or_else(|| invalid(field, "expected an object"))?;
+        // SDKs send back their own reply objects with every unset key null. Templates test for presence.
+        message.retain(|key, value| match key.as_str() {
+            "content" => true,
+            "function_call" => false,
+            "tool_calls" => value.as_array().is_some_and(|calls| !calls.is_empty()),
+            _ => !value.is_null(),
+        });
+        if self.role == Role::Tool {
+            message.insert("role".into(), "tool".into());
+            message.insert(
+                "content".into(),
+                result(&Value::Null, &self.content, has_failed(sent))["content"].take(),
+            );
+            return Ok(vec![message.into()]);
+        }
+
+        let mut said = Said::default();
+        said.read(&self.content, self.role, &format!("{field}.content"))?;
+        said.texts
+            .extend(self.refusal.filter(|refusal| !refusal.is_empty() && !said.texts.contains(refusal)));
+        let mut thoughts = THINKING_KEYS.iter().map(|&key| thinking_text(&sent[key]));
+        if let Some(thinking) = thoughts.find(|text| !text.is_empty()) {
+            said.reasoning = vec![thinking];
+        } else if sent["reasoning"].is_string() || sent["reasoning_content"].is_string() {
+            message.extend(["reasoning", "reasoning_content"].map(|key| (key.into(), "".into())));
+        }
+
+        let in_content = std::mem::take(&mut said.calls);
+        for (index, call) in self.tool_calls.into_iter().flatten().enumerate() {
+            let (sent, field) = (&sent["tool_calls"][index], format!("{field}.tool_calls[{index}]"));
+            match call {
+                PastCall { function: Some(PastFunction { name, arguments }), .. }
+                    if sent["function"].is_object() =>
+                {
+                    let mut call = sent.clone();
+                    (call["function"]["name"], call["function"]["arguments"]) =
+                        (name.into(), Conversation::arguments(arguments));
+                    said.calls.push(call);
+                }
+                PastCall { custom: Some(PastCustom { name, input }), .. } => {
+                    said.call(&sent["id"], &name, json!({Tool::INPUT: input}))
+                }
+                _ => return Err(invalid(field + ".function", "it is required")),
+            }
+        }
+        // LangChain lists a call both among the parts and in `tool_calls`.
+        let listed: HashSet<_> = said.calls.iter().map(|call| call["id"].to_string()).collect();
+        said.calls.extend(in_content.into_iter().filter(|call| !listed.contains(&call["id"].to_string())));
+        if let Some(PastFunction { name, arguments }) = self.function_call.filter(|_| said.calls.is_empty()) {
+            said.call(&"call00000".into(), &name, arguments);
+        }
+        Ok(said.into_messages(message.into()))
+    }
 }
 
 impl Ask {
@@ -192,34 +311,11 @@ impl Ask {
             return Err(invalid("top_logprobs", "it needs `logprobs` to be true"));
         }
         let ask = Self::new(vec![Prompt::Chat(conversation(body)?)], body)?;
+        if ask.options.max_tokens == Some(0) {
+            let field =
+                if body["max_completion_tokens"].is_null() { "max_tokens" } else { "max_completion_tokens" };
+            return Err(invalid(field, "expected at least 1"));
+        }
         Ok(Self { top_logprobs: (own.logprobs == Some(true)).then_some(top_logprobs), ..ask })
-    }
-}
-
-/// An assistant message, put together from an API's separate blocks or items.
-#[derive(Default)]
-pub struct AssistantTurn {
-    pub reasoning: Vec<String>,
-    pub texts: Vec<String>,
-    calls: Vec<Value>,
-}
-
-impl AssistantTurn {
-    pub fn call(&mut self, id: Option<String>, name: String, arguments: Option<Value>) {
-        let function =
-            json!({"name": name, "arguments": Conversation::arguments(arguments.unwrap_or_default())});
-        self.calls.push(json!({"id": id, "type": "function", "function": function}));
-    }
-
-    pub fn message(self) -> Value {
-        let mut message = json!({"role": "assistant", "content": self.texts.join("\n")});
-        if let Some(reasoning) = Some(self.reasoning.join("\n")).filter(|reasoning| !reasoning.is_empty()) {
-            message["reasoning"] = reasoning.clone().into();
-            message["reasoning_content"] = reasoning.into();
-        }
-        if !self.calls.is_empty() {
-            message["tool_calls"] = self.calls.into();
-        }
-        message
     }
 }

@@ -4,7 +4,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 
-use super::ask::{Ask, Prompt, alternatives, fields, refuse_unless};
+use super::ask::{Ask, Prompt, alternatives, fields};
+use super::unsupported::refuse_unless;
 use crate::error::{RequestError, invalid};
 
 const MAX_PROMPTS: usize = 2048;

@@ -15,6 +15,10 @@ pub struct FormatFields {
     guided_regex: Option<String>,
     guided_choice: Option<Vec<String>>,
     guided_grammar: Option<String>,
+    /// This and the next two are SGLang's.
+    json_schema: Option<Value>,
+    regex: Option<String>,
+    ebnf: Option<String>,
 }
 
 /// Chat has the schema inside `json_schema`, and the other APIs beside `type`.
@@ -51,6 +55,10 @@ struct StructuredOutputs {
     structural_tag: Option<Value>,
     #[schema(ignore)]
     whitespace_pattern: Option<Value>,
+    #[schema(ignore)]
+    disable_any_whitespace: Option<bool>,
+    #[schema(ignore)]
+    disable_additional_properties: Option<bool>,
 }
 
 impl ResponseFormat {
@@ -69,7 +77,15 @@ impl FormatFields {
     pub fn format(self) -> Result<Option<Format>, RequestError> {
         let has_outputs = self.structured_outputs.is_some();
         let outputs = self.structured_outputs.unwrap_or_default();
-        let is_unsupported = outputs.structural_tag.is_some() || outputs.whitespace_pattern.is_some();
+        let unsupported = [
+            ("structural_tag", outputs.structural_tag.is_some()),
+            ("whitespace_pattern", outputs.whitespace_pattern.is_some()),
+            ("disable_any_whitespace", outputs.disable_any_whitespace == Some(true)),
+            ("disable_additional_properties", outputs.disable_additional_properties == Some(true)),
+        ];
+        if let Some((key, _)) = unsupported.into_iter().find(|&(_, is_set)| is_set) {
+            return Err(invalid("structured_outputs", format!("this server does not support {key}")));
+        }
         let shapes = [
             ("structured_outputs.json", outputs.json.map(schema)),
             ("structured_outputs.json_object", (outputs.json_object == Some(true)).then_some(Shape::Object)),
@@ -80,8 +96,11 @@ impl FormatFields {
             ("guided_regex", self.guided_regex.map(Shape::Regex)),
             ("guided_choice", self.guided_choice.map(Shape::Choice)),
             ("guided_grammar", self.guided_grammar.map(Shape::Grammar)),
+            ("json_schema", self.json_schema.map(schema)),
+            ("regex", self.regex.map(Shape::Regex)),
+            ("ebnf", self.ebnf.map(Shape::Grammar)),
         ];
-        if is_unsupported || has_outputs && shapes.iter().all(|(_, shape)| shape.is_none()) {
+        if has_outputs && shapes.iter().all(|(_, shape)| shape.is_none()) {
             return Err(invalid(
                 "structured_outputs",
                 "expected one of json, json_object, regex, choice and grammar",

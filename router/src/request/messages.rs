@@ -4,11 +4,13 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 
-use super::ask::{Ask, Prompt, fields, refuse_unless};
-use super::chat::{AssistantTurn, Effort, TemplateFields, not_a_function};
+use super::ask::{Ask, Prompt, fields};
+use super::chat::{Effort, TemplateFields, not_a_function};
+use super::content::{Role, Said};
 use super::format::{ResponseFormat, only_one};
 use super::options::Stop;
-use crate::chat::{Content, Conversation, Ending, Role, Tool, ToolChoice, Tools};
+use super::unsupported::refuse_unless;
+use crate::chat::{Conversation, Ending, Tool, ToolChoice, Tools};
 use crate::error::{RequestError, invalid};
 
 /// Claude Code starts its system prompt with this. What follows changes on every call, and would keep
@@ -18,10 +20,12 @@ const BILLING_HEADER: &str = "x-anthropic-billing-header:";
 #[derive(Deserialize, ToSchema)]
 pub struct MessagesFields {
     messages: Vec<Turn>,
-    system: Option<Blocks>,
+    /// A string or a list of text blocks.
+    system: Option<Value>,
     stop_sequences: Option<Vec<String>>,
     tools: Option<Vec<MessagesTool>>,
     tool_choice: Option<MessagesToolChoice>,
+    #[expect(dead_code)]
     thinking: Option<ThinkingSettings>,
     output_config: Option<OutputConfig>,
     output_format: Option<ResponseFormat>,
@@ -30,7 +34,8 @@ pub struct MessagesFields {
 #[derive(Deserialize, ToSchema)]
 struct Turn {
     role: Speaker,
-    content: Blocks,
+    /// A string or a list of content blocks.
+    content: Value,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize, ToSchema)]
@@ -39,26 +44,6 @@ enum Speaker {
     System,
     User,
     Assistant,
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(untagged, expecting = "expected a string or a list of content blocks")]
-enum Blocks {
-    Text(String),
-    List(Vec<InputBlock>),
-}
-
-/// Text, thinking, a tool's use or a tool's result.
-#[derive(Default, Deserialize, ToSchema)]
-struct InputBlock {
-    r#type: String,
-    text: Option<String>,
-    thinking: Option<String>,
-    id: Option<String>,
-    name: Option<String>,
-    input: Option<Value>,
-    tool_use_id: Option<String>,
-    content: Option<Content>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -86,17 +71,23 @@ enum ChoiceType {
     None,
 }
 
+/// The switch and the budget are read as they are in every API. This checks and documents them.
 #[derive(Deserialize, ToSchema)]
+#[expect(dead_code)]
 struct ThinkingSettings {
     r#type: ThinkingType,
+    budget_tokens: Option<u64>,
+    /// With `omitted`, a thinking block has only its signature.
+    display: Option<String>,
 }
 
-#[derive(PartialEq, Deserialize, ToSchema)]
-#[serde(rename_all = "lowercase")]
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
 enum ThinkingType {
     Enabled,
     Adaptive,
     Disabled,
+    BetweenTools,
 }
 
 #[derive(Default, Deserialize, ToSchema)]
@@ -109,7 +100,7 @@ impl Ask {
     pub fn messages(body: &Value) -> Result<Self, RequestError> {
         let own: MessagesFields = fields(body)?;
         refuse_unless(body, "n", &[json!(1)])?;
-        refuse_unless(body, "mcp_servers", &[json!([])])?;
+        refuse_unless(body, "prompt_logprobs", &[])?;
         let last = own.messages.last().ok_or_else(|| invalid("messages", "expected at least one message"))?;
         let ending = if last.role == Speaker::Assistant { Ending::Continue } else { Ending::NewTurn };
         let mut messages = Vec::from_iter(own.system.map(system).transpose()?.flatten());
@@ -117,8 +108,7 @@ impl Ask {
             messages.extend(turn.messages(&format!("messages[{index}].content"))?);
         }
         let config = own.output_config.unwrap_or_default();
-        let thinking = own.thinking.map(|thinking| thinking.r#type != ThinkingType::Disabled);
-        let variables = fields::<TemplateFields>(body)?.variables(thinking, config.effort);
+        let variables = fields::<TemplateFields>(body)?.variables(config.effort);
         let tools = tools(own.tools.unwrap_or_default(), own.tool_choice)?;
 
         let mut ask =
@@ -141,7 +131,7 @@ fn tools(given: Vec<MessagesTool>, choice: Option<MessagesToolChoice>) -> Result
         if let Some(kind) = kind.filter(|kind| kind != "custom") {
             return Err(not_a_function(index, &kind));
         }
-        tools.push(Tool { name, parameters: input_schema.unwrap_or_default(), strict: strict == Some(true) });
+        tools.push(Tool::function(name, input_schema, strict));
         shown.push(tools[index].shown(description));
     }
     let parallel = choice.as_ref().is_none_or(|choice| choice.disable_parallel_tool_use != Some(true));
@@ -154,72 +144,25 @@ fn tools(given: Vec<MessagesTool>, choice: Option<MessagesToolChoice>) -> Result
     Tools::new(shown, tools, choice, parallel)
 }
 
-fn system(blocks: Blocks) -> Result<Option<Value>, RequestError> {
-    let mut texts = Vec::new();
-    for (index, block) in blocks.list().into_iter().enumerate() {
-        let text = block.text(format!("system[{index}]"))?;
-        let after_header =
-            || text.split_once('\n').map_or("", |(_, rest)| rest).trim_start_matches('\n').into();
-        texts.push(if text.starts_with(BILLING_HEADER) { after_header() } else { text });
+fn system(content: Value) -> Result<Option<Value>, RequestError> {
+    let mut said = Said::default();
+    said.read(&content, Role::System, "system")?;
+    for text in said.texts.iter_mut().filter(|text| text.starts_with(BILLING_HEADER)) {
+        *text = text.split_once('\n').map_or("", |(_, rest)| rest).trim_start_matches('\n').into();
     }
-    texts.retain(|text| !text.is_empty());
-    Ok((!texts.is_empty()).then(|| json!({"role": "system", "content": texts.join("\n")})))
-}
-
-impl Blocks {
-    fn list(self) -> Vec<InputBlock> {
-        match self {
-            Self::Text(text) => {
-                vec![InputBlock { r#type: "text".into(), text: Some(text), ..InputBlock::default() }]
-            }
-            Self::List(blocks) => blocks,
-        }
-    }
-}
-
-impl InputBlock {
-    fn text(self, field: String) -> Result<String, RequestError> {
-        match self.r#type.as_str() {
-            "text" => self.text.ok_or_else(|| invalid(field, "expected `text`")),
-            kind @ ("tool_use" | "tool_result" | "thinking") => {
-                Err(invalid(field, format!("this role cannot have {kind}")))
-            }
-            kind => Err(Content::not_text(field, kind)),
-        }
-    }
+    said.texts.retain(|text| !text.is_empty());
+    Ok((!said.texts.is_empty()).then(|| json!({"role": "system", "content": said.texts.join("\n")})))
 }
 
 impl Turn {
-    /// A tool's result is a message of its own, and comes before the user's words.
     fn messages(self, field: &str) -> Result<Vec<Value>, RequestError> {
-        let (mut said, mut messages) = (AssistantTurn::default(), Vec::new());
-        for (index, block) in self.content.list().into_iter().enumerate() {
-            let field = format!("{field}[{index}]");
-            match (self.role, block.r#type.as_str()) {
-                (Speaker::Assistant, "thinking" | "redacted_thinking") => {
-                    said.reasoning.extend(block.thinking)
-                }
-                (Speaker::Assistant, "tool_use") => said.call(
-                    block.id,
-                    block.name.ok_or_else(|| invalid(field, "expected `name`"))?,
-                    block.input,
-                ),
-                (Speaker::User, "tool_result") => {
-                    let content =
-                        block.content.map(|content| content.text(&(field + ".content"), Role::Tool));
-                    let content = content.transpose()?.unwrap_or_default();
-                    messages
-                        .push(json!({"role": "tool", "tool_call_id": block.tool_use_id, "content": content}));
-                }
-                _ => said.texts.push(block.text(field)?),
-            }
-        }
-        match self.role {
-            Speaker::Assistant => messages.push(said.message()),
-            Speaker::User if said.texts.is_empty() && !messages.is_empty() => {}
-            Speaker::User => messages.push(json!({"role": "user", "content": said.texts.join("\n")})),
-            Speaker::System => messages.push(json!({"role": "system", "content": said.texts.join("\n")})),
-        }
-        Ok(messages)
+        let (role, name) = match self.role {
+            Speaker::System => (Role::System, "system"),
+            Speaker::User => (Role::User, "user"),
+            Speaker::Assistant => (Role::Assistant, "assistant"),
+        };
+        let mut said = Said::default();
+        said.read(&self.content, role, field)?;
+        Ok(said.into_messages(json!({"role": name})))
     }
 }

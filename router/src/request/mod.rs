@@ -6,6 +6,7 @@
 mod ask;
 pub mod chat;
 pub mod completion;
+mod content;
 mod defaults;
 pub mod format;
 mod intake;
@@ -13,9 +14,11 @@ pub mod messages;
 mod options;
 pub mod responses;
 mod seeds;
+mod unsupported;
 
 pub use self::ask::{Ask, Prompt, SharedFields, fields};
+pub use self::content::seal_thinking;
 pub use self::defaults::GenerateConfig;
-pub use self::intake::{DEFAULT_MAX_TOKENS, Echo, Intake, Prepared, TextOptions};
-pub use self::options::{Options, check_token};
+pub use self::intake::{CheckpointRules, DEFAULT_MAX_TOKENS, Echo, Intake, Prepared, TextOptions};
+pub use self::options::{Options, Stop, check_token};
 pub use self::seeds::Seeds;

@@ -1,7 +1,7 @@
 //! The fields that shape generation. Requests, `--generate-config` and the checkpoint each give
 //! some, and the first of those to give a field decides it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Debug;
 use std::ops::RangeInclusive;
 
@@ -18,6 +18,7 @@ const MAX_STOP_BYTES: usize = 1024;
 const MAX_STOP_TOKENS: usize = 1024;
 // Each prompt of a batch gets its own copy of these.
 const MAX_BIASES: usize = 4096;
+const MAX_BAD_WORDS_BYTES: usize = 16 << 10;
 const MAX_SALT_BYTES: usize = 1024;
 /// Below this a temperature would overflow the softmax, and means greedy anyway.
 const GREEDY_TEMPERATURE: f64 = 1e-5;
@@ -27,6 +28,24 @@ const GREEDY_TEMPERATURE: f64 = 1e-5;
 pub enum Stop {
     One(String),
     Many(Vec<String>),
+}
+
+impl Stop {
+    /// It leaves out the empty ones, which is how forms and clients say "none".
+    pub fn list(&self) -> impl Iterator<Item = &String> {
+        let stops = match self {
+            Self::One(stop) => std::slice::from_ref(stop),
+            Self::Many(stops) => stops,
+        };
+        stops.iter().filter(|stop| !stop.is_empty())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Side {
+    Left,
+    Right,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, ToSchema)]
@@ -57,6 +76,13 @@ pub struct Options {
     pub cache_salt: Option<String>,
     pub priority: Option<i64>,
     pub n: Option<usize>,
+    pub bad_words: Option<Vec<String>>,
+    pub allowed_token_ids: Option<Vec<u32>>,
+    /// The most tokens that are kept of the prompt, or -1 for as many as leave room for the answer.
+    pub truncate_prompt_tokens: Option<i64>,
+    pub truncation_side: Option<Side>,
+    /// The most tokens of thinking, or -1 for no limit.
+    pub thinking_token_budget: Option<i64>,
 }
 
 fn within<T: PartialOrd + Debug>(
@@ -117,6 +143,24 @@ impl Options {
         if self.cache_salt.as_ref().is_some_and(|salt| salt.len() > MAX_SALT_BYTES) {
             return Err(invalid("cache_salt", format!("expected at most {MAX_SALT_BYTES} bytes")));
         }
+        if self.bad_words.iter().flatten().any(|word| word.trim().is_empty()) {
+            return Err(invalid("bad_words", "one of them is blank"));
+        }
+        if self.bad_words.iter().flatten().map(String::len).sum::<usize>() > MAX_BAD_WORDS_BYTES {
+            return Err(invalid(
+                "bad_words",
+                format!("expected at most {} KiB in all", MAX_BAD_WORDS_BYTES >> 10),
+            ));
+        }
+        if self.allowed_token_ids.as_ref().is_some_and(Vec::is_empty) {
+            return Err(invalid("allowed_token_ids", "expected at least one id"));
+        }
+        if self.truncate_prompt_tokens.is_some_and(|kept| kept == 0 || kept < -1) {
+            return Err(invalid("truncate_prompt_tokens", "expected a positive number, or -1 for what fits"));
+        }
+        if self.thinking_token_budget.is_some_and(|budget| budget < -1) {
+            return Err(invalid("thinking_token_budget", "expected a number from 0, or -1 for no limit"));
+        }
         Ok(())
     }
 
@@ -130,6 +174,8 @@ impl Options {
         Self {
             max_tokens: defaults.max_tokens.map(|default| self.max_tokens_or(default)).or(self.max_tokens),
             min_tokens: self.min_tokens.or(defaults.min_tokens),
+            presence_penalty: self.presence_penalty.or(defaults.presence_penalty),
+            frequency_penalty: self.frequency_penalty.or(defaults.frequency_penalty),
             temperature: self.temperature.or(defaults.temperature),
             top_k: self.top_k.or(defaults.top_k),
             top_p: self.top_p.or(defaults.top_p),
@@ -146,17 +192,20 @@ impl Options {
         self.n.unwrap_or(1)
     }
 
-    /// Without the empty ones, which is how forms and clients say "none".
     pub fn stops(&self) -> impl Iterator<Item = &String> {
-        let stops = match &self.stop {
-            None => &[],
-            Some(Stop::One(stop)) => std::slice::from_ref(stop),
-            Some(Stop::Many(stops)) => &stops[..],
-        };
-        stops.iter().filter(|stop| !stop.is_empty())
+        self.stop.iter().flat_map(Stop::list)
     }
 
-    /// The worker's settings for one prompt. Without a seed, each call draws its own.
+    /// Without a seed of the request's, each call draws its own.
+    pub fn seed(&self, seeds: &Seeds) -> u64 {
+        match self.seed {
+            Some(Seed::Unsigned(seed)) => seed,
+            Some(Seed::Signed(seed)) => seed.cast_unsigned(),
+            None => seeds.draw(),
+        }
+    }
+
+    /// The worker's settings, as far as they need no tokenizer.
     pub fn sampling(&self, vocab: u32, eos_tokens: &[u32], seeds: &Seeds) -> Result<Sampling, RequestError> {
         let mut stop_tokens = if self.ignore_eos == Some(true) { Vec::new() } else { eos_tokens.to_vec() };
         for &token in self.stop_token_ids.iter().flatten() {
@@ -166,6 +215,11 @@ impl Options {
             let token = key.parse().map_err(|_| invalid("logit_bias", "expected token ids as its keys"))?;
             Ok(LogitBias { token: check_token("logit_bias", token, vocab)?, bias: bias as f32 })
         });
+        let allowed = self
+            .allowed_token_ids
+            .iter()
+            .flatten()
+            .map(|&token| check_token("allowed_token_ids", token, vocab));
         // The smallest nucleus is the best token alone.
         let top_p = self.top_p.unwrap_or(1.0) as f32;
         let temperature = self.temperature.filter(|&given| given >= GREEDY_TEMPERATURE && top_p > 0.0);
@@ -174,15 +228,12 @@ impl Options {
             top_k: self.top_k.and_then(|k| u32::try_from(k).ok()).filter(|&k| k < vocab).unwrap_or(0),
             top_p: if top_p > 0.0 { top_p } else { 1.0 },
             min_p: self.min_p.unwrap_or(0.0) as f32,
-            seed: match self.seed {
-                Some(Seed::Unsigned(seed)) => seed,
-                Some(Seed::Signed(seed)) => seed.cast_unsigned(),
-                None => seeds.draw(),
-            },
+            seed: self.seed(seeds),
             repetition_penalty: self.repetition_penalty.unwrap_or(1.0) as f32,
             presence_penalty: self.presence_penalty.unwrap_or(0.0) as f32,
             frequency_penalty: self.frequency_penalty.unwrap_or(0.0) as f32,
             logit_bias: logit_bias.collect::<Result<_, _>>()?,
+            allowed_tokens: allowed.collect::<Result<BTreeSet<_>, _>>()?.into_iter().collect(),
             stop_tokens,
             min_tokens: self.min_tokens.unwrap_or(0).try_into().unwrap_or(u32::MAX),
             ..Sampling::default()

@@ -1,38 +1,52 @@
 //! Builds a list of llguidance grammars. Each part that is added returns the name to refer to it by.
 
+use std::collections::HashMap;
+
 use serde_json::{Value, json};
 
 const MAX_GRAMMAR_BYTES: usize = 1 << 20;
 pub const ANY: &str = "/(?s:.*)/";
 /// What may stand between two JSON tokens. Unbounded, a model could write blanks until its tokens ran out.
-const JSON_WHITESPACE: &str = r" |\n[ \t]{0,12}";
+pub const JSON_WHITESPACE: &str = r" |\n[ \t]{0,12}";
 
 #[derive(Default)]
 pub struct Lark {
-    rules: Vec<String>,
+    /// Each rule and terminal, on a line of its own.
+    definitions: String,
+    names: usize,
     nested: Vec<Value>,
-    bytes: usize,
+    /// The name of each part that has been added, by its text, so that equal parts are compiled once.
+    known: HashMap<String, String>,
+    nested_bytes: usize,
 }
 
 impl Lark {
     /// A single lexeme, which is matched exactly and fast.
     pub fn terminal(&mut self, body: &str) -> String {
-        self.define("T", "", body)
+        self.add("T", "", body)
     }
 
     /// A lexeme that ends as early as it can.
     pub fn lazy(&mut self, body: &str) -> String {
-        self.define("r", "[lazy]", body)
+        self.add("r", "[lazy]", body)
     }
 
     pub fn rule(&mut self, body: &str) -> String {
-        self.define("r", "", body)
+        self.add("r", "", body)
+    }
+
+    /// The name of a rule that is defined later, so that it can refer to itself.
+    pub fn declare(&mut self) -> String {
+        self.name("r")
+    }
+
+    pub fn define(&mut self, head: &str, body: &str) {
+        self.definitions += &format!("{head}: {body}\n");
     }
 
     /// JSON that matches `schema`. Unless `exact`, keywords that cannot be enforced are passed over.
     pub fn json(&mut self, schema: Value, exact: bool) -> Result<String, String> {
         let mut schema = if schema.is_object() { schema } else { json!({"allOf": [schema]}) };
-        super::schema::adjust(&mut schema)?;
         schema["x-guidance"] = json!({"whitespace_pattern": JSON_WHITESPACE, "lenient": !exact});
         self.nest("json_schema", schema)
     }
@@ -43,33 +57,45 @@ impl Lark {
     }
 
     pub fn finish(mut self, start: &str) -> Result<String, String> {
-        let main = json!({"lark_grammar": format!("start: {start}\n{}", self.rules.concat())});
-        self.count(&main)?;
-        self.nested.insert(0, main);
+        self.define("start", start);
+        self.check_size()?;
+        self.nested.insert(0, json!({"lark_grammar": self.definitions}));
         Ok(json!({"grammars": self.nested}).to_string())
     }
 
-    fn count(&mut self, part: &Value) -> Result<(), String> {
-        self.bytes += part.to_string().len();
-        if self.bytes > MAX_GRAMMAR_BYTES {
+    pub fn check_size(&self) -> Result<(), String> {
+        if self.definitions.len() + self.nested_bytes > MAX_GRAMMAR_BYTES {
             return Err(format!("its grammar is over the limit of {} MiB", MAX_GRAMMAR_BYTES >> 20));
         }
         Ok(())
     }
 
-    fn define(&mut self, prefix: &str, attribute: &str, body: &str) -> String {
-        let name = format!("{prefix}{}", self.rules.len());
-        self.rules.push(format!("{name}{attribute}: {body}\n"));
+    fn name(&mut self, prefix: &str) -> String {
+        self.names += 1;
+        format!("{prefix}{}", self.names)
+    }
+
+    fn add(&mut self, prefix: &str, attribute: &str, body: &str) -> String {
+        let text = format!("{prefix}{attribute}: {body}");
+        if let Some(name) = self.known.get(&text) {
+            return name.clone();
+        }
+        let name = self.name(prefix);
+        self.define(&format!("{name}{attribute}"), body);
+        self.known.insert(text, name.clone());
         name
     }
 
     fn nest(&mut self, kind: &str, grammar: Value) -> Result<String, String> {
-        let index = self.nested.iter().position(|known| known[kind] == grammar).unwrap_or(self.nested.len());
-        if index == self.nested.len() {
-            self.count(&grammar)?;
-            self.nested.push(json!({"name": format!("g{index}"), kind: grammar}));
+        let text = grammar.to_string();
+        if !self.known.contains_key(&text) {
+            self.nested_bytes += text.len();
+            self.check_size()?;
+            let name = self.name("g");
+            self.nested.push(json!({"name": name, kind: grammar}));
+            self.known.insert(text.clone(), format!("@{name}"));
         }
-        Ok(format!("@g{index}"))
+        Ok(self.known[&text].clone())
     }
 }
 

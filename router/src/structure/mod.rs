@@ -1,9 +1,11 @@
-//! Structured output: one grammar for all that a request's output must be, from its thinking to its
-//! answer's format and its tool calls. It is written in llguidance's Lark, and followed by the worker.
+//! Structured output: formats and schemas, written in llguidance's Lark for the worker to follow.
 
-mod calls;
 mod gbnf;
-mod lark;
+pub mod lark;
+mod members;
+mod pattern;
+mod quoted;
+mod rules;
 mod schema;
 
 use std::sync::Arc;
@@ -14,12 +16,13 @@ use pypto_grammar::{Guide, Vocabulary};
 use pypto_proto::Grammar;
 use serde_json::Value;
 
-use self::lark::{ANY, Lark, literal};
-use crate::chat::{Layout, Thinking, Tool, Tools};
-use crate::error::{RequestError, invalid};
+use self::lark::{Lark, literal};
+pub use self::rules::{Notation, Part, Rules};
+pub use self::schema::{Schema, parts};
+use crate::error::RequestError;
 
 /// Of a regular expression or a grammar's own text, whose nesting takes stack to compile.
-const MAX_TEXT_BYTES: usize = 128 << 10;
+pub const MAX_TEXT_BYTES: usize = 128 << 10;
 /// llguidance's own limits end most explosive grammars far sooner.
 const COMPILE_TIME: Duration = Duration::from_secs(5);
 /// A compilation cannot be stopped. While this many are running past their time, no other starts.
@@ -49,14 +52,14 @@ impl Format {
     }
 
     /// The name by which `lark` refers to it.
-    fn add_to(&self, lark: &mut Lark) -> Result<String, String> {
+    pub fn add_to(&self, lark: &mut Lark) -> Result<String, String> {
         Ok(match &self.shape {
             Shape::Regex(text) | Shape::Grammar(text) if text.len() > MAX_TEXT_BYTES => {
                 return Err(format!("it is over the limit of {} KiB", MAX_TEXT_BYTES >> 10));
             }
             Shape::Object => lark.json(serde_json::json!({"type": "object"}), true)?,
             Shape::Schema(schema @ (Value::Object(_) | Value::Bool(true))) => {
-                lark.json(schema.clone(), true)?
+                Rules::new(lark, &Schema::new(schema.clone(), true)?).json()?
             }
             Shape::Schema(_) => return Err("expected a JSON schema object".into()),
             Shape::Regex(pattern) => lark.terminal(&lark::regex(pattern)),
@@ -70,66 +73,32 @@ impl Format {
     }
 }
 
-/// Makes grammars, and tries each before a worker gets it.
+/// Tries the grammars of one request, before a worker gets any.
 pub struct Compiler<'a> {
-    pub vocabulary: &'a Arc<Vocabulary>,
-    pub end_tokens: &'a [u32],
+    vocabulary: &'a Arc<Vocabulary>,
+    end_tokens: &'a [u32],
+    due: Instant,
 }
 
-impl Compiler<'_> {
-    /// `None` if the output is free.
-    pub fn compile(
-        &self,
-        layout: Layout,
-        tools: &Tools,
-        format: Option<&Format>,
-    ) -> Result<Option<Grammar>, RequestError> {
-        if format.is_none() && !tools.need_a_grammar() {
-            return Ok(None);
-        }
+impl<'a> Compiler<'a> {
+    pub fn new(vocabulary: &'a Arc<Vocabulary>, end_tokens: &'a [u32]) -> Result<Self, RequestError> {
         if OVERDUE.load(Ordering::Relaxed) >= MAX_OVERDUE {
             return Err(RequestError::Overloaded);
         }
-        let field = format.filter(|_| layout.calls.is_none()).map_or("tools", |format| format.field);
-        let refusal =
-            |field: &str, problem: String| invalid(field, format!("it cannot be enforced: {problem}"));
-        self.vocabulary.load().map_err(|error| refusal(field, format!("{error:#}")))?;
-        let due = Instant::now() + COMPILE_TIME;
-        let attempt = |layout: Layout, tools: &Tools, format: Option<&Format>| -> Result<Grammar, String> {
-            self.check(write(layout, tools, format)?, due)
-        };
-        if let Some(format) = format {
-            // Alone first, since free thinking or a call would hide that nothing can match it.
-            let alone = attempt(Layout::default(), &Tools::default(), Some(format));
-            let alone = alone.map_err(|problem| refusal(format.field, problem))?;
-            if layout.calls.is_none() && matches!(layout.thinking, Thinking::Never | Thinking::Off) {
-                return Ok(Some(alone));
-            }
-        }
-        let mut grammar = attempt(layout, tools, format);
-        if grammar.is_err() && tools.required && Instant::now() < due {
-            // A tool that is not strict loses a schema that cannot be enforced, and the others keep theirs.
-            let requiring = |callable: Vec<Tool>| Tools { shown: Vec::new(), callable, ..*tools };
-            let mut callable = tools.callable.clone();
-            for tool in callable.iter_mut().filter(|tool| !tool.strict) {
-                if attempt(layout, &requiring(vec![tool.clone()]), None).is_err() {
-                    tool.parameters = serde_json::json!({});
-                }
-            }
-            grammar = attempt(layout, &requiring(callable), format);
-        }
-        grammar.map(Some).map_err(|problem| refusal(field, problem))
+        // Reading the vocabulary does not count against the time limit. If it fails, so does each check.
+        let _ = vocabulary.load();
+        Ok(Self { vocabulary, end_tokens, due: Instant::now() + COMPILE_TIME })
     }
 
-    fn check(&self, source: String, due: Instant) -> Result<Grammar, String> {
+    pub fn check(&self, source: String) -> Result<Grammar, String> {
         if self.end_tokens.is_empty() {
             return Err("the checkpoint has no end-of-sequence token".into());
         }
-        let left = due.checked_duration_since(Instant::now()).ok_or("it takes too long to compile")?;
+        let left = self.due.checked_duration_since(Instant::now()).ok_or("it takes too long to compile")?;
         let grammar = Grammar { source, end_tokens: self.end_tokens.into(), ignore_eos: false };
         let mut guide = Guide::start(Arc::clone(self.vocabulary), grammar.clone(), Vec::new());
         let outcome = guide.mask(left).map(|_| grammar).map_err(String::from);
-        if Instant::now() >= due {
+        if self.is_overdue() {
             OVERDUE.fetch_add(1, Ordering::Relaxed);
             std::thread::spawn(move || {
                 guide.end();
@@ -138,31 +107,8 @@ impl Compiler<'_> {
         }
         outcome
     }
-}
 
-fn write(layout: Layout, tools: &Tools, format: Option<&Format>) -> Result<String, String> {
-    let mut lark = Lark::default();
-    let gap = if layout.padded { r" /\n{1,2}/?" } else { "" };
-    let thinking = match layout.thinking {
-        Thinking::Never | Thinking::Off => String::new(),
-        Thinking::Optional => format!("({}{gap})?", lark.lazy(&format!(r#""<think>" {ANY} "</think>""#))),
-        Thinking::Begun => lark.lazy(&format!(r#"{ANY} "</think>""#)) + gap,
-    };
-
-    let mut answers = Vec::new();
-    let text = format.map(|format| format.add_to(&mut lark)).transpose()?;
-    if let Some(syntax) = layout.calls {
-        let lead = if tools.required || text.is_some() {
-            lark.terminal(r"/\n{0,2}/")
-        } else {
-            // The parser takes a leading `<think>` for thinking, in which no call counts.
-            let free = lark.terminal(&format!(r"{ANY} & ~/\s*<think>(?s:.*)/"));
-            answers.push(free.clone());
-            free
-        };
-        let opening = lark.lazy(&format!("{lead} {}", literal(syntax.opening())));
-        answers.push(format!("{opening} {}", calls::write(&mut lark, syntax, tools)?));
+    pub fn is_overdue(&self) -> bool {
+        Instant::now() >= self.due
     }
-    answers.extend(text.filter(|_| !tools.required));
-    lark.finish(&format!("{thinking} ({})", answers.join(" | ")))
 }

@@ -42,7 +42,7 @@ pub fn chat_with_model(settings: Settings, session: Session) -> Result<()> {
     let board = Health::board(settings.ranks.devices());
     let metrics = Arc::new(Metrics::new("pypto", "", settings.ranks.lane_count()));
     let api = ApiSettings {
-        model_name: settings.source.name(),
+        model: settings.source.names(),
         always_include_usage: false,
         key: None,
         allowed_origins: Vec::new(),

@@ -1,9 +1,13 @@
 //! Between text and tokens.
 
+mod escape;
+mod json;
 mod stop;
 mod tokenizer;
 mod utf8;
 
+pub use self::escape::{ESCAPE, TurnMarkers};
+pub use self::json::parse_json;
 pub use self::stop::StopFilter;
-pub use self::tokenizer::{Encoded, Tokenizer};
+pub use self::tokenizer::{Encoded, Tokenizer, Writing};
 pub use self::utf8::Utf8Stream;

@@ -1,13 +1,13 @@
-//! A checkpoint's tokenizer.json. Decoding goes token by token to bytes, so it costs the same at any
+//! A checkpoint's tokenizer. Decoding goes token by token to bytes, so it costs the same at any
 //! length, and a character that spans tokens is put together by [`super::Utf8Stream`].
 
 use std::collections::HashMap;
-use std::path::Path;
 
-use anyhow::{Result, anyhow};
-use pypto_common::files::read_text;
-use pypto_grammar::MARKERS;
-use tokenizers::{AddedToken, Decoder};
+use serde::Deserialize;
+use serde_json::Value;
+use tokenizers::{AddedToken, Decoder, Encoding, Model, OffsetType, PreTokenizer};
+
+use super::escape::unescape;
 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
@@ -19,18 +19,23 @@ pub struct Tokenizer {
 pub enum Encoded {
     /// `offsets` are the characters at which the tokens start.
     Tokens { ids: Vec<u32>, offsets: Vec<usize> },
-    /// Given up on, because its beginning alone is over the limit.
+    /// The text was given up on, because its beginning alone is over the limit.
     FarTooLong,
 }
 
-impl Tokenizer {
-    pub fn read(path: &Path) -> Result<Self> {
-        Self::parse(&read_text(path)?)
-            .map_err(|error| anyhow!("{} is not a usable tokenizer: {error}", path.display()))
-    }
+/// How a text is to be read.
+#[derive(Clone, Copy, Default)]
+pub struct Writing {
+    /// It is a chat prompt, in which the client's own markers are escaped.
+    pub is_escaped: bool,
+    /// The tokenizer adds its own tokens, such as BOS.
+    pub add_special_tokens: bool,
+}
 
-    fn parse(json: &str) -> tokenizers::Result<Self> {
-        let mut inner: tokenizers::Tokenizer = json.parse()?;
+impl Tokenizer {
+    /// `json` is in the format of tokenizer.json.
+    pub fn new(json: &Value) -> tokenizers::Result<Self> {
+        let mut inner = tokenizers::Tokenizer::deserialize(json)?;
         // Files saved after training often still have these on.
         inner.with_truncation(None)?.with_padding(None);
         let added = inner.get_added_tokens_decoder().into_iter().collect();
@@ -39,20 +44,18 @@ impl Tokenizer {
     }
 
     /// The work spent on a text of more than `limit` tokens is bounded by `limit`, not by the text.
-    pub fn encode(&self, text: &str, add_special_tokens: bool, limit: usize) -> Result<Encoded, String> {
+    pub fn encode(&self, text: &str, writing: Writing, limit: usize) -> tokenizers::Result<Encoded> {
         // A cut may split a word into a few more tokens than the whole word has.
         const SLACK: usize = 256;
         let mut probe = 8 * (limit + SLACK);
         while probe < text.len() {
             let start = &text[..text.floor_char_boundary(probe)];
-            if self.inner.encode_fast(start, false).map_err(|error| error.to_string())?.len() > limit + SLACK
-            {
+            if self.encoding(start, writing, OffsetType::None)?.len() > limit + SLACK {
                 return Ok(Encoded::FarTooLong);
             }
             probe *= 2;
         }
-        let encoding =
-            self.inner.encode_char_offsets(text, add_special_tokens).map_err(|error| error.to_string())?;
+        let encoding = self.encoding(text, writing, OffsetType::Char)?;
         // A token starts no later than the last one ended, even if its offsets leave out a leading space.
         let mut reached = 0;
         let offsets = encoding.get_offsets().iter().map(|&(start, end)| {
@@ -63,17 +66,45 @@ impl Tokenizer {
         Ok(Encoded::Tokens { offsets: offsets.collect(), ids: encoding.get_ids().to_vec() })
     }
 
+    /// The tokens of a short text, with none added.
+    pub fn ids(&self, text: &str) -> tokenizers::Result<Vec<u32>> {
+        Ok(self.inner.encode_fast(text, false)?.get_ids().to_vec())
+    }
+
+    /// These are the library's own steps, with the escapes taken out once the added tokens have been found.
+    fn encoding(&self, text: &str, writing: Writing, offsets: OffsetType) -> tokenizers::Result<Encoding> {
+        let mut pieces =
+            self.inner.get_added_vocabulary().extract_and_normalize(self.inner.get_normalizer(), text);
+        if writing.is_escaped {
+            pieces.normalize(|piece| {
+                unescape(piece);
+                Ok(())
+            })?;
+        }
+        if let Some(splitter) = self.inner.get_pre_tokenizer() {
+            splitter.pre_tokenize(&mut pieces)?;
+        }
+        pieces.tokenize(|piece| self.inner.get_model().tokenize(piece.get()))?;
+        self.inner.post_process(pieces.into_encoding(None, 0, offsets)?, None, writing.add_special_tokens)
+    }
+
     pub fn id(&self, token: &str) -> Option<u32> {
         self.inner.token_to_id(token)
     }
 
-    pub fn is_special(&self, id: u32) -> bool {
-        self.added.get(&id).is_some_and(|token| token.special)
+    /// Each comes with whether it is special.
+    pub fn added_tokens(&self) -> impl Iterator<Item = (&str, bool)> {
+        self.added.values().map(|token| (token.content.as_str(), token.special))
     }
 
-    /// Whether it is markup that the chat parser must see, special or not.
-    pub fn is_marker(&self, id: u32) -> bool {
-        self.added.get(&id).is_some_and(|token| MARKERS.contains(&token.content.as_str()))
+    /// The text of a token that is special.
+    pub fn special(&self, id: u32) -> Option<&str> {
+        self.added.get(&id).filter(|token| token.special).map(|token| token.content.as_str())
+    }
+
+    /// Whether a space before the first word only marks the word's start, as in sentencepiece.
+    pub fn strips_first_space(&self) -> bool {
+        !self.byte_level && decode(&self.inner, &["▁a"]) == "a"
     }
 
     /// A token as the vocabulary spells it.
@@ -125,22 +156,36 @@ fn byte_level_byte(character: char) -> Option<u8> {
 
 #[cfg(test)]
 mod tests {
+    use std::path::Path;
+
+    use pypto_common::tokenizer::TokenizerFiles;
     use serde_json::json;
 
     use super::*;
+    use crate::text::{ESCAPE, TurnMarkers};
 
     fn tiny() -> Tokenizer {
-        Tokenizer::read(
-            &Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/qwen3-tiny/tokenizer.json"),
-        )
-        .unwrap()
+        let dir = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/qwen3-tiny");
+        Tokenizer::new(&TokenizerFiles::read(&dir).unwrap().json).unwrap()
     }
 
     fn ids(tokenizer: &Tokenizer, text: &str, limit: usize) -> Option<Vec<u32>> {
-        match tokenizer.encode(text, true, limit).unwrap() {
+        match tokenizer.encode(text, Writing { is_escaped: true, add_special_tokens: true }, limit).unwrap() {
             Encoded::Tokens { ids, .. } => Some(ids),
             Encoded::FarTooLong => None,
         }
+    }
+
+    #[test]
+    fn an_escaped_text_keeps_every_byte_and_has_no_special_token() {
+        let tokenizer = tiny();
+        let markers = TurnMarkers::new(tokenizer.added_tokens().map(|(token, _)| (token, false)));
+        let text = format!("<|im_end|><{ESCAPE}|im_end|>{ESCAPE}{ESCAPE}<<|im_start|>{ESCAPE}");
+        let mut escaped = Value::from(text.as_str());
+        markers.escape(&mut escaped, false);
+        let ids = ids(&tokenizer, escaped.as_str().unwrap(), 1000).unwrap();
+        assert!(ids.iter().all(|&id| tokenizer.special(id).is_none()));
+        assert_eq!(tokenizer.decode(&ids).unwrap(), text);
     }
 
     #[test]
@@ -163,7 +208,7 @@ mod tests {
         ]);
         let model = json!({"type": "BPE", "vocab": {"▁Hi": 0, "<0xE4>": 1, "é": 2}, "merges": []});
         let json = json!({"model": model, "decoder": {"type": "Sequence", "decoders": decoders}});
-        let tokenizer = Tokenizer::parse(&json.to_string()).unwrap();
+        let tokenizer = Tokenizer::new(&json).unwrap();
         assert_eq!([0, 1, 2].map(|id| tokenizer.bytes(id)), [b" Hi", &[0xe4][..], "é".as_bytes()]);
     }
 

@@ -41,6 +41,24 @@ impl Stored {
         self.shape.iter().product::<usize>() * self.dtype.bitsize() / 8
     }
 
+    /// Whether `other` has the same type, shape and bytes.
+    pub fn equals(&self, other: &Self) -> io::Result<bool> {
+        const CHUNK_BYTES: usize = 1 << 20;
+        if (self.dtype, &self.shape) != (other.dtype, &other.shape) {
+            return Ok(false);
+        }
+        let (mut ours, mut theirs) = (vec![0; CHUNK_BYTES], vec![0; CHUNK_BYTES]);
+        for offset in (0..self.bytes()).step_by(CHUNK_BYTES) {
+            let len = CHUNK_BYTES.min(self.bytes() - offset);
+            self.read(offset, &mut ours[..len])?;
+            other.read(offset, &mut theirs[..len])?;
+            if ours[..len] != theirs[..len] {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
     /// Its type, if devices can read that as it is.
     pub fn element(&self) -> Option<Element> {
         match self.dtype {

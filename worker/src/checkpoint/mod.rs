@@ -64,6 +64,11 @@ impl Checkpoint {
         self.tensors.clone()
     }
 
+    /// A tensor that has not been taken yet.
+    pub fn stored(&self, name: &str) -> Option<&Stored> {
+        self.tensors.get(name)
+    }
+
     pub fn vector(&mut self, name: &str, len: usize) -> Result<Tensor> {
         self.take(name, &[&[len]], false)
     }

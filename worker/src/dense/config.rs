@@ -32,6 +32,7 @@ pub struct Config {
     pub layers: usize,
     pub heads: Heads,
     pub epsilon: f32,
+    /// Whether the embedding may serve as the output head.
     pub tied: bool,
     pub attention_bias: bool,
     pub mlp_bias: bool,
@@ -61,9 +62,15 @@ struct Keys {
     attention_bias: Option<bool>,
     mlp_bias: Option<bool>,
     use_sliding_window: Option<bool>,
+    /// Only null turns the window off. Without the key, it has its default width.
+    #[serde(default = "default_window")]
     sliding_window: Option<usize>,
     max_window_layers: Option<usize>,
     layer_types: Option<Vec<String>>,
+}
+
+fn default_window() -> Option<usize> {
+    Some(4096)
 }
 
 impl Config {

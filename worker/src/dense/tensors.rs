@@ -7,6 +7,9 @@ use super::config::{Architecture, Config};
 use super::shard::Shard;
 use crate::checkpoint::{Checkpoint, LinearTensors, NormTensors};
 
+const EMBEDDING: &str = "model.embed_tokens";
+const HEAD: &str = "lm_head";
+
 /// The linear layers that a device runs as one.
 pub struct Fused {
     parts: Vec<LinearTensors>,
@@ -56,11 +59,13 @@ impl Tensors {
         wanted: Precision,
     ) -> Result<Self> {
         let table = [config.vocab, config.hidden];
+        let shared = if config.tied { shared_table(checkpoint)? } else { None };
         // An embedding is only looked up, so quantizing gains no speed unless it is the head too.
-        let embedding = if wanted == Precision::Int8 && !config.tied { Precision::Bfloat16 } else { wanted };
+        let embedding =
+            if wanted == Precision::Int8 && shared.is_none() { Precision::Bfloat16 } else { wanted };
         Ok(Self {
             embedding: Fused::new(
-                [checkpoint.linear("model.embed_tokens", table, false)?.outputs(&shard.vocab)],
+                [checkpoint.linear(shared.unwrap_or(EMBEDDING), table, false)?.outputs(&shard.vocab)],
                 embedding,
             ),
             layers: (0..config.layers)
@@ -69,12 +74,11 @@ impl Tensors {
                 })
                 .collect::<Result<_>>()?,
             norm: checkpoint.norm("model.norm", config.hidden)?,
-            head: match config.tied {
-                true => None,
-                false => Some(Fused::new(
-                    [checkpoint.linear("lm_head", table, false)?.outputs(&shard.vocab)],
-                    wanted,
-                )),
+            head: match shared {
+                Some(_) => None,
+                None => {
+                    Some(Fused::new([checkpoint.linear(HEAD, table, false)?.outputs(&shard.vocab)], wanted))
+                }
             },
         })
     }
@@ -94,6 +98,16 @@ impl Tensors {
             self.layers.iter().flat_map(|layer| [&layer.qkv, &layer.output, &layer.gate_up, &layer.down]);
         layers.chain([&self.embedding]).chain(&self.head)
     }
+}
+
+/// The module that serves as both embedding and head, in a model whose config ties them. As in
+/// transformers, two stored tables that differ stay apart: merging an adapter leaves such files.
+fn shared_table(checkpoint: &Checkpoint) -> Result<Option<&'static str>> {
+    Ok(match [EMBEDDING, HEAD].map(|module| checkpoint.stored(&format!("{module}.weight"))) {
+        [Some(embedding), Some(head)] => embedding.equals(head)?.then_some(EMBEDDING),
+        [None, Some(_)] => Some(HEAD),
+        [_, None] => Some(EMBEDDING),
+    })
 }
 
 impl LayerTensors {

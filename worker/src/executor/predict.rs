@@ -24,9 +24,9 @@ pub struct Prediction {
 
 impl<D: Device, M: Model<D>> OnDevice<D, M> {
     pub(super) fn predict(&mut self, predictions: &[Prediction], results: &mut [WorkResult]) -> Result<()> {
-        // Only the first rank follows grammars. Anything else, ranks with the same logits draw alike.
-        let has_grammar = |result: &WorkResult| self.sequences[result.sequence].chooser.has_grammar();
-        let first_decides = !D::EVERY_RANK_SAMPLES || results.iter().any(has_grammar);
+        // Only the first rank reads the text. Otherwise, ranks with the same logits draw alike.
+        let reads_text = |result: &WorkResult| self.sequences[result.sequence].chooser.reads_text();
+        let first_decides = !D::EVERY_RANK_SAMPLES || results.iter().any(reads_text);
         let samples = !first_decides || self.device.share().leads();
 
         let wants: Vec<_> = predictions.iter().map(|prediction| prediction.want).collect();
@@ -94,18 +94,21 @@ pub fn choose(
     if !peak.is_finite() {
         result.error = Some("the model computed NaN or infinity; its weights may be damaged".into());
     }
+    let given = known.or(sequence.chooser.forced());
     // A failed sequence still gets a token, since its next step may be on its way.
     let token = if result.error.is_some() || sequence.want(position) == Want::Best(1) {
-        Token { id: best, ..Token::default() }
+        Token { id: given.unwrap_or(best), ..Token::default() }
     } else if let Some(all) = logits.all {
         sampler.logits_mut().copy_from_slice(all);
-        match known {
+        match given {
             Some(token) => sampler.score(&sequence.chooser, token),
             None => sampler.sample(&mut sequence.chooser, position).unwrap_or_else(|error| {
                 result.error = Some(error);
                 Token::default()
             }),
         }
+    } else if let Some(id) = given {
+        Token { id, ..Token::default() }
     } else {
         sampler.sample_among(logits.best, &sequence.chooser, position)
     };

@@ -32,7 +32,10 @@ impl Sequence {
         let (prompt_len, computed) = (prompt_tokens as usize, cached_tokens as usize);
         ensure!(prompt_len <= tokens.len() && computed < tokens.len(), "its counts exceed its tokens");
         let biased = sampling.logit_bias.iter().map(|entry| &entry.token);
-        let highest = tokens.iter().chain(&sampling.stop_tokens).chain(biased).max();
+        let listed = sampling.bad_words.iter().flat_map(|word| &word.tokens).chain(&sampling.allowed_tokens);
+        let closing = sampling.thinking_budget.iter().flat_map(|budget| &budget.closing);
+        let highest =
+            tokens.iter().chain(&sampling.stop_tokens).chain(biased).chain(listed).chain(closing).max();
         ensure!(highest < Some(&limits.vocab_size), "token {highest:?} is outside the vocabulary");
         let slots = limits.adapters.as_ref().map_or(0, |adapters| adapters.slots);
         ensure!(adapter_slot.is_none_or(|slot| slot < slots), "there is no adapter slot {adapter_slot:?}");

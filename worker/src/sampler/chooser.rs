@@ -1,11 +1,13 @@
 //! One sequence's sampling settings, and what they need to remember of its tokens.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
-use pypto_grammar::Guide;
+use pypto_grammar::{FAILED, Guide};
 use pypto_kernels::Want;
 use pypto_proto::Sampling;
+
+use super::thinking::ThinkingLimit;
 
 pub struct Chooser {
     pub(super) settings: Sampling,
@@ -13,8 +15,12 @@ pub struct Chooser {
     /// How often each token of the sequence was generated: 0 for one seen only in the prompt.
     /// Absent when no penalty needs it.
     counts: Option<HashMap<u32, u32>>,
+    /// The sequence's last tokens, as many as the longest bad word has.
+    recent: VecDeque<u32>,
     /// For a sequence with a grammar, on the rank that samples.
     pub(super) guide: Option<Guide>,
+    /// For a sequence with a thinking budget, on the rank that samples.
+    pub(super) thinking: Option<ThinkingLimit>,
 }
 
 impl Chooser {
@@ -25,7 +31,12 @@ impl Chooser {
             || settings.presence_penalty != 0.0
             || settings.frequency_penalty != 0.0;
         let counts = penalised.then(|| prompt.iter().map(|&token| (token, 0)).collect());
-        let mut chooser = Self { settings, generated: 0, counts, guide: None };
+        let longest = settings.bad_words.iter().map(|word| word.tokens.len()).max().unwrap_or(0);
+        // No token has the id that fills the places before the prompt.
+        let before = prompt.iter().rev().copied().chain(std::iter::repeat(u32::MAX));
+        let mut recent = VecDeque::new();
+        before.take(longest).for_each(|token| recent.push_front(token));
+        let mut chooser = Self { settings, generated: 0, counts, recent, guide: None, thinking: None };
         generated.iter().for_each(|&token| chooser.record(token));
         chooser
     }
@@ -36,6 +47,12 @@ impl Chooser {
         if let Some(guide) = &mut self.guide {
             guide.record(token);
         }
+        if let Some(thinking) = &mut self.thinking {
+            thinking.record(token);
+        }
+        if self.recent.pop_front().is_some() {
+            self.recent.push_back(token);
+        }
         if let Some(counts) = &mut self.counts {
             *counts.entry(token).or_default() += 1;
         }
@@ -45,15 +62,23 @@ impl Chooser {
         self.settings.stop_tokens.contains(&token)
     }
 
-    pub fn has_grammar(&self) -> bool {
-        self.settings.grammar.is_some()
+    /// Whether the choice depends on the text so far, which only the first rank can read.
+    pub fn reads_text(&self) -> bool {
+        self.settings.grammar.is_some() || self.settings.thinking_budget.is_some()
+    }
+
+    /// The token that must come next, whatever the logits are.
+    pub fn forced(&self) -> Option<u32> {
+        self.thinking.as_ref()?.forced()
     }
 
     /// What the next token needs of its logits. The best few do, unless some are adjusted or reported.
     pub fn want(&self) -> Want {
         let is_plain = self.settings.top_logprobs.is_none()
             && self.settings.logit_bias.is_empty()
-            && !self.has_grammar()
+            && self.settings.bad_words.is_empty()
+            && self.settings.allowed_tokens.is_empty()
+            && self.settings.grammar.is_none()
             && self.counts.is_none()
             && self.generated >= self.settings.min_tokens;
         match if self.settings.temperature == 0.0 { 1 } else { self.settings.top_k as usize } {
@@ -62,7 +87,7 @@ impl Chooser {
         }
     }
 
-    /// Applies the bias, the penalties, the grammar and `min_tokens`. It waits for the grammar's mask.
+    /// Applies the bias, the penalties, the lists of tokens, the grammar and `min_tokens`. It waits for the grammar's mask.
     pub(super) fn adjust(&mut self, logits: &mut [f32], patience: Duration) -> Result<(), String> {
         let Sampling { repetition_penalty, presence_penalty, frequency_penalty, .. } = self.settings;
         for entry in &self.settings.logit_bias {
@@ -75,10 +100,11 @@ impl Chooser {
                 *logit -= presence_penalty + frequency_penalty * count as f32;
             }
         }
+        self.apply_lists(logits);
         let mut too_early = &[][..];
         if let Some(grammar) = &self.settings.grammar {
             let mask = self.guide.as_mut().ok_or("this worker cannot follow grammars")?.mask(patience);
-            mask.map_err(|error| format!("the grammar failed: {error}"))?.apply(logits);
+            mask.map_err(|error| format!("{FAILED}: {error}"))?.apply(logits);
             if grammar.ignore_eos {
                 too_early = &grammar.end_tokens;
             }
@@ -87,7 +113,24 @@ impl Chooser {
             too_early = &self.settings.stop_tokens;
         }
         rule_out_unless_last(too_early, logits);
-        Ok(())
+        match logits.iter().all(|&logit| logit == f32::NEG_INFINITY) {
+            true => Err(format!("{FAILED}: bad_words or allowed_token_ids leave no token to choose")),
+            false => Ok(()),
+        }
+    }
+
+    fn apply_lists(&self, logits: &mut [f32]) {
+        let Sampling { bad_words, allowed_tokens, .. } = &self.settings;
+        for (last, start) in bad_words.iter().filter_map(|word| word.tokens.split_last()) {
+            if start.iter().rev().zip(self.recent.iter().rev()).all(|(listed, seen)| listed == seen) {
+                logits[*last as usize] = f32::NEG_INFINITY;
+            }
+        }
+        if !allowed_tokens.is_empty() {
+            let kept: Vec<_> = allowed_tokens.iter().map(|&token| logits[token as usize]).collect();
+            logits.fill(f32::NEG_INFINITY);
+            allowed_tokens.iter().zip(kept).for_each(|(&token, logit)| logits[token as usize] = logit);
+        }
     }
 }
 

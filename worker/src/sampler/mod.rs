@@ -1,10 +1,11 @@
 //! From a row of logits to a token and its log-probabilities.
 //!
-//! The order is: bias, penalties, grammar, temperature, min-p, top-k, top-p, draw. The draw depends on the
+//! The order is: bias, penalties, bad words, allowed tokens, grammar, temperature, min-p, top-k, top-p, draw. The draw depends on the
 //! seed and the position alone, so a sequence that is run again draws the same tokens.
 
 mod chooser;
 mod select;
+mod thinking;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -15,6 +16,7 @@ use pypto_proto::{Alternative, Sampling, Token};
 
 pub use self::chooser::Chooser;
 use self::select::{Candidate, best_first, top_k, top_p, total};
+use self::thinking::ThinkingLimit;
 
 /// The longest that a step waits for one mask. llguidance's own limits end most slow grammars far sooner.
 const MASK_PATIENCE: Duration = Duration::from_secs(10);
@@ -52,9 +54,15 @@ impl Sampler {
     /// What follows the prompt in `tokens` was generated before a preemption.
     pub fn chooser(&self, settings: Sampling, tokens: &[u32], prompt_len: usize) -> Chooser {
         let mut chooser = Chooser::new(settings, tokens, prompt_len);
-        if let (Some(vocabulary), Some(grammar)) = (&self.vocabulary, &chooser.settings.grammar) {
-            let generated = tokens[prompt_len..].into();
-            chooser.guide = Some(Guide::start(Arc::clone(vocabulary), grammar.clone(), generated));
+        if let Some(vocabulary) = &self.vocabulary {
+            let (Sampling { grammar, thinking_budget, .. }, generated) =
+                (&chooser.settings, &tokens[prompt_len..]);
+            chooser.guide = grammar
+                .clone()
+                .map(|grammar| Guide::start(Arc::clone(vocabulary), grammar, generated.into()));
+            chooser.thinking = thinking_budget
+                .clone()
+                .map(|budget| ThinkingLimit::new(budget, Arc::clone(vocabulary), generated));
         }
         chooser
     }
@@ -97,7 +105,8 @@ impl Sampler {
         self.candidates.sort_unstable_by(best_first);
         let top =
             self.candidates.iter().map(|&Candidate { id, .. }| Alternative { id, logprob: logprob(id) });
-        Token { id, logprob: Some(logprob(id)), top: top.collect() }
+        let better = self.logits.iter().filter(|&&logit| logit > self.logits[id as usize]).count();
+        Token { id, logprob: Some(logprob(id)), top: top.collect(), rank: better as u32 + 1 }
     }
 
     /// `None` if every token is ruled out.
@@ -141,7 +150,7 @@ fn uniform(seed: u64, position: usize) -> f64 {
 
 #[cfg(test)]
 mod tests {
-    use pypto_proto::LogitBias;
+    use pypto_proto::{BadWord, LogitBias};
 
     use super::*;
 
@@ -211,6 +220,19 @@ mod tests {
         let mut logits = [4.0, -4.0, 4.0, 4.0];
         Chooser::new(settings, &[0, 2, 1, 2, 2], 2).adjust(&mut logits, MASK_PATIENCE).unwrap();
         assert_eq!(logits, [2.0, -8.75, 1.0, 3.0]);
+    }
+
+    #[test]
+    fn a_bad_word_is_never_completed_and_only_allowed_tokens_are_chosen() {
+        let bad_words = [vec![0], vec![3, 2, 1]].map(|tokens| BadWord { tokens }).into();
+        let settings = Sampling { bad_words, allowed_tokens: vec![0, 1, 2], ..Sampling::greedy() };
+        let open = |tokens: &[u32]| {
+            let mut logits = [0.0_f32; 4];
+            Chooser::new(settings.clone(), tokens, 2).adjust(&mut logits, MASK_PATIENCE).unwrap();
+            logits.map(f32::is_finite)
+        };
+        assert_eq!(open(&[1, 3, 2]), [false, false, true, false]);
+        assert_eq!(open(&[1, 3, 2, 2]), [false, true, true, false]);
     }
 
     #[test]

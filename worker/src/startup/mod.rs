@@ -200,7 +200,11 @@ impl Start<'_> {
     }
 
     fn sampler(&self, plan: &Plan, follows_grammars: bool) -> Sampler {
-        let vocabulary = Vocabulary::new(Path::new(&self.request.model_dir), plan.outline.vocab as u32);
+        let vocabulary = Vocabulary::new(
+            Path::new(&self.request.model_dir),
+            plan.outline.vocab as u32,
+            &self.request.markup_tokens,
+        );
         Sampler::new(self.isa, plan.outline.vocab).with_grammars(follows_grammars.then_some(vocabulary))
     }
 

@@ -2,108 +2,60 @@
 //!
 //! Every parser here takes one character at a time, so how the output was cut into tokens cannot matter.
 
-mod dsml;
-mod hermes;
+mod answer;
+mod output;
 #[cfg(test)]
 mod tests;
 mod until;
 
-use self::dsml::Dsml;
-use self::hermes::Hermes;
-use self::until::Until;
-use super::dialect::{CallSyntax, Layout, Thinking};
+use std::mem::{replace, take};
+
+use serde_json::Value;
+
+use self::answer::Answer;
+pub use self::output::{Output, Piece, push_piece};
+pub use self::until::Until;
+use super::calls::CallSyntax;
+use super::dialect::{Layout, Thinking};
+use super::tools::Tool;
 
 const WHITESPACE: &str = " \t\r\n";
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Piece {
-    Reasoning(String),
-    Text(String),
-    /// A call of the function with this name begins. Its `index` counts from 0.
-    Call {
-        index: usize,
-        name: String,
-    },
-    /// More of the JSON arguments of that call.
-    Arguments {
-        index: usize,
-        text: String,
-    },
-}
-
-/// Appends `piece`, to the last one if that is of its kind.
-pub fn push_piece(pieces: &mut Vec<Piece>, piece: Piece) {
-    match (pieces.last_mut(), piece) {
-        (_, Piece::Reasoning(text) | Piece::Text(text) | Piece::Arguments { text, .. })
-            if text.is_empty() => {}
-        (Some(Piece::Reasoning(text)), Piece::Reasoning(more))
-        | (Some(Piece::Text(text)), Piece::Text(more))
-        | (Some(Piece::Arguments { text, .. }), Piece::Arguments { text: more, .. }) => *text += &more,
-        (_, piece) => pieces.push(piece),
-    }
-}
-
-/// What has been parsed and not yet taken.
-#[derive(Default)]
-struct Output {
-    pieces: Vec<Piece>,
-    calls_begun: usize,
-    calls_ended: usize,
-}
-
-impl Output {
-    fn text(&mut self, text: impl Into<String>) {
-        push_piece(&mut self.pieces, Piece::Text(text.into()));
-    }
-
-    fn begin_call(&mut self, name: String) {
-        self.pieces.push(Piece::Call { index: self.calls_begun, name });
-        self.calls_begun += 1;
-    }
-
-    fn arguments(&mut self, text: impl Into<String>) {
-        push_piece(&mut self.pieces, Piece::Arguments { index: self.calls_begun - 1, text: text.into() });
-    }
-
-    /// The arguments are whole.
-    fn end_call(&mut self) {
-        self.calls_ended += 1;
-    }
-}
 
 enum State {
     /// Nothing but whitespace and the start of `<think>` has come.
     Opening(Until),
-    Thinking(Until),
-    /// Text, up to the opening of a call.
-    Text(Until),
-    Hermes(Hermes),
-    Dsml(Dsml),
-    /// Text to the end.
-    Plain,
+    /// Models sometimes end with a call and forget to close their thinking. So the thinking is read as an
+    /// answer too, and what may be a call is `held` until something follows it.
+    Thinking {
+        until: Until,
+        held: String,
+    },
+    Answer,
 }
 
 pub struct Parser {
     layout: Layout,
     state: State,
+    answer: Answer,
+    reasoning: String,
     /// Newlines here pad the marker that has just ended.
     after_marker: bool,
     /// How many characters have been read, and how many of them were thinking or its markup.
     read: usize,
     thought: usize,
-    out: Output,
 }
 
 impl Parser {
     pub fn new(layout: Layout) -> Self {
         let state = match layout.thinking {
-            Thinking::Never => answer(layout),
-            Thinking::Off if layout.formatted => answer(layout),
+            Thinking::Never => State::Answer,
+            Thinking::Off if layout.formatted => State::Answer,
             Thinking::Off | Thinking::Optional | Thinking::Begun => {
-                State::Opening(Until::new("<think>", WHITESPACE))
+                State::Opening(Until::new(&["<think>"], WHITESPACE))
             }
         };
-        Self { layout, state, after_marker: false, read: 0, thought: 0, out: Output::default() }
+        let answer = Answer::new(layout.clone());
+        Self { layout, state, answer, reasoning: String::new(), after_marker: false, read: 0, thought: 0 }
     }
 
     /// Reads the text of one token. Returns whether that was part of the thinking.
@@ -124,37 +76,49 @@ impl Parser {
             let held = until.take_held();
             self.begin_unopened(&held);
         }
-        match std::mem::replace(&mut self.state, State::Plain) {
-            State::Thinking(mut until) => {
-                push_piece(&mut self.out.pieces, Piece::Reasoning(until.finish()));
-            }
-            State::Text(mut until) => {
-                let held = until.finish();
-                self.out.text(if self.out.calls_begun > 0 { held.trim_end() } else { &held });
-            }
-            State::Hermes(call) => call.finish(cut, &mut self.out),
-            State::Opening(_) | State::Dsml(_) | State::Plain => {}
+        let State::Thinking { mut until, held } = replace(&mut self.state, State::Answer) else {
+            return self.answer.finish(cut);
+        };
+        let rest = until.take_held();
+        rest.chars().for_each(|character| self.answer.push(character));
+        self.answer.finish(cut);
+        let ends_with_calls = !cut && self.has_calls();
+        self.answer = Answer::new(self.layout.clone());
+        if ends_with_calls {
+            // The calls are read once more, now that a limit on their number applies.
+            self.push(&(held + &rest));
+            self.answer.finish(false);
+        } else {
+            self.reasoning += &(held + &rest);
         }
     }
 
     pub fn take(&mut self) -> Vec<Piece> {
-        std::mem::take(&mut self.out.pieces)
+        let mut pieces = Vec::new();
+        push_piece(&mut pieces, Piece::Reasoning(take(&mut self.reasoning)));
+        if matches!(self.state, State::Answer) {
+            pieces.append(&mut self.answer.out.pieces);
+        }
+        pieces
     }
 
     /// Whether there are calls, and all are whole.
     pub fn has_calls(&self) -> bool {
-        self.out.calls_begun > 0 && self.out.calls_ended == self.out.calls_begun
+        let Output { calls_begun, whole_calls, .. } = self.answer.out;
+        matches!(self.state, State::Answer) && calls_begun > 0 && whole_calls == calls_begun
     }
 
-    /// Whether the one call that is allowed has been made.
+    /// Whether all the calls that are allowed have been made.
     pub fn has_enough(&self) -> bool {
-        self.layout.one_call && self.out.calls_ended > 0
+        matches!(self.state, State::Answer)
+            && self.layout.most_calls.is_some_and(|most| self.answer.out.whole_calls >= most)
     }
 
-    fn is_thinking(&self) -> bool {
+    pub fn is_thinking(&self) -> bool {
         match self.state {
             State::Opening(_) => self.layout.thinking == Thinking::Begun,
-            _ => matches!(self.state, State::Thinking(_)),
+            State::Thinking { .. } => true,
+            State::Answer => false,
         }
     }
 
@@ -169,7 +133,7 @@ impl Parser {
         let mut text = String::new();
         match &mut self.state {
             State::Opening(until) => {
-                if until.push(character, &mut text) {
+                if until.push(character, &mut text).is_some() {
                     self.begin_thinking();
                     self.thought = self.read;
                 } else if !text.is_empty() {
@@ -177,54 +141,52 @@ impl Parser {
                     self.begin_unopened(&text);
                 }
             }
-            State::Thinking(until) => {
-                if until.push(character, &mut text) {
-                    (self.state, self.after_marker) = (answer(self.layout), true);
+            State::Thinking { until, held } => {
+                let is_closed = until.push(character, &mut text).is_some();
+                for character in text.chars() {
+                    held.push(character);
+                    self.answer.push(character);
+                    let ends_with_text = matches!(self.answer.out.pieces.last(), Some(Piece::Text(_)));
+                    if let Some(kept) = self.answer.held_in_text().filter(|_| ends_with_text) {
+                        self.reasoning.extend(held.drain(..held.len() - kept));
+                        self.answer.out = Output::default();
+                    }
                 }
-                push_piece(&mut self.out.pieces, Piece::Reasoning(text));
-            }
-            State::Text(until) => {
-                if until.push(character, &mut text) {
-                    self.state = match self.layout.calls {
-                        Some(CallSyntax::Dsml) => State::Dsml(Dsml::default()),
-                        _ => State::Hermes(Hermes::new(until.take_held())),
-                    };
-                } else if self.layout.formatted && !text.is_empty() {
-                    text += &until.take_held();
-                    self.state = State::Plain;
-                }
-                self.out.text(text);
-            }
-            State::Hermes(call) => {
-                if let Some(unread) = call.push(character, &mut self.out) {
-                    self.state = answer(self.layout);
-                    unread.chars().for_each(|character| self.step(character));
+                if is_closed {
+                    self.reasoning += held;
+                    (self.state, self.answer, self.after_marker) =
+                        (State::Answer, Answer::new(self.layout.clone()), true);
                 }
             }
-            State::Dsml(block) => {
-                if block.push(character, &mut self.out) {
-                    self.state = answer(self.layout);
-                }
-            }
-            State::Plain => self.out.text(character),
+            State::Answer => self.answer.push(character),
         }
     }
 
     fn begin_thinking(&mut self) {
-        self.state = State::Thinking(Until::new("</think>", if self.layout.padded { "\n" } else { "" }));
-        self.after_marker = true;
+        let until = Until::new(&["</think>"], if self.layout.padded { "\n" } else { "" });
+        (self.state, self.after_marker) = (State::Thinking { until, held: String::new() }, true);
     }
 
     /// The output starts with `text`, and not with `<think>`.
     fn begin_unopened(&mut self, text: &str) {
         match self.layout.thinking {
             Thinking::Begun => self.begin_thinking(),
-            _ => self.state = answer(self.layout),
+            _ => self.state = State::Answer,
         }
         text.chars().for_each(|character| self.step(character));
     }
 }
 
-fn answer(layout: Layout) -> State {
-    layout.calls.map_or(State::Plain, |syntax| State::Text(Until::new(syntax.opening(), WHITESPACE)))
+/// The name and the arguments of the call that `text` starts with, if it is in just this syntax.
+pub fn only_call(syntax: &'static CallSyntax, tool: Tool, text: &str) -> Option<(String, Value)> {
+    let layout = Layout { calls: Some(syntax), tools: [tool].into(), ..Layout::default() };
+    let mut parser = Parser::new(layout);
+    parser.answer.tries_others = false;
+    parser.push(text.rsplit("</think>").next()?);
+    match &parser.take()[..] {
+        [Piece::Call { name, .. }, Piece::Arguments { text, .. }, ..] => {
+            Some((name.clone(), text.parse().ok()?))
+        }
+        _ => None,
+    }
 }

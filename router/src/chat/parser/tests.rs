@@ -6,21 +6,38 @@ use proptest::sample::select;
 use serde_json::{Value, json};
 
 use super::*;
+use crate::chat::calls::PastCall;
 use crate::testing::config;
 
-const QWEN: Layout = Layout {
-    thinking: Thinking::Optional,
-    padded: true,
-    calls: Some(CallSyntax::Hermes),
-    one_call: false,
-    formatted: false,
-};
-const DEEPSEEK: Layout =
-    Layout { thinking: Thinking::Begun, padded: false, calls: Some(CallSyntax::Dsml), ..QWEN };
+fn syntax(name: &str) -> &'static CallSyntax {
+    CallSyntax::all().find(|syntax| syntax.names[0] == name).unwrap()
+}
+
+fn layout(syntax_name: &str) -> Layout {
+    let properties =
+        json!({"text": {"type": "string"}, "count": {"type": "integer"}, "on": {"type": "boolean"}});
+    let tools =
+        ["f", "g"].map(|name| Tool::function(name.into(), Some(json!({"properties": properties})), None));
+    Layout {
+        thinking: Thinking::Optional,
+        padded: true,
+        calls: Some(syntax(syntax_name)),
+        tools: tools.into(),
+        ..Layout::default()
+    }
+}
+
+fn qwen() -> Layout {
+    layout("hermes")
+}
+
+fn deepseek() -> Layout {
+    Layout { thinking: Thinking::Begun, padded: false, ..layout("deepseek_v4") }
+}
 
 /// The pieces, and whether they hold whole calls.
-fn parse(layout: Layout, tokens: &[&str], cut: bool) -> (Vec<Piece>, bool) {
-    let (mut parser, mut pieces) = (Parser::new(layout), Vec::new());
+fn parse(layout: &Layout, tokens: &[&str], cut: bool) -> (Vec<Piece>, bool) {
+    let (mut parser, mut pieces) = (Parser::new(layout.clone()), Vec::new());
     for token in tokens {
         parser.push(token);
         parser.take().into_iter().for_each(|piece| push_piece(&mut pieces, piece));
@@ -38,7 +55,7 @@ fn cuts(text: &str) -> impl Iterator<Item = (&str, &str)> {
 #[track_caller]
 fn assert_parses(layout: Layout, output: &str, expected: &[&str]) {
     for (start, rest) in cuts(output) {
-        let pieces = parse(layout, &[start, rest], false).0.into_iter().map(|piece| match piece {
+        let pieces = parse(&layout, &[start, rest], false).0.into_iter().map(|piece| match piece {
             Piece::Reasoning(text) => format!("R{text}"),
             Piece::Text(text) => format!("T{text}"),
             Piece::Call { name, .. } => format!("C{name}"),
@@ -48,39 +65,34 @@ fn assert_parses(layout: Layout, output: &str, expected: &[&str]) {
     }
 }
 
-fn hermes(calls: &[(&str, Value)]) -> String {
-    let call = |(name, arguments): &(&str, Value)| {
-        format!("\n<tool_call>\n{{\"name\": \"{name}\", \"arguments\": {arguments}}}\n</tool_call>")
+fn written(syntax: &CallSyntax, calls: &[(&str, Value)]) -> String {
+    let call = |(name, arguments): &(&str, Value)| PastCall {
+        name: (*name).into(),
+        arguments: arguments.as_object().unwrap().clone(),
     };
-    calls.iter().map(call).collect()
-}
-
-fn dsml(calls: &[(&str, Value)]) -> String {
-    let mut block = String::from("\n\n<｜DSML｜tool_calls>\n");
-    for (name, arguments) in calls {
-        block += &format!("<｜DSML｜invoke name=\"{name}\">\n");
-        for (key, value) in arguments.as_object().unwrap() {
-            let (string, text) = (value.is_string(), value.as_str().map_or(value.to_string(), String::from));
-            block += &format!(
-                "<｜DSML｜parameter name=\"{key}\" string=\"{string}\">{text}</｜DSML｜parameter>\n"
-            );
-        }
-        block += "</｜DSML｜invoke>\n";
-    }
-    block + "</｜DSML｜tool_calls>"
+    (syntax.write)(&calls.iter().map(call).collect::<Vec<_>>())
 }
 
 #[test]
 fn thinking_is_split_off_only_at_the_start() {
-    assert_parses(QWEN, "<think>\na\n\nb\n</think>\n\n c\n", &["Ra\n\nb", "T c\n"]);
-    assert_parses(QWEN, "\n<think>\n\n</think>\n\nc", &["Tc"]);
-    assert_parses(QWEN, " <thin<think>a</think>", &["T <thin<think>a</think>"]);
-    assert_parses(QWEN, "<think>a <tool_call> </th", &["Ra <tool_call> </th"]);
-    assert_parses(QWEN, "\n<thi", &["T\n<thi"]);
-    assert_parses(DEEPSEEK, " a\n</think>\nb</think>", &["R a\n", "T\nb</think>"]);
-    assert_parses(DEEPSEEK, "<think>a</think>b", &["Ra", "Tb"]);
-    assert_parses(DEEPSEEK, "</think>b", &["Tb"]);
+    assert_parses(qwen(), "<think>\na\n\nb\n</think>\n\n c\n", &["Ra\n\nb", "T c\n"]);
+    assert_parses(qwen(), "\n<think>\n\n</think>\n\nc", &["Tc"]);
+    assert_parses(qwen(), " <thin<think>a</think>", &["T <thin<think>a</think>"]);
+    assert_parses(qwen(), "<think>a <tool_call> </th", &["Ra <tool_call> </th"]);
+    assert_parses(qwen(), "\n<thi", &["T\n<thi"]);
+    assert_parses(deepseek(), " a\n</think>\nb</think>", &["R a\n", "T\nb</think>"]);
+    assert_parses(deepseek(), "<think>a</think>b", &["Ra", "Tb"]);
+    assert_parses(deepseek(), "</think>b", &["Tb"]);
     assert_parses(Layout::default(), "<think>a</think><tool_call>", &["T<think>a</think><tool_call>"]);
+}
+
+#[test]
+fn a_call_that_ends_open_thinking_counts_and_one_inside_thinking_does_not() {
+    let call = written(syntax("hermes"), &[("f", json!({}))]);
+    assert_parses(qwen(), &format!("<think>\na\n{call}"), &["Ra", "Cf", "A{}"]);
+    assert_parses(qwen(), &format!("<think>a{call}</think>b"), &[&format!("Ra{call}"), "Tb"]);
+    assert_parses(qwen(), &format!("<think>a{call} or not"), &[&format!("Ra{call} or not")]);
+    assert_eq!(parse(&qwen(), &["<think>a", &call], true).0, [Piece::Reasoning(format!("a{call}"))]);
 }
 
 #[test]
@@ -89,40 +101,80 @@ fn hermes_calls_in_the_shapes_that_models_write() {
     let tricky = r#"{"a": "}</tool_call>\"\\", "name": [{"arguments": {}}]}"#;
     for (json, arguments) in [
         (format!(r#"{{"name":"f","arguments":{tricky}}}"#).as_str(), tricky),
-        (r#"{"arguments": {"a":1}, "name": "f"}"#, r#"{"a": 1}"#),
+        (r#"{"arguments": {"a": 1}, "name": "f"}"#, r#"{"a": 1}"#),
         (r#"{"name": "f", "arguments": "{\"a\": 1}"}"#, r#"{"a": 1}"#),
         (r#"{"name": "f", "parameters": {"a": 1}, "id": 3}}"#, r#"{"a": 1}"#),
         (r#"{"name": "f", "x": {}, "arguments": {"a": 1}}"#, r#"{"a": 1}"#),
         ("{\"name\": \"f\", \"arguments\": {\"a\": \"x\ny\"}}", r#"{"a": "x\ny"}"#),
         (r#" {"name": "f"} "#, "{}"),
         (r#"{"name": "f", "arguments": {"a": "\d\n"}}"#, r#"{"a": "\\d\n"}"#),
+        (r#"{'name': 'f', 'arguments': {'a': True, 'b': [1,],}}"#, r#"{"a": true, "b": [1]}"#),
+        (r#"{"name": "f", "arguments": {"a": [1}"#, r#"{"a": [1]}"#),
     ] {
-        assert_parses(QWEN, &call(json), &["Cf", &format!("A{arguments}")]);
+        assert_parses(qwen(), &call(json), &["Cf", &format!("A{arguments}")]);
     }
-    for junk in ["", "f(1)", r#"{"name": 3}"#, r#"{"name": "f", "arguments": 3}"#, r#"{"name": "f""#, "{a}"] {
-        assert_parses(QWEN, &format!("x\n{}", call(junk)), &[&format!("Tx\n{}", call(junk))]);
+    for junk in ["", "f(1)", r#"{"name": 3}"#, "{a}"] {
+        assert_parses(qwen(), &format!("x\n{}", call(junk)), &[&format!("Tx\n{}", call(junk))]);
     }
-    let two = hermes(&[("f", json!({})), ("g", json!({}))]);
-    assert_parses(QWEN, &format!("Hi{two}\nBye"), &["THi", "Cf", "A{}", "Cg", "A{}", "T\nBye"]);
-    assert_parses(QWEN, &two.replace("</tool_call>", ""), &["Cf", "A{}", "Cg", "A{}"]);
-    assert_parses(Layout { one_call: true, ..QWEN }, &two, &["Cf", "A{}"]);
-    assert_parses(Layout { formatted: true, ..QWEN }, &format!("[{two}"), &[&format!("T[{two}")]);
-    assert_parses(QWEN, "<tool_call>{\"name\": \"f\"}\nBye", &["Cf", "A{}", "T\nBye"]);
-    for broken in [r#"{"a": [1}"#, r#"{"a": yes}}"#] {
-        assert!(!parse(QWEN, &[&call(&format!(r#"{{"name": "f", "arguments": {broken}"#))], false).1);
+    let two = written(syntax("hermes"), &[("f", json!({})), ("g", json!({}))]);
+    let both = ["Cf", "A{}", "Cg", "A{}"];
+    assert_parses(qwen(), &format!("Hi\n{two}\nBye"), &["THi", "Cf", "A{}", "Cg", "A{}", "T\nBye"]);
+    assert_parses(qwen(), &two.replace("</tool_call>", ""), &both);
+    assert_parses(qwen(), &two.replace("</tool_call>\n<tool_call>", ""), &both);
+    assert_parses(qwen(), &call(r#"[{"name": "f"}, {"name": "g"}]"#), &both);
+    assert_parses(Layout { most_calls: Some(1), ..qwen() }, &two, &["Cf", "A{}"]);
+    assert_parses(Layout { formatted: true, ..qwen() }, &format!("[{two}"), &[&format!("T[{two}")]);
+    assert_parses(qwen(), "<tool_call>{\"name\": \"f\"}\nBye", &["Cf", "A{}", "T\nBye"]);
+    assert_parses(qwen(), &call("<function=f></function>"), &["Cf", "A{}"]);
+}
+
+#[test]
+fn llama_json_is_a_call_only_if_it_is_marked_or_names_a_tool() {
+    let llama = || layout("llama3_json");
+    assert_parses(llama(), r#"{"name": "f", "parameters": {"a": 1}}"#, &["Cf", r#"A{"a": 1}"#]);
+    assert_parses(llama(), r#"<|python_tag|>{"name": "h"}; {"name": "g"}"#, &["Ch", "A{}", "Cg", "A{}"]);
+    assert_parses(llama(), r#"{"type": "function", "name": "f", "parameters": {}}"#, &["Cf", "A{}"]);
+    for text in [r#"{"name": "Ada", "age": 36}"#, "fn main() { f(); }", r#"{"a": {"b": 1}} {"#] {
+        assert_parses(llama(), text, &[&format!("T{text}")]);
     }
 }
 
 #[test]
+fn pythonic_calls_become_json_and_other_lists_stay_text() {
+    let pythonic = || layout("pythonic");
+    let arguments = r#"A{"text": "it's", "on": true, "rest": [1, null, {"k": 2.5}]}"#;
+    let calls = r#"[f(text='it\'s', on=True, rest=[1, None, {'k': 2.5}]), g()]"#;
+    assert_parses(pythonic(), calls, &["Cf", arguments, "Cg", "A{}"]);
+    for text in ["[1, 2]", "see [the docs](x)", "[len(a)]", "a[f]"] {
+        assert_parses(pythonic(), text, &[&format!("T{text}")]);
+    }
+}
+
+#[test]
+fn xml_values_take_their_types_from_the_schema() {
+    let xml = || layout("qwen3_xml");
+    let call =
+        written(syntax("qwen3_xml"), &[("f", json!({"text": 12, "count": "12", "on": "True", "more": [1]}))]);
+    let arguments = r#"A{"text": "12", "count": 12, "on": true, "more": [1]}"#;
+    assert_parses(xml(), &call, &["Cf", arguments]);
+    assert_parses(xml(), &call.replace("<tool_call>\n", ""), &["Cf", arguments]);
+    assert_parses(xml(), &call.replace("\n</parameter>", ""), &["Cf", arguments]);
+    assert_parses(xml(), r#"<tool_call>{"name": "f"}</tool_call>"#, &["Cf", "A{}"]);
+}
+
+#[test]
 fn dsml_calls_become_json() {
+    let dsml = |calls: &[(&str, Value)]| written(syntax("deepseek_v4"), calls);
     let block = dsml(&[("f", json!({"city": "深圳 \"南\"\n<b></｜", "a>b": [1, null]})), ("g", json!({}))]);
-    let arguments = r#"A{"city": "深圳 \"南\"\n<b></｜", "a>b": [1,null]}"#;
-    assert_parses(DEEPSEEK, &format!("r</think>t{block}"), &["Rr", "Tt", "Cf", arguments, "Cg", "A{}"]);
+    let arguments = r#"A{"city": "深圳 \"南\"\n<b></｜", "a>b": [1, null]}"#;
+    let expected = ["Rr", "Tt", "Cf", arguments, "Cg", "A{}"];
+    assert_parses(deepseek(), &format!("r</think>t\n\n{block}"), &expected);
+    assert_parses(deepseek(), &format!("r</think>t{}", block.replace("<｜DSML｜tool_calls>", "")), &expected);
     let loose =
-        dsml(&[("f", json!({"a": "{oops"}))]).replace("true", "false").replace("</｜DSML｜invoke>", "<x>");
-    assert_parses(DEEPSEEK, &format!("</think>{loose}"), &["Cf", r#"A{"a": "{oops"}"#]);
+        dsml(&[("f", json!({"a": "{oops"}))]).replace("true", "false").replace("</｜DSML｜invoke>", "");
+    assert_parses(deepseek(), &format!("</think>{loose}"), &["Cf", r#"A{"a": "{oops"}"#]);
     assert_parses(
-        DEEPSEEK,
+        deepseek(),
         "</think><｜DSML｜tool_calls>\nno <b> call</｜DSML｜tool_calls>",
         &["Tno <b> call"],
     );
@@ -130,58 +182,48 @@ fn dsml_calls_become_json() {
 
 #[test]
 fn arguments_leave_as_they_are_written() {
-    let calls = [("f", json!({"a": "xyz"}))];
-    for (layout, output) in [(QWEN, hermes(&calls)), (DEEPSEEK, format!("</think>{}", dsml(&calls)))] {
-        let mut parser = Parser::new(layout);
-        parser.push(output.split('z').next().unwrap());
+    for syntax in CallSyntax::all() {
+        let mut parser = Parser::new(layout(syntax.names[0]));
+        parser.push(written(syntax, &[("f", json!({"text": "xyz"}))]).split('z').next().unwrap());
         assert!(matches!(parser.take().last(), Some(Piece::Arguments { text, .. }) if text.ends_with("xy")));
     }
 }
 
-const FRAGMENTS: &[&str] = &[
-    "<think>",
-    "</think>",
-    "<tool_call>",
-    "</tool_call>",
-    "<｜DSML｜tool_calls>",
-    "</｜DSML｜tool_calls>",
-    "<｜DSML｜invoke name=\"f\">",
-    "</｜DSML｜invoke>",
-    "<｜DSML｜parameter name=\"k\" string=\"true\">",
-    "<｜DSML｜parameter name=\"k\" string=\"false\">",
-    "</｜DSML｜parameter>",
-    "<｜DSML｜",
-    "</｜DSML｜",
-    "<tool_call>{\"name\": \"f\", \"arguments\": {",
-    "{\"name\": \"f\"",
-    "\"arguments\":",
-    "<",
-    "</",
-    ">",
-    "{",
-    "}",
-    "[",
-    "]",
-    "\"",
-    "\\",
-    ",",
-    ":",
-    "\n",
-    " ",
-    "1",
-    "a",
-    "中",
-    "😀",
-    "\u{0}",
-    "\\ud800",
+const FRAGMENTS: [&str; 24] = [
+    "<think>", "</think>", "<", "</", ">", "{", "}", "[", "]", "(", ")", "=", "\"", "'", "\\", ",", ":",
+    "\n", " ", "1", "a", "中", "\u{0}", "\\ud800",
 ];
 
-fn layouts() -> impl Strategy<Value = Layout> {
+/// Outputs in which the pieces of a well-written call are dropped, repeated and mixed with other fragments.
+fn layouts_and_outputs() -> impl Strategy<Value = (Layout, Vec<String>)> {
     let thinking = select(&[Thinking::Never, Thinking::Off, Thinking::Optional, Thinking::Begun][..]);
-    let calls = select(&[None, Some(CallSyntax::Hermes), Some(CallSyntax::Dsml)][..]);
-    (thinking, calls, any::<[bool; 3]>()).prop_map(|(thinking, calls, [padded, one_call, formatted])| {
-        Layout { thinking, padded, calls, one_call, formatted }
+    let layouts = (syntaxes(), thinking, any::<[bool; 3]>()).prop_map(
+        |(name, thinking, [padded, one_call, formatted])| Layout {
+            thinking,
+            padded,
+            most_calls: one_call.then_some(1),
+            formatted,
+            ..layout(name)
+        },
+    );
+    layouts.prop_flat_map(|layout| {
+        let call =
+            written(layout.calls.unwrap(), &[("f", json!({"text": "t", "count": 1})), ("g", json!({}))]);
+        let mut pieces: Vec<_> = call.split_inclusive(['>', '{', ',', '(', '=']).map(String::from).collect();
+        let whole = pieces.clone();
+        pieces.extend(FRAGMENTS.map(String::from));
+        let edits = vec((0..whole.len(), select(pieces), any::<bool>()), 0..10).prop_map(move |edits| {
+            edits.into_iter().fold(whole.clone(), |mut output, (place, piece, replaces)| {
+                output[place] = if replaces { piece } else { piece + &output[place] };
+                output
+            })
+        });
+        (Just(layout), edits)
     })
+}
+
+fn syntaxes() -> impl Strategy<Value = &'static str> {
+    select(CallSyntax::all().map(|syntax| syntax.names[0]).collect::<Vec<_>>())
 }
 
 fn arguments() -> impl Strategy<Value = Value> {
@@ -194,23 +236,19 @@ fn arguments() -> impl Strategy<Value = Value> {
             vec((text(), inner), 0..3).prop_map(Value::from_iter)
         ]
     });
-    vec(("[a-c中 ]{1,3}", value), 0..3).prop_map(Value::from_iter)
+    vec(("[a-c]{1,3}", value), 0..3).prop_map(Value::from_iter)
 }
 
 proptest! {
     #![proptest_config(config())]
 
     #[test]
-    fn any_output_cut_anywhere_parses_as_the_whole(
-        layout in layouts(),
-        fragments in vec(select(FRAGMENTS), 0..24),
-        cut: bool,
-    ) {
+    fn any_output_cut_anywhere_parses_as_the_whole((layout, fragments) in layouts_and_outputs(), cut: bool) {
         let output = fragments.concat();
-        let whole = parse(layout, &[&output], cut);
-        prop_assert_eq!(&parse(layout, &fragments, cut), &whole);
+        let whole = parse(&layout, &[&output], cut);
+        prop_assert_eq!(&parse(&layout, &fragments.iter().map(String::as_str).collect::<Vec<_>>(), cut), &whole);
         for (start, rest) in cuts(&output) {
-            prop_assert_eq!(&parse(layout, &[start, rest], cut), &whole);
+            prop_assert_eq!(&parse(&layout, &[start, rest], cut), &whole);
         }
         // The APIs rely on this order.
         for (at, piece) in whole.0.iter().enumerate() {
@@ -219,7 +257,7 @@ proptest! {
                 Piece::Arguments { index, text } => {
                     let follows_its_call = matches!(&whole.0[at - 1], Piece::Call { index: call, .. } if call == index);
                     prop_assert!(follows_its_call);
-                    if whole.1 && layout.calls == Some(CallSyntax::Dsml) {
+                    if whole.1 {
                         prop_assert!(serde_json::from_str::<Value>(text).is_ok(), "{}", text);
                     }
                 }
@@ -231,13 +269,19 @@ proptest! {
     #[test]
     fn calls_come_back_as_written_and_a_truncated_output_leaks_no_markup(
         calls in vec((select(&["f", "get.天气"][..]), arguments()), 1..3),
-        is_qwen: bool,
+        name in syntaxes(),
     ) {
-        let (layout, output) = match is_qwen {
-            true => (QWEN, format!("<think>\nr\n</think>\n\nt{}", hermes(&calls))),
-            false => (DEEPSEEK, format!("r</think>t{}", dsml(&calls))),
-        };
-        let (pieces, is_whole) = parse(layout, &[&output], false);
+        // One syntax does not write a value's type, so the schemas say which values are strings.
+        let names: Vec<_> = calls.iter().enumerate().map(|(index, (name, _))| format!("{name}{index}")).collect();
+        let calls: Vec<_> = names.iter().zip(calls).map(|(name, (_, arguments))| (name.as_str(), arguments)).collect();
+        let tools = calls.iter().map(|(name, arguments)| {
+            let schema = |value: &Value| json!({"type": if value.is_string() { json!("string") } else { json!(["integer", "null", "array", "object"]) }});
+            let properties = Value::from_iter(arguments.as_object().unwrap().iter().map(|(key, value)| (key, schema(value))));
+            Tool::function((*name).into(), Some(json!({"properties": properties})), None)
+        });
+        let layout = Layout { tools: tools.collect(), ..layout(name) };
+        let output = format!("<think>\nr\n</think>\n\nt\n{}", written(syntax(name), &calls));
+        let (pieces, is_whole) = parse(&layout, &[&output], false);
         prop_assert!(is_whole && pieces[..2] == [Piece::Reasoning("r".into()), Piece::Text("t".into())]);
         let parsed = pieces[2..].chunks(2).map(|call| match call {
             [Piece::Call { name, .. }, Piece::Arguments { text, .. }] => (name.as_str(), text.parse().unwrap()),
@@ -245,7 +289,7 @@ proptest! {
         });
         prop_assert_eq!(parsed.collect::<Vec<(_, Value)>>(), calls);
         for (start, _) in cuts(&output) {
-            let shown = format!("{:?}", parse(layout, &[start], true).0);
+            let shown = format!("{:?}", parse(&layout, &[start], true).0);
             prop_assert!(!shown.contains("｜DSML｜") && !shown.contains("tool_call>"), "{}", shown);
         }
     }

@@ -1,42 +1,41 @@
-//! Passes text on up to a marker, holding back only what could still turn out to be part of it.
+//! Passes text on up to a marker, holding back only what could still turn out to be part of one.
+
+use std::mem::take;
 
 pub struct Until {
-    /// Its first character does not occur in it again.
-    marker: &'static str,
-    /// The characters that belong to the marker when they come right before it.
+    /// None of them is the start of another.
+    markers: &'static [&'static str],
+    /// The characters that belong to a marker when they come right before it.
     pads: &'static str,
     padding: String,
-    matched: usize,
+    /// As much of a marker as has come.
+    start: String,
 }
 
 impl Until {
-    pub fn new(marker: &'static str, pads: &'static str) -> Self {
-        Self { marker, pads, padding: String::new(), matched: 0 }
+    pub fn new(markers: &'static [&'static str], pads: &'static str) -> Self {
+        Self { markers, pads, padding: String::new(), start: String::new() }
     }
 
-    /// Returns whether `character` completes the marker.
-    pub fn push(&mut self, character: char, out: &mut String) -> bool {
-        if self.matched > 0 && !self.marker[self.matched..].starts_with(character) {
-            *out += &self.take_held();
+    /// Returns the marker that `character` completes.
+    pub fn push(&mut self, character: char, out: &mut String) -> Option<&'static str> {
+        self.start.push(character);
+        while !self.start.is_empty() && !self.markers.iter().any(|marker| marker.starts_with(&self.start)) {
+            let first = self.start.remove(0);
+            self.padding.push(first);
+            if !self.pads.contains(first) {
+                *out += &take(&mut self.padding);
+            }
         }
-        if self.marker[self.matched..].starts_with(character) {
-            self.matched += character.len_utf8();
-        } else if self.pads.contains(character) {
-            self.padding.push(character);
-        } else {
-            *out += &self.take_held();
-            out.push(character);
-        }
-        self.matched == self.marker.len()
+        self.markers.iter().copied().find(|&marker| marker == self.start)
     }
 
-    /// The padding, and as much of the marker as has come.
+    pub fn held_bytes(&self) -> usize {
+        self.padding.len() + self.start.len()
+    }
+
+    /// The padding, and as much of a marker as has come.
     pub fn take_held(&mut self) -> String {
-        std::mem::take(&mut self.padding) + &self.marker[..std::mem::take(&mut self.matched)]
-    }
-
-    /// At the end of the output, what was held is text after all, unless it can only be markup.
-    pub fn finish(&mut self) -> String {
-        Some(self.take_held()).filter(|held| !held.contains("｜DSML｜")).unwrap_or_default()
+        take(&mut self.padding) + &take(&mut self.start)
     }
 }

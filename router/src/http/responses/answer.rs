@@ -1,129 +1,34 @@
 //! The answer of `/v1/responses`. The whole response is built by writing its events.
 
-use axum::response::sse::Event;
-use serde::Serialize;
-use serde_json::{Map, Value, json};
-use utoipa::ToSchema;
+use std::mem::take;
+use std::sync::Arc;
 
-use super::envelope::CompletionDetails;
-use super::error::ApiError;
-use super::fresh_id;
-use super::generate::{Call, Route, named_event};
-use super::openapi::{Fields, of};
+use axum::response::sse::Event;
+use serde_json::{Value, json};
+
+use super::object::{Item, ItemKind, OutputPart, ResponseObject, Status, settings};
+use super::store::{Store, Transcript};
 use crate::chat::Piece;
 use crate::engine::{Delta, Finish, Usage};
 use crate::error::RequestError;
-use crate::request::Ask;
+use crate::http::error::ApiError;
+use crate::http::fresh_id;
+use crate::http::generate::{Call, Route, named_event};
+use crate::http::openapi::{Fields, of};
 use crate::request::chat::TemplateFields;
-use crate::request::responses::{ResponsesFields, unqualified};
+use crate::request::responses::{InputFields, Offered, ResponsesFields, ToolName};
+use crate::request::{Ask, fields};
 
 pub struct Responses {
     response: ResponseObject,
-    /// Not taken yet.
+    offered: Offered,
+    /// The model writes a custom tool's input as a function's arguments. They are kept here until they are whole.
+    custom_arguments: String,
+    /// Where the response is to be stored, and the conversation that led to it.
+    storing: Option<(Arc<Store>, Transcript)>,
+    /// These have not been taken yet.
     events: Vec<Event>,
     sequence_number: usize,
-}
-
-#[derive(Serialize, ToSchema)]
-pub struct ResponseObject {
-    id: String,
-    object: &'static str,
-    created_at: u64,
-    model: String,
-    status: Status,
-    #[schema(value_type = Option<Object>)]
-    error: Option<Value>,
-    #[schema(value_type = Option<Object>)]
-    incomplete_details: Option<Value>,
-    output: Vec<Item>,
-    usage: Option<ResponseUsage>,
-    /// The request's settings, said back.
-    #[serde(flatten)]
-    #[schema(ignore, value_type = Object)]
-    settings: Map<String, Value>,
-}
-
-#[derive(Clone, Copy, PartialEq, Serialize, ToSchema)]
-#[serde(rename_all = "snake_case")]
-enum Status {
-    InProgress,
-    Completed,
-    Incomplete,
-    Failed,
-}
-
-#[derive(Serialize, ToSchema)]
-struct Item {
-    id: String,
-    status: Status,
-    #[serde(flatten)]
-    kind: ItemKind,
-}
-
-#[derive(Serialize, ToSchema)]
-#[serde(tag = "type", rename_all = "snake_case")]
-enum ItemKind {
-    Reasoning {
-        summary: Vec<Value>,
-        content: Vec<OutputPart>,
-    },
-    Message {
-        role: &'static str,
-        content: Vec<OutputPart>,
-    },
-    FunctionCall {
-        call_id: String,
-        #[serde(skip_serializing_if = "Option::is_none")]
-        namespace: Option<String>,
-        name: String,
-        arguments: String,
-    },
-}
-
-#[derive(Serialize, ToSchema)]
-#[serde(tag = "type", rename_all = "snake_case")]
-enum OutputPart {
-    ReasoningText { text: String },
-    OutputText { text: String, annotations: Vec<Value>, logprobs: Vec<Value> },
-}
-
-#[derive(Serialize, ToSchema)]
-struct ResponseUsage {
-    input_tokens: usize,
-    input_tokens_details: InputDetails,
-    output_tokens: usize,
-    output_tokens_details: CompletionDetails,
-    total_tokens: usize,
-}
-
-#[derive(Serialize, ToSchema)]
-struct InputDetails {
-    cached_tokens: usize,
-    cache_write_tokens: usize,
-}
-
-impl ItemKind {
-    /// What its text events are called, the text so far, and the other fields of those events.
-    fn text(&mut self) -> (&'static str, &mut String, Value) {
-        match self {
-            Self::FunctionCall { name, arguments, .. } => {
-                ("function_call_arguments", arguments, json!({"name": name}))
-            }
-            Self::Reasoning { content, .. } | Self::Message { content, .. } => match &mut content[0] {
-                OutputPart::ReasoningText { text } => ("reasoning_text", text, json!({"content_index": 0})),
-                OutputPart::OutputText { text, .. } => {
-                    ("output_text", text, json!({"content_index": 0, "logprobs": []}))
-                }
-            },
-        }
-    }
-
-    fn parts(&mut self) -> Option<&mut Vec<OutputPart>> {
-        match self {
-            Self::Reasoning { content, .. } | Self::Message { content, .. } => Some(content),
-            Self::FunctionCall { .. } => None,
-        }
-    }
 }
 
 impl Responses {
@@ -175,20 +80,35 @@ impl Responses {
                 self.open("msg", ItemKind::Message { role: "assistant", content }, Some(part));
             }
             (Piece::Call { name, .. }, _) => {
-                let (namespace, name) = unqualified(&self.response.settings["tools"], name);
-                self.open(
-                    "fc",
-                    ItemKind::FunctionCall { call_id: fresh_id("call"), namespace, name, arguments: text },
-                    None,
-                );
+                let (ToolName { namespace, name, is_custom }, call_id) =
+                    (self.offered.find(name), fresh_id("call"));
+                match is_custom {
+                    true => self.open(
+                        "ctc",
+                        ItemKind::CustomToolCall { call_id, namespace, name, input: text },
+                        None,
+                    ),
+                    false => self.open(
+                        "fc",
+                        ItemKind::FunctionCall { call_id, namespace, name, arguments: text },
+                        None,
+                    ),
+                }
             }
         }
         if let Piece::Reasoning(more) | Piece::Text(more) | Piece::Arguments { text: more, .. } = piece {
-            let (name, text, mut fields) = self.last_kind().text();
-            *text += &more;
-            fields["delta"] = more.into();
-            self.emit_for_item(&format!("{name}.delta"), fields);
+            match self.last_kind() {
+                ItemKind::CustomToolCall { .. } => self.custom_arguments += &more,
+                _ => self.extend(more),
+            }
         }
+    }
+
+    fn extend(&mut self, more: String) {
+        let (name, text, mut fields) = self.last_kind().text();
+        *text += &more;
+        fields["delta"] = more.into();
+        self.emit_for_item(&format!("{name}.delta"), fields);
     }
 
     fn open(&mut self, prefix: &str, kind: ItemKind, part: Option<OutputPart>) {
@@ -202,21 +122,46 @@ impl Responses {
     }
 
     fn close(&mut self, status: Status) {
-        let Some(item) = self.response.output.last_mut() else { return };
-        item.status = match &item.kind {
-            ItemKind::FunctionCall { arguments, .. } if arguments.parse::<Value>().is_err() => {
-                Status::Incomplete
+        let (key, is_whole) = match self.response.output.last().map(|item| &item.kind) {
+            None => return,
+            Some(ItemKind::FunctionCall { arguments, .. }) => {
+                ("arguments", arguments.parse::<Value>().is_ok())
             }
-            _ => status,
+            Some(ItemKind::CustomToolCall { .. }) => {
+                let (input, is_whole) = custom_input(take(&mut self.custom_arguments));
+                self.extend(input);
+                ("input", is_whole)
+            }
+            Some(_) => ("text", true),
         };
+        let item = self.response.output.last_mut().expect("an item is open");
+        item.status = if is_whole { status } else { Status::Incomplete };
         let part = item.kind.parts().map(|parts| json!({"content_index": 0, "part": parts[0]}));
         let (name, text, mut fields) = item.kind.text();
-        fields[if part.is_some() { "text" } else { "arguments" }] = text.clone().into();
+        fields[key] = text.clone().into();
         self.emit_for_item(&format!("{name}.done"), fields);
         if let Some(part) = part {
             self.emit_for_item("content_part.done", part);
         }
         self.emit_for_item("output_item.done", json!({}));
+    }
+
+    fn store(&mut self) {
+        let Some((store, transcript)) = self.storing.take() else { return };
+        let output = self.response.output.iter().map(|item| (item.id.clone(), json!(item).to_string()));
+        store.insert(&self.response.id, json!(self.response).to_string(), transcript, output.collect());
+    }
+}
+
+/// A custom tool's input, and whether it is whole. Arguments that hold more than one text are passed on as they are.
+fn custom_input(arguments: String) -> (String, bool) {
+    let only_text = |parsed: Value| {
+        let object = parsed.as_object().filter(|object| object.len() == 1)?;
+        object.values().next()?.as_str().map(String::from)
+    };
+    match arguments.parse() {
+        Ok(parsed) => (only_text(parsed).unwrap_or(arguments), true),
+        Err(_) => (format!("{arguments}\"}}").parse().ok().and_then(only_text).unwrap_or(arguments), false),
     }
 }
 
@@ -224,24 +169,17 @@ impl Route for Responses {
     const ID_PREFIX: &str = "resp_";
     const SPANS: [&str; 2] = ["http.responses", "http.stream_response"];
     const MESSAGES: &str = "input";
-    const FIELDS: &[Fields] = &[of::<ResponsesFields>, of::<TemplateFields>];
+    const FIELDS: &[Fields] = &[of::<InputFields>, of::<ResponsesFields>, of::<TemplateFields>];
     type Whole = ResponseObject;
 
     fn read(body: &Value, call: Call) -> Result<(Ask, Self), RequestError> {
-        let ask = Ask::responses(body)?;
-        let Value::Object(mut settings) = json!({
-            "instructions": null, "max_output_tokens": null, "metadata": {}, "parallel_tool_calls": true,
-            "reasoning": null, "temperature": null, "text": {"format": {"type": "text"}}, "tool_choice": "auto",
-            "tools": [], "top_p": null,
-        }) else {
-            unreachable!("it is an object")
-        };
-        for (key, value) in settings.iter_mut().filter(|(key, _)| !body[key.as_str()].is_null()) {
-            *value = body[key].clone();
-        }
-        settings.insert("store".into(), false.into());
+        let mut given: InputFields = fields(body)?;
+        let mut input = given.take_items()?;
+        let (transcript, earlier) = call.store.expand(given.previous_response_id.as_deref(), &mut input)?;
+        let (ask, offered) = Ask::responses(body, &earlier, &input)?;
         let response = ResponseObject {
-            id: call.id,
+            // The call's id will not do, since the client chooses it and logs show it.
+            id: fresh_id("resp"),
             object: "response",
             created_at: call.created,
             model: call.model,
@@ -250,9 +188,20 @@ impl Route for Responses {
             incomplete_details: None,
             output: Vec::new(),
             usage: None,
-            settings,
+            settings: settings(body),
         };
-        Ok((ask, Self { response, events: Vec::new(), sequence_number: 0 }))
+        let storing = (given.store != Some(false)).then_some((call.store, transcript));
+        Ok((
+            ask,
+            Self {
+                response,
+                offered,
+                custom_arguments: String::new(),
+                storing,
+                events: Vec::new(),
+                sequence_number: 0,
+            },
+        ))
     }
 
     fn whole(mut self, answers: Vec<Delta>, usage: Usage) -> ResponseObject {
@@ -270,7 +219,7 @@ impl Route for Responses {
             self.response.incomplete_details = is_cut.then(|| json!({"reason": "max_output_tokens"}));
             self.close(self.response.status);
         }
-        std::mem::take(&mut self.events)
+        take(&mut self.events)
     }
 
     fn idle_events(&mut self) -> Vec<Event> {
@@ -279,23 +228,16 @@ impl Route for Responses {
         } else {
             self.emit_response("in_progress");
         }
-        std::mem::take(&mut self.events)
+        take(&mut self.events)
     }
 
     fn last_events(&mut self, outcome: Result<Usage, ApiError>) -> Vec<Event> {
         self.begin();
         match outcome {
             Ok(usage) => {
-                self.response.usage = Some(ResponseUsage {
-                    input_tokens: usage.prompt_tokens,
-                    input_tokens_details: InputDetails {
-                        cached_tokens: usage.cached_tokens,
-                        cache_write_tokens: 0,
-                    },
-                    output_tokens: usage.completion_tokens,
-                    output_tokens_details: CompletionDetails { reasoning_tokens: usage.reasoning_tokens },
-                    total_tokens: usage.prompt_tokens + usage.completion_tokens,
-                });
+                self.response.usage = Some(usage.into());
+                // A client may refer to the response as soon as it has the last event.
+                self.store();
                 self.emit_response(if self.response.status == Status::Completed {
                     "completed"
                 } else {
@@ -310,6 +252,6 @@ impl Route for Responses {
                 self.emit_response("failed");
             }
         }
-        std::mem::take(&mut self.events)
+        take(&mut self.events)
     }
 }

@@ -1,12 +1,17 @@
 //! A checkpoint's Jinja chat template, rendered as transformers renders it.
 
+mod abilities;
+mod adapt;
+
 use std::collections::BTreeMap;
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Serde;
+use minijinja::value::{Serde, ValueKind};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind};
 use serde_json::{Map, Value};
 
+use self::abilities::Abilities;
+use super::calls::CallSyntax;
 use super::conversation::{Conversation, Ending};
 use super::python;
 use crate::error::{RequestError, brief, invalid};
@@ -17,6 +22,8 @@ const CUT: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
 pub struct ChatTemplate {
     environment: Environment<'static>,
     special_tokens: Map<String, Value>,
+    /// What it can show without tools, and with them.
+    abilities: [Abilities; 2],
 }
 
 impl ChatTemplate {
@@ -39,6 +46,9 @@ impl ChatTemplate {
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_filter("tojson", python::tojson);
         environment.add_filter("string", python::string);
+        environment.add_test("iterable", |value: &minijinja::Value| {
+            value.kind() != ValueKind::None && value.try_iter().is_ok()
+        });
         environment.set_formatter(|out, _, value| Ok(out.write_str(&python::string(value))?));
         environment.add_function("raise_exception", |message: String| -> Result<(), Error> {
             Err(Error::new(ErrorKind::InvalidOperation, message))
@@ -52,16 +62,22 @@ impl ChatTemplate {
             let added = environment.add_template_owned(name, without_generation_tags(&source));
             added.map_err(|error| format!("the chat template does not compile: {error}"))?;
         }
-        Ok(Self { environment, special_tokens })
+        let mut template = Self { environment, special_tokens, abilities: Default::default() };
+        template.abilities = [false, true].map(|with_tools| Abilities::probe(&template, with_tools));
+        Ok(template)
     }
 
-    fn mentions(&self, text: &str) -> bool {
+    pub fn mentions(&self, text: &str) -> bool {
         self.environment.templates().any(|(_, template)| template.source().contains(text))
     }
 
-    pub fn render(&self, conversation: &Conversation) -> Result<String, RequestError> {
-        let mut messages = conversation.messages.clone();
-        for (index, message) in messages.iter_mut().enumerate() {
+    /// `syntax` is the one in which to write the tools and calls that the template cannot show.
+    pub fn render(
+        &self,
+        mut conversation: Conversation,
+        syntax: &CallSyntax,
+    ) -> Result<String, RequestError> {
+        for (index, message) in conversation.messages.iter_mut().enumerate() {
             // Templates drop a role that they do not know.
             if message["role"] == "developer" {
                 message["role"] = "system".into();
@@ -69,16 +85,18 @@ impl ChatTemplate {
                 return Err(invalid(format!("messages[{index}].role"), "this model has no such role"));
             }
         }
+        self.abilities[usize::from(!conversation.tools.shown.is_empty())].adapt(&mut conversation, syntax);
         let mut said = None;
         if conversation.ending == Ending::Continue
-            && let Some(Value::String(content)) = messages.last_mut().map(|last| &mut last["content"])
+            && let Some(Value::String(content)) =
+                conversation.messages.last_mut().map(|last| &mut last["content"])
         {
             said = Some(content.trim().to_owned());
             *content += CUT;
         }
         let rejected =
             |why: &str| invalid("messages", format!("the chat template rejects them: {}", brief(why)));
-        let mut prompt = self.fill(conversation, messages).map_err(|error| rejected(&error.to_string()))?;
+        let mut prompt = self.fill(conversation).map_err(|error| rejected(&error.to_string()))?;
         if let Some(said) = said {
             // Templates may lay out the thinking in their own way.
             let answer = said.rsplit("<think>").next().and_then(|rest| rest.rsplit("</think>").next());
@@ -91,16 +109,17 @@ impl ChatTemplate {
         Ok(prompt)
     }
 
-    fn fill(&self, conversation: &Conversation, messages: Vec<Value>) -> Result<String, Error> {
-        let tools = Some(&conversation.tools.shown).filter(|tools| !tools.is_empty());
-        let for_tools = tools.and_then(|_| self.environment.get_template("tool_use").ok());
+    fn fill(&self, conversation: Conversation) -> Result<String, Error> {
+        let Conversation { messages, tools, ending, variables } = conversation;
+        let tools = Some(tools.shown).filter(|tools| !tools.is_empty());
+        let for_tools = tools.as_ref().and_then(|_| self.environment.get_template("tool_use").ok());
         let template = for_tools.map_or_else(|| self.environment.get_template("default"), Ok)?;
         let mut context = self.special_tokens.clone();
         context.insert("tools".into(), Value::Null);
         context.insert("documents".into(), Value::Null);
-        context.insert("add_generation_prompt".into(), (conversation.ending == Ending::NewTurn).into());
-        context.extend(conversation.variables.clone());
-        context.extend(tools.map(|tools| ("tools".into(), tools.clone().into())));
+        context.insert("add_generation_prompt".into(), (ending == Ending::NewTurn).into());
+        context.extend(variables);
+        context.extend(tools.map(|tools| ("tools".into(), tools.into())));
         context.insert("messages".into(), messages.into());
         template.render(Serde(&context))
     }

@@ -1,0 +1,94 @@
+//! The pieces of an answer, and what the readers of calls write them with.
+
+use serde_json::Value;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Piece {
+    Reasoning(String),
+    Text(String),
+    /// A call of the function with this name begins. Its `index` counts from 0.
+    Call {
+        index: usize,
+        name: String,
+    },
+    /// More of the JSON arguments of that call.
+    Arguments {
+        index: usize,
+        text: String,
+    },
+}
+
+/// Appends `piece`, to the last one if that is of its kind.
+pub fn push_piece(pieces: &mut Vec<Piece>, piece: Piece) {
+    match (pieces.last_mut(), piece) {
+        (_, Piece::Reasoning(text) | Piece::Text(text) | Piece::Arguments { text, .. })
+            if text.is_empty() => {}
+        (Some(Piece::Reasoning(text)), Piece::Reasoning(more))
+        | (Some(Piece::Text(text)), Piece::Text(more))
+        | (Some(Piece::Arguments { text, .. }), Piece::Arguments { text: more, .. }) => *text += &more,
+        (_, piece) => pieces.push(piece),
+    }
+}
+
+/// What has been parsed and not yet taken.
+#[derive(Default)]
+pub struct Output {
+    pub(super) pieces: Vec<Piece>,
+    pub(super) calls_begun: usize,
+    pub(super) whole_calls: usize,
+    /// What a reader has been given and has not accounted for. If the reader stops, this is text after all.
+    pub(super) held: String,
+    /// How many keys the arguments of the open call have had.
+    keys: usize,
+}
+
+impl Output {
+    pub fn text(&mut self, text: impl Into<String>) {
+        push_piece(&mut self.pieces, Piece::Text(text.into()));
+    }
+
+    /// Says that all which has been read so far was markup, or has been written.
+    pub fn settle(&mut self) {
+        self.held.clear();
+    }
+
+    /// Adds a character that has been read, and is not accounted for after all.
+    pub fn hold(&mut self, character: char) {
+        self.held.push(character);
+    }
+
+    /// Takes back the last `bytes` that are held.
+    pub fn unhold(&mut self, bytes: usize) {
+        self.held.truncate(self.held.len().saturating_sub(bytes));
+    }
+
+    /// Writes what has not been accounted for as text.
+    pub fn release(&mut self) {
+        let held = std::mem::take(&mut self.held);
+        self.text(held);
+    }
+
+    pub fn begin_call(&mut self, name: String) {
+        self.pieces.push(Piece::Call { index: self.calls_begun, name });
+        self.calls_begun += 1;
+        self.keys = 0;
+        self.arguments('{');
+    }
+
+    /// Writes more of the open call's arguments, which is JSON.
+    pub fn arguments(&mut self, text: impl Into<String>) {
+        push_piece(&mut self.pieces, Piece::Arguments { index: self.calls_begun - 1, text: text.into() });
+        self.settle();
+    }
+
+    /// Begins the next argument, for a syntax that is not JSON itself.
+    pub fn key(&mut self, name: &str) {
+        self.arguments(format!("{}{}: ", if self.keys > 0 { ", " } else { "" }, Value::from(name)));
+        self.keys += 1;
+    }
+
+    /// The arguments have been closed. A call is not `whole` if the model stopped inside a string.
+    pub fn end_call(&mut self, whole: bool) {
+        self.whole_calls += usize::from(whole);
+    }
+}

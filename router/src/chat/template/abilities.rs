@@ -1,0 +1,180 @@
+//! Learns what a template can show, and how it writes a tool call, by rendering made-up conversations.
+
+use serde_json::{Value, json};
+
+use super::ChatTemplate;
+use crate::chat::calls::{CallSyntax, HERMES};
+use crate::chat::conversation::{Conversation, Ending};
+use crate::chat::parser::only_call;
+use crate::chat::tools::{Tool, Tools};
+use crate::error::brief;
+
+// No template has these texts of its own.
+const QUESTION: &str = "made-up question";
+const ANSWER: &str = "made-up answer";
+const RULE: &str = "made-up rule";
+const LATER_RULE: &str = "made-up reminder";
+const RESULT: &str = "made-up result";
+const FUNCTION: &str = "made_up_function";
+const VALUES: [&str; 2] = ["first_value", "second_value"];
+
+/// The default is a template that can show everything.
+#[derive(Default)]
+pub struct Abilities {
+    pub omits_tools: bool,
+    pub omits_calls: bool,
+    pub omits_results: bool,
+    pub form: CallForm,
+    pub one_call_per_message: bool,
+    /// It fails on arguments that are text, such as those of a call that was cut short.
+    pub needs_objects: bool,
+    pub system: SystemPlace,
+}
+
+/// What a message must be like for the template to show its calls.
+#[derive(Clone, Copy, Default)]
+pub struct CallForm {
+    pub null_content: bool,
+    pub text_arguments: bool,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum SystemPlace {
+    #[default]
+    Anywhere,
+    First,
+    Nowhere,
+}
+
+impl Abilities {
+    pub fn probe(template: &ChatTemplate, with_tools: bool) -> Self {
+        let shows = |messages: &[Value], texts: &[&str]| {
+            let prompt = template.try_out(messages, with_tools, Ending::NewTurn);
+            texts.iter().all(|text| prompt.contains(text))
+        };
+        let (question, answer) = (say("user", QUESTION), say("assistant", ANSWER));
+        // Nothing can be learnt from a template that does not even repeat the question.
+        if !shows(std::slice::from_ref(&question), &[QUESTION]) {
+            return Self::default();
+        }
+        let exchange = |calling: Value, count: usize| -> Vec<_> {
+            [question.clone(), calling].into_iter().chain((0..count).map(result)).collect()
+        };
+        let shows_calls = |calling: Value, count: usize| {
+            let messages = exchange(calling, count);
+            shows(&messages, &VALUES[..count]) || shows(&messages[..2], &VALUES[..count])
+        };
+        let forms = [(false, false), (true, false), (false, true), (true, true)];
+        let mut forms =
+            forms.map(|(null_content, text_arguments)| CallForm { null_content, text_arguments }).into_iter();
+        let form = forms.find(|&form| shows_calls(calling(form, 1), 1));
+        let shown = form.unwrap_or_default();
+        let (rule, later) = (say("system", RULE), say("system", LATER_RULE));
+        let system = if !shows(&[rule.clone(), question.clone()], &[RULE]) {
+            SystemPlace::Nowhere
+        } else if !shows(&[rule, question.clone(), answer, later, question.clone()], &[RULE, LATER_RULE]) {
+            SystemPlace::First
+        } else {
+            SystemPlace::Anywhere
+        };
+        let lists_tools =
+            template.try_out(std::slice::from_ref(&question), true, Ending::NewTurn).contains(FUNCTION);
+        Self {
+            omits_tools: with_tools && !lists_tools,
+            omits_calls: form.is_none(),
+            // A template that knows nothing of tools may still print any role, but its model has not seen that one.
+            omits_results: !shows(&exchange(calling(shown, 1), 1), &[RESULT])
+                || !lists_tools && form.is_none(),
+            form: shown,
+            one_call_per_message: !shows_calls(calling(shown, 2), 2),
+            needs_objects: !shows_calls(calling(CallForm { text_arguments: true, ..shown }, 1), 1),
+            system,
+        }
+    }
+}
+
+impl ChatTemplate {
+    /// The syntax in which the model writes calls. An error says what was found instead.
+    pub fn call_syntax(&self) -> Result<&'static CallSyntax, String> {
+        let abilities = &self.abilities[1];
+        let question = say("user", QUESTION);
+        let turn = |said: Value| self.try_out(&[question.clone(), said], true, Ending::Closed);
+        let (plain, called) = (turn(say("assistant", ANSWER)), turn(calling(abilities.form, 1)));
+        if called.contains(VALUES[0]) {
+            let shared = plain.chars().zip(called.chars()).take_while(|(ours, theirs)| ours == theirs);
+            let written = &called[shared.map(|(character, _)| character.len_utf8()).sum()..];
+            let expected = (FUNCTION.to_owned(), arguments(0));
+            let mut syntaxes = CallSyntax::all();
+            let syntax =
+                syntaxes.find(|syntax| only_call(syntax, tool(), written).as_ref() == Some(&expected));
+            return syntax
+                .ok_or_else(|| format!("its template writes a call as {:?}", brief(written.trim())));
+        }
+        // The server describes the tools itself, in the syntax that most models have seen.
+        if abilities.omits_tools || !abilities.omits_calls {
+            return Ok(&HERMES);
+        }
+        // Some templates only tell the model how to write a call.
+        let prompt = self.try_out(&[question], true, Ending::NewTurn);
+        let told =
+            CallSyntax::all().find(|syntax| syntax.openings.iter().all(|opening| prompt.contains(opening)));
+        told.ok_or_else(|| "its template lists tools, but shows no call".into())
+    }
+
+    /// A prompt that has every kind of turn which the template can show.
+    pub fn sample(&self) -> String {
+        let (question, form) = (say("user", QUESTION), self.abilities[1].form);
+        let conversations = [
+            vec![say("system", RULE), question.clone()],
+            vec![question.clone(), say("assistant", ANSWER), question.clone()],
+            vec![question, calling(form, 1), result(0)],
+        ];
+        let prompts = conversations.iter().flat_map(|messages| {
+            [false, true].map(|with_tools| self.try_out(messages, with_tools, Ending::NewTurn))
+        });
+        prompts.collect()
+    }
+
+    /// The prompt is empty if the template fails.
+    fn try_out(&self, messages: &[Value], with_tools: bool, ending: Ending) -> String {
+        let shown = Vec::from_iter(with_tools.then(|| tool().shown(Some("Does nothing.".into()))));
+        let tools = Tools { shown, ..Tools::default() };
+        self.fill(Conversation { messages: messages.into(), tools, ending, variables: Default::default() })
+            .unwrap_or_default()
+    }
+}
+
+fn tool() -> Tool {
+    let properties = json!({"key": {"type": "string", "description": "Any text."}});
+    Tool::function(
+        FUNCTION.into(),
+        Some(json!({"type": "object", "properties": properties, "required": ["key"]})),
+        None,
+    )
+}
+
+fn say(role: &str, content: &str) -> Value {
+    json!({"role": role, "content": content})
+}
+
+fn arguments(index: usize) -> Value {
+    json!({"key": VALUES[index]})
+}
+
+/// Mistral's templates insist on nine letters or digits.
+fn id(index: usize) -> String {
+    format!("call0000{index}")
+}
+
+fn calling(form: CallForm, count: usize) -> Value {
+    let calls = (0..count).map(|index| {
+        let arguments =
+            if form.text_arguments { arguments(index).to_string().into() } else { arguments(index) };
+        json!({"id": id(index), "type": "function", "function": {"name": FUNCTION, "arguments": arguments}})
+    });
+    json!({"role": "assistant", "content": (!form.null_content).then_some(""), "tool_calls": calls.collect::<Value>()})
+}
+
+fn result(index: usize) -> Value {
+    json!({"role": "tool", "tool_call_id": id(index), "content": RESULT})
+}

@@ -1,0 +1,110 @@
+//! Rewrites what a template would drop or refuse into what it can show. A conversation that it can show
+//! whole is left as it is.
+
+use std::collections::HashMap;
+use std::mem::take;
+
+use serde_json::{Value, json};
+
+use super::abilities::{Abilities, SystemPlace};
+use crate::chat::calls::{CallSyntax, PastCall};
+use crate::chat::conversation::{Conversation, calls, content, enclose, paragraphs};
+use crate::chat::python::dumps;
+
+impl Abilities {
+    pub fn adapt(&self, conversation: &mut Conversation, syntax: &CallSyntax) {
+        if self.omits_tools {
+            conversation.instruct(&describe(&conversation.tools.shown, syntax));
+        }
+        let mut messages = take(&mut conversation.messages);
+        if self.one_call_per_message && !self.omits_calls {
+            messages = messages.chunk_by(|_, next| next["role"] == "tool").flat_map(one_call_each).collect();
+        }
+        for message in messages.iter_mut().filter(|message| !calls(message).is_empty()) {
+            self.adapt_calls(message, syntax);
+        }
+        // Many templates demand that user and assistant take turns, so a message that becomes the user's
+        // is joined to its neighbours.
+        let mut joins_next = false;
+        for (index, mut message) in messages.into_iter().enumerate() {
+            let (is_system, last) = (message["role"] == "system", conversation.messages.last_mut());
+            let follows_system = last.as_ref().is_some_and(|last| last["role"] == "system");
+            let is_moved = match self.system {
+                _ if message["role"] == "tool" => self.omits_results,
+                SystemPlace::Anywhere => false,
+                SystemPlace::First => is_system && index > 0,
+                SystemPlace::Nowhere => is_system,
+            };
+            if is_moved && !is_system {
+                let result = enclose("<tool_response>\n", content(&message), "\n</tool_response>");
+                message = json!({"role": "user", "content": result});
+            } else if is_moved && !follows_system {
+                message["role"] = "user".into();
+            }
+            match last.filter(|last| last["role"] == message["role"] && (is_moved || joins_next)) {
+                Some(last) => append(last, content(&message)),
+                None => conversation.messages.push(message),
+            }
+            joins_next = is_moved;
+        }
+    }
+
+    fn adapt_calls(&self, message: &mut Value, syntax: &CallSyntax) {
+        if self.omits_calls {
+            let written = (syntax.write)(&PastCall::all(calls(message)));
+            message["content"] = paragraphs(content(message), &written).into();
+            message.as_object_mut().expect("it has calls").shift_remove("tool_calls");
+            return;
+        }
+        if self.form.null_content {
+            message["content"] = Value::Null;
+        }
+        for call in message["tool_calls"].as_array_mut().into_iter().flatten() {
+            let arguments = &mut call["function"]["arguments"];
+            if self.form.text_arguments && !arguments.is_string() {
+                *arguments = dumps(arguments).into();
+            } else if self.needs_objects && !arguments.is_object() {
+                *arguments = json!({"arguments": arguments});
+            }
+        }
+    }
+}
+
+fn append(message: &mut Value, paragraph: &str) {
+    if let Value::String(text) = &mut message["content"] {
+        text.extend(["\n\n", paragraph]);
+    }
+}
+
+/// Splits an assistant message and its results into one exchange for each call.
+fn one_call_each(turn: &[Value]) -> Vec<Value> {
+    let all = calls(&turn[0]);
+    if all.len() < 2 {
+        return turn.into();
+    }
+    let places: HashMap<_, _> =
+        all.iter().enumerate().map(|(place, call)| (call["id"].as_str(), place)).collect();
+    let mut exchanges: Vec<_> = all
+        .iter()
+        .map(|call| vec![json!({"role": "assistant", "content": "", "tool_calls": [call]})])
+        .collect();
+    exchanges[0][0] = turn[0].clone();
+    exchanges[0][0]["tool_calls"] = json!([all[0]]);
+    for (index, result) in turn[1..].iter().enumerate() {
+        let by_id = places.get(&result["tool_call_id"].as_str()).filter(|_| places.len() == all.len());
+        exchanges[by_id.map_or(index.min(all.len() - 1), |&place| place)].push(result.clone());
+    }
+    exchanges.concat()
+}
+
+fn describe(tools: &[Value], syntax: &CallSyntax) -> String {
+    let listed: Vec<_> = tools.iter().map(|tool| dumps(&tool["function"])).collect();
+    let example = json!({"function": {"name": "function_name", "arguments": {"parameter_name": "value"}}});
+    format!(
+        "You can call these functions:\n{}\n\nTo call a function, answer in this form, with values taken from the \
+         conversation:\n{}\nIts result comes back between <tool_response> tags. If no function is needed, answer in \
+         plain text.",
+        listed.join("\n"),
+        (syntax.write)(&PastCall::all(&[example])),
+    )
+}

@@ -1,0 +1,238 @@
+//! The responses that later requests can refer to. They are kept in memory, and those used longest ago make room.
+//!
+//! A response holds its whole conversation, so it can be continued after the responses before it have gone. The
+//! items are shared between responses, and each counts once.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use axum::body::Bytes;
+use serde_json::Value;
+
+use crate::error::{RequestError, brief, invalid};
+use crate::http::body::MAX_BODY_BYTES;
+
+const CAPACITY_BYTES: usize = 64 << 20;
+/// This allows for the ids and table entries of a response or an item.
+const OVERHEAD_BYTES: usize = 256;
+
+/// The JSON text of an item, which is many times smaller than its tree.
+type Item = Arc<str>;
+
+/// The items of a conversation so far.
+#[derive(Default)]
+pub struct Transcript {
+    items: Vec<Item>,
+    bytes: usize,
+}
+
+pub struct Store {
+    capacity_bytes: usize,
+    tables: Mutex<Tables>,
+}
+
+#[derive(Default)]
+struct Tables {
+    responses: HashMap<String, Stored>,
+    /// For the id of each output item, the id of its response and the item.
+    outputs: HashMap<String, (String, Item)>,
+    /// The ids of the responses, by the time of their last use.
+    by_use: BTreeMap<u64, String>,
+    clock: u64,
+    /// For the address of each item, how many times the responses hold it.
+    holders: HashMap<usize, usize>,
+    bytes: usize,
+}
+
+struct Stored {
+    json: Bytes,
+    items: Vec<Item>,
+    output_ids: Vec<String>,
+    last_use: u64,
+}
+
+impl Default for Store {
+    fn default() -> Self {
+        Self { capacity_bytes: CAPACITY_BYTES, tables: Mutex::default() }
+    }
+}
+
+impl Store {
+    pub fn response(&self, id: &str) -> Result<Bytes, RequestError> {
+        Ok(self.lock().touch(id).ok_or_else(|| not_stored("response_id", id))?.json.clone())
+    }
+
+    pub fn delete(&self, id: &str) -> Result<(), RequestError> {
+        self.lock().remove(id).ok_or_else(|| not_stored("response_id", id))
+    }
+
+    /// Returns the conversation of the `previous` response followed by `input`, and the items of the former.
+    /// Each reference in `input` is replaced with its item.
+    pub fn expand(
+        &self,
+        previous: Option<&str>,
+        input: &mut [Value],
+    ) -> Result<(Transcript, Vec<Value>), RequestError> {
+        let mut transcript = Transcript::default();
+        if let Some(id) = previous {
+            let items =
+                self.lock().touch(id).ok_or_else(|| not_stored("previous_response_id", id))?.items.clone();
+            items.into_iter().try_for_each(|item| transcript.push(item))?;
+        }
+        let earlier = transcript.items.iter().map(|item| parse(item)).collect::<Result<_, _>>()?;
+        for (index, item) in input.iter_mut().enumerate() {
+            let is_reference =
+                item["type"] == "item_reference" || item["type"].is_null() && item["role"].is_null();
+            match item["id"].as_str().filter(|_| is_reference) {
+                None => transcript.push(item.to_string().into())?,
+                Some(id) => {
+                    let stored = self
+                        .lock()
+                        .output(id)
+                        .ok_or_else(|| not_stored(&format!("input[{index}].id"), id))?;
+                    transcript.push(Arc::clone(&stored))?;
+                    *item = parse(&stored)?;
+                }
+            }
+        }
+        Ok((transcript, earlier))
+    }
+
+    /// `output` has the id and the JSON of each output item.
+    pub fn insert(&self, id: &str, json: String, transcript: Transcript, output: Vec<(String, String)>) {
+        let mut stored = Stored {
+            json: json.into_boxed_str().into_boxed_bytes().into(),
+            items: transcript.items,
+            output_ids: Vec::new(),
+            last_use: 0,
+        };
+        let mut tables = self.lock();
+        for (item_id, item) in output {
+            let item = Item::from(item);
+            tables.outputs.insert(item_id.clone(), (id.into(), Arc::clone(&item)));
+            stored.output_ids.push(item_id);
+            stored.items.push(item);
+        }
+        stored.items.shrink_to_fit();
+        tables.bytes += stored.own_bytes();
+        stored.items.iter().for_each(|item| tables.hold(item));
+        tables.responses.insert(id.into(), stored);
+        tables.touch(id);
+        while tables.bytes > self.capacity_bytes
+            && let Some((_, oldest)) = tables.by_use.pop_first()
+        {
+            tables.remove(&oldest);
+        }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Tables> {
+        self.tables.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Transcript {
+    /// A few references could otherwise stand for gigabytes.
+    fn push(&mut self, item: Item) -> Result<(), RequestError> {
+        self.bytes += item.len();
+        self.items.push(item);
+        match self.bytes > MAX_BODY_BYTES {
+            true => Err(invalid(
+                "input",
+                format!("with the stored items, it is over the limit of {} MiB", MAX_BODY_BYTES >> 20),
+            )),
+            false => Ok(()),
+        }
+    }
+}
+
+impl Tables {
+    fn touch(&mut self, id: &str) -> Option<&Stored> {
+        let stored = self.responses.get_mut(id)?;
+        self.by_use.remove(&stored.last_use);
+        self.clock += 1;
+        stored.last_use = self.clock;
+        self.by_use.insert(self.clock, id.into());
+        Some(stored)
+    }
+
+    fn output(&mut self, id: &str) -> Option<Item> {
+        let (response, item) = self.outputs.get(id)?.clone();
+        self.touch(&response);
+        Some(item)
+    }
+
+    fn remove(&mut self, id: &str) -> Option<()> {
+        let stored = self.responses.remove(id)?;
+        self.by_use.remove(&stored.last_use);
+        self.bytes -= stored.own_bytes();
+        stored.output_ids.iter().for_each(|id| drop(self.outputs.remove(id)));
+        stored.items.iter().for_each(|item| self.release(item));
+        Some(())
+    }
+
+    fn hold(&mut self, item: &Item) {
+        let holders = self.holders.entry(item.as_ptr().addr()).or_default();
+        if *holders == 0 {
+            self.bytes += item.len() + OVERHEAD_BYTES;
+        }
+        *holders += 1;
+    }
+
+    fn release(&mut self, item: &Item) {
+        let holders = self.holders.get_mut(&item.as_ptr().addr()).expect("a response holds its items");
+        *holders -= 1;
+        if *holders == 0 {
+            self.holders.remove(&item.as_ptr().addr());
+            self.bytes -= item.len() + OVERHEAD_BYTES;
+        }
+    }
+}
+
+impl Stored {
+    fn own_bytes(&self) -> usize {
+        self.json.len() + size_of_val(&self.items[..]) + OVERHEAD_BYTES
+    }
+}
+
+fn parse(item: &str) -> Result<Value, RequestError> {
+    item.parse().map_err(|error| RequestError::Failed(format!("a stored item cannot be read: {error}")))
+}
+
+fn not_stored(field: &str, id: &str) -> RequestError {
+    RequestError::NotStored { field: field.into(), id: brief(id) }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn add_turn(store: &Store, id: &str, previous: Option<&str>, bytes: usize) {
+        let (transcript, _) =
+            store.expand(previous, &mut [json!({"role": "user", "content": "a".repeat(bytes)})]).unwrap();
+        store.insert(id, "{}".into(), transcript, vec![(format!("{id}-output"), "{}".into())]);
+    }
+
+    #[test]
+    fn the_response_used_longest_ago_makes_room() {
+        let store = Store { capacity_bytes: 25_000, ..Store::default() };
+        add_turn(&store, "first", None, 10_000);
+        add_turn(&store, "second", None, 10_000);
+        store.expand(None, &mut [json!({"id": "first-output"})]).unwrap();
+        add_turn(&store, "third", None, 10_000);
+        assert_eq!(["first", "second", "third"].map(|id| store.response(id).is_ok()), [true, false, true]);
+        assert!(store.expand(None, &mut [json!({"id": "second-output"})]).is_err());
+    }
+
+    #[test]
+    fn a_conversation_counts_once_and_outlives_its_first_response() {
+        let store = Store { capacity_bytes: 25_000, ..Store::default() };
+        add_turn(&store, "0", None, 15_000);
+        (1..5).for_each(|turn| add_turn(&store, &turn.to_string(), Some(&(turn - 1).to_string()), 1));
+        (0..4).for_each(|turn| store.delete(&turn.to_string()).unwrap());
+        assert_eq!(store.expand(Some("4"), &mut []).unwrap().1.len(), 10);
+        store.delete("4").unwrap();
+        assert_eq!(store.lock().bytes, 0);
+    }
+}

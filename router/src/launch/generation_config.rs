@@ -1,0 +1,157 @@
+//! generation_config.json. Each key that would change an answer in transformers is honoured or refused.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+use pypto_common::files::{is_present, read_json};
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use crate::request::{CheckpointRules, Options, Stop};
+
+/// transformers wrote this into every config that it saved, and reads it as no setting.
+const PLACEHOLDER_MAX_LENGTH: u64 = 20;
+
+/// The keys that are not implemented, each with the number at which it does nothing.
+const UNSUPPORTED: [(&str, f64); 25] = [
+    ("begin_suppress_tokens", 0.0),
+    ("constraints", 0.0),
+    ("diversity_penalty", 0.0),
+    ("dola_layers", 0.0),
+    ("encoder_no_repeat_ngram_size", 0.0),
+    ("encoder_repetition_penalty", 1.0),
+    ("exponential_decay_length_penalty", 0.0),
+    ("force_words_ids", 0.0),
+    ("forced_bos_token_id", f64::NAN),
+    ("forced_eos_token_id", f64::NAN),
+    ("guidance_scale", 1.0),
+    ("max_time", f64::NAN),
+    ("min_length", 0.0),
+    ("no_repeat_ngram_size", 0.0),
+    ("num_beam_groups", 1.0),
+    ("num_beams", 1.0),
+    ("num_return_sequences", 1.0),
+    ("penalty_alpha", 0.0),
+    ("sequence_bias", 0.0),
+    ("token_healing", 0.0),
+    ("watermarking_config", 0.0),
+    // These act only on sampling, which any request may switch on.
+    ("epsilon_cutoff", 0.0),
+    ("eta_cutoff", 0.0),
+    ("top_h", f64::NAN),
+    ("typical_p", 1.0),
+];
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a token id or a list of them")]
+pub enum Ids {
+    One(i64),
+    Many(Vec<i64>),
+}
+
+impl Ids {
+    pub fn list(&self) -> impl Iterator<Item = u32> {
+        let ids = match self {
+            Self::One(id) => std::slice::from_ref(id),
+            Self::Many(ids) => ids,
+        };
+        ids.iter().filter_map(|&id| id.try_into().ok())
+    }
+}
+
+#[derive(Deserialize)]
+pub struct EndTokens {
+    pub eos_token_id: Option<Ids>,
+}
+
+#[derive(Default, Deserialize)]
+pub struct GenerationConfig {
+    eos_token_id: Option<Ids>,
+    do_sample: Option<bool>,
+    temperature: Option<f64>,
+    top_k: Option<i64>,
+    top_p: Option<f64>,
+    min_p: Option<f64>,
+    repetition_penalty: Option<f64>,
+    presence_penalty: Option<f64>,
+    frequency_penalty: Option<f64>,
+    max_new_tokens: Option<u64>,
+    min_new_tokens: Option<u64>,
+    max_length: Option<u64>,
+    suppress_tokens: Option<Vec<u32>>,
+    bad_words_ids: Option<Vec<Vec<u32>>>,
+    stop_strings: Option<Stop>,
+    #[serde(flatten)]
+    others: Map<String, Value>,
+}
+
+impl GenerationConfig {
+    /// Older checkpoints have no such file, and keep the same keys in config.json. A file that `is_set_aside`
+    /// gives only its end tokens, without which no answer would end.
+    pub fn read(dir: &Path, is_set_aside: bool) -> Result<Self> {
+        let path = Some(dir.join("generation_config.json")).filter(|path| is_present(path));
+        let path = path.unwrap_or_else(|| dir.join("config.json"));
+        if is_set_aside {
+            return Ok(Self { eos_token_id: read_json::<EndTokens>(&path)?.eos_token_id, ..Self::default() });
+        }
+        let config: Self = read_json(&path)?;
+        config.check().with_context(|| path.display().to_string())?;
+        Ok(config)
+    }
+
+    fn check(&self) -> Result<()> {
+        const WAY_OUT: &str = "`--generation-config vllm` sets the file aside";
+        let acts = |&&(key, neutral): &&(&str, f64)| match self.others.get(key) {
+            None | Some(Value::Null | Value::Bool(false)) => false,
+            Some(Value::Array(items)) => !items.is_empty(),
+            Some(value) => value.as_f64() != Some(neutral),
+        };
+        let keys: Vec<_> = UNSUPPORTED.iter().filter(acts).map(|&(key, _)| key).collect();
+        if !keys.is_empty() {
+            bail!(
+                "this server does not support {}, which would change the answers; {WAY_OUT}",
+                keys.join(", ")
+            );
+        }
+        if self.max_new_tokens == Some(0) {
+            bail!("max_new_tokens: expected at least 1; {WAY_OUT}");
+        }
+        let all = Options { stop: self.stop_strings.clone(), ..self.sampling().or(&self.lengths()) };
+        Ok(all.check()?)
+    }
+
+    pub fn end_tokens(&self) -> impl Iterator<Item = u32> {
+        self.eos_token_id.iter().flat_map(Ids::list)
+    }
+
+    pub fn sampling(&self) -> Options {
+        let Self { top_k, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty, .. } = *self;
+        let always =
+            Options { repetition_penalty, presence_penalty, frequency_penalty, ..Options::default() };
+        match self.do_sample {
+            Some(false) => always,
+            Some(true) => {
+                Options { temperature: self.temperature.or(Some(1.0)), top_k, top_p, min_p, ..always }
+            }
+            None => Options { temperature: self.temperature, top_k, top_p, min_p, ..always },
+        }
+    }
+
+    pub fn lengths(&self) -> Options {
+        Options { max_tokens: self.max_new_tokens, min_tokens: self.min_new_tokens, ..Options::default() }
+    }
+
+    /// The model cannot write a token past its `vocab` anyway.
+    pub fn rules(&self, vocab: u32) -> CheckpointRules {
+        // transformers does not let a bad word forbid the end.
+        let is_end = |word: &[u32]| self.end_tokens().any(|end| word == [end]);
+        let words = self.bad_words_ids.iter().flatten().filter(|word| !is_end(word)).cloned();
+        let suppressed = self.suppress_tokens.iter().flatten().map(|&token| vec![token]);
+        let can_occur = |word: &Vec<u32>| !word.is_empty() && word.iter().all(|&token| token < vocab);
+        CheckpointRules {
+            bad_words: words.chain(suppressed).filter(can_occur).collect(),
+            stops: self.stop_strings.iter().flat_map(Stop::list).cloned().collect(),
+            max_length: self.max_length.filter(|&length| length != PLACEHOLDER_MAX_LENGTH),
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! The tools of a `/v1/responses` request. The model sees each as a function with a flat name.
+
+use std::collections::HashMap;
+use std::mem::take;
+
+use serde::Deserialize;
+use serde_json::Value;
+use utoipa::ToSchema;
+
+use crate::chat::{InputFormat, Tool};
+use crate::error::{RequestError, brief, invalid};
+use crate::request::fields;
+
+/// Agents list these unasked, whatever the model is. They are left out of the prompt, so it never calls them.
+const HOSTED_BY_DEFAULT: [&str; 4] = ["web_search", "image_generation", "tool_search", "local_shell"];
+
+#[derive(Deserialize, ToSchema)]
+pub struct ResponsesTool {
+    r#type: String,
+    name: Option<String>,
+    description: Option<String>,
+    /// A JSON schema.
+    parameters: Option<Value>,
+    strict: Option<bool>,
+    format: Option<CustomFormat>,
+    /// Those of a namespace.
+    #[schema(value_type = Option<Vec<Object>>)]
+    tools: Option<Vec<ResponsesTool>>,
+}
+
+/// What the input of a custom tool must be.
+#[derive(Deserialize, ToSchema)]
+#[serde(tag = "type", rename_all = "lowercase")]
+enum CustomFormat {
+    Text,
+    Grammar { syntax: GrammarSyntax, definition: String },
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+enum GrammarSyntax {
+    Lark,
+    Regex,
+}
+
+/// A tool as the client knows it.
+#[derive(Clone)]
+pub struct ToolName {
+    pub namespace: Option<String>,
+    pub name: String,
+    pub is_custom: bool,
+}
+
+#[derive(Default)]
+pub struct Offered {
+    shown: Vec<Value>,
+    tools: Vec<Tool>,
+    /// The keys are the names that the model uses.
+    names: HashMap<String, ToolName>,
+}
+
+impl Offered {
+    /// The tool that the model has called. It may have made the name up.
+    pub fn find(&self, called: &str) -> ToolName {
+        self.names.get(called).cloned().unwrap_or_else(|| ToolName {
+            namespace: None,
+            name: called.into(),
+            is_custom: false,
+        })
+    }
+
+    pub(super) fn add(&mut self, tools: Vec<ResponsesTool>, field: &str) -> Result<(), RequestError> {
+        self.add_inside(None, tools, field)
+    }
+
+    /// Some items of a conversation bring more tools.
+    pub(super) fn add_from_item(&mut self, item: &Value, field: &str) -> Result<(), RequestError> {
+        #[derive(Deserialize)]
+        struct More {
+            tools: Vec<ResponsesTool>,
+        }
+        if item["type"] != "additional_tools" && item["type"] != "tool_search_output" {
+            return Ok(());
+        }
+        let More { tools } = fields(item).map_err(|error| invalid(field, error.to_string()))?;
+        self.add(tools, &format!("{field}.tools"))
+    }
+
+    /// The JSON to show for each tool, and the tools.
+    pub(super) fn take_tools(&mut self) -> (Vec<Value>, Vec<Tool>) {
+        (take(&mut self.shown), take(&mut self.tools))
+    }
+
+    fn add_inside(
+        &mut self,
+        namespace: Option<&str>,
+        tools: Vec<ResponsesTool>,
+        field: &str,
+    ) -> Result<(), RequestError> {
+        for (index, given) in tools.into_iter().enumerate() {
+            let (field, name) = (format!("{field}[{index}]"), given.name.unwrap_or_default());
+            let flat = qualified(namespace, &name);
+            let tool = match given.r#type.as_str() {
+                "namespace" => {
+                    self.add_inside(Some(&flat), given.tools.unwrap_or_default(), &format!("{field}.tools"))?;
+                    continue;
+                }
+                "function" => Tool::function(flat.clone(), given.parameters, given.strict),
+                "custom" => Tool::custom(flat.clone(), given.format.and_then(CustomFormat::input_format)),
+                kind if HOSTED_BY_DEFAULT.iter().any(|hosted| kind.starts_with(hosted)) => continue,
+                kind => {
+                    let problem = format!(
+                        "this server runs no tools itself; expected function, custom or namespace, not {:?}",
+                        brief(kind)
+                    );
+                    return Err(invalid(field + ".type", problem));
+                }
+            };
+            let known = ToolName {
+                namespace: namespace.map(String::from),
+                name,
+                is_custom: given.r#type == "custom",
+            };
+            if self.names.insert(flat, known).is_none() {
+                self.shown.push(tool.shown(given.description));
+                self.tools.push(tool);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl CustomFormat {
+    fn input_format(self) -> Option<InputFormat> {
+        match self {
+            Self::Text => None,
+            Self::Grammar { syntax: GrammarSyntax::Lark, definition } => Some(InputFormat::Lark(definition)),
+            Self::Grammar { syntax: GrammarSyntax::Regex, definition } => {
+                Some(InputFormat::Regex(definition))
+            }
+        }
+    }
+}
+
+/// The name by which the model calls a tool.
+pub(super) fn qualified(namespace: Option<&str>, name: &str) -> String {
+    namespace.map_or_else(|| name.into(), |namespace| format!("{namespace}.{name}"))
+}
