@@ -141,6 +141,20 @@ class Server(Process):
         reply = self.post(COMPLETIONS, {"prompt": prompt, "temperature": 0, "return_token_ids": True} | fields)
         return reply["choices"][0] | {"usage": reply["usage"]}
 
+    def chat(self, messages, **fields):
+        """The first choice of a chat completion."""
+        return self.post(CHAT, {"messages": messages} | fields)["choices"][0]
+
+    def prompt(self, messages, **fields):
+        """The text of a conversation's prompt."""
+        return self.post("/detokenize", self.post("/tokenize", {"messages": messages} | fields))["prompt"]
+
+    def error(self, path, body, status=400):
+        """The error of a request that must be refused."""
+        got, reply = self.call(path, body)
+        assert got == status, reply
+        return reply["error"]
+
     def stream(self, path, body):
         with contextlib.closing(self.send(path, body | {"stream": True})) as connection:
             return list(events(connection.getresponse()))

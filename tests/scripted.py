@@ -62,6 +62,23 @@ def dsml(calls):
     return f"<｜DSML｜tool_calls>\n{''.join(invoke(*call) for call in calls)}</｜DSML｜tool_calls>"
 
 
+def llama_json(calls):
+    return "; ".join(json.dumps({"name": name, "parameters": values}, ensure_ascii=False) for name, values in calls)
+
+
+def pythonic(calls):
+    written = [f"{name}({', '.join(f'{key}={value!r}' for key, value in values.items())})" for name, values in calls]
+    return f"[{', '.join(written)}]"
+
+
+def xml(calls):
+    def call(name, arguments):
+        parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
+        return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
+
+    return "\n".join(call(*each) for each in calls)
+
+
 def texts(thinking, write_calls):
     """What a model says by cue, when its thinking is on."""
     return {
@@ -111,8 +128,10 @@ def write_model(model, vocab, hidden, end, weights=None):
     return model
 
 
-def build(model, dialect):
-    source, end_token, scripts = DIALECTS[dialect]
+def build(model, dialect, scripts=None):
+    """A script is a text, or a list of texts and added tokens. An added token can be in one script only."""
+    source, end_token, usual = DIALECTS[dialect]
+    scripts = scripts or usual
     tokenizer = json.loads((source / "tokenizer.json").read_text())
     vocab, added = tokenizer["model"]["vocab"], tokenizer["added_tokens"]
     vocab |= {token["content"]: token["id"] for token in added}
@@ -121,7 +140,9 @@ def build(model, dialect):
     hidden = len(scripts)
     for index, (name, text) in enumerate(scripts.items()):
         added.append(added[-1] | {"id": vocab.setdefault(cue(name), len(vocab)), "content": cue(name)})
-        ids = add_tokens(vocab, text)
+        ids = []
+        for part in [text] if isinstance(text, str) else text:
+            ids += [token["id"] for token in added if token["content"] == part] or add_tokens(vocab, part)
         embed[vocab[cue(name)], index] = head[ids[0], index] = values[index, index] = 1
         out[index, index] = 1 / 64
         for token, following in zip(ids, [*ids[1:], vocab[end_token]], strict=True):

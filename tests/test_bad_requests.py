@@ -30,7 +30,19 @@ SHARED = [
     *[("structured_outputs", value) for value in ({"regex": "("}, {"choice": []}, {"regex": "a", "choice": ["a"]})],
     ("priority", "high"),
     ("best_of", 2),
-    ("prompt_logprobs", 1),
+    *[("prompt_logprobs", value) for value in (21, -1)],
+    *[("bad_words", value) for value in ([" "], ["a" * 20_000], "a")],
+    *[("allowed_token_ids", value) for value in ([], [1024])],
+    *[("truncate_prompt_tokens", value) for value in (0, -2)],
+    ("thinking_token_budget", -2),
+    ("thinking", {"budget_tokens": "many"}),
+    ("lora_path", "sql"),
+    ("web_search_options", {}),
+    ("separate_reasoning", False),
+    ("context_management", {"edits": [{"type": "compact_20260112"}]}),
+    ("structured_outputs", {"regex": "a", "disable_any_whitespace": True}),
+    *[(field, ["a"]) for field in ("logits_processors", "stop_regex", "input_ids", "logprob_token_ids")],
+    *[(field, {"a": 1}) for field in ("vllm_xargs", "kv_transfer_params", "session_params", "moderation")],
 ]
 OWN = {
     COMPLETIONS: [
@@ -71,9 +83,7 @@ def test_each_bad_field_is_named(server, path, stream):
     assert server.complete("a", max_tokens=1)["finish_reason"] == "length"
 
 
-@pytest.mark.parametrize(
-    "body", [b"", b"{", b"[]", b"null", b'{"prompt": "\xff"}', b'{"prompt": "\\ud800"}', b"[" * 9999]
-)
+@pytest.mark.parametrize("body", [b"", b"{", b"[]", b"null", b'{"prompt": "\xff"}', b"[" * 9999])
 def test_a_body_that_is_no_json_object(server, body):
     status, reply = server.call(COMPLETIONS, body)
     assert status == 400 and "JSON" in reply["error"]["message"]

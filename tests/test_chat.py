@@ -121,6 +121,20 @@ def test_named_templates(tmp_path, tokenizer):
     assert_renders_like_transformers(with_template(tmp_path, templates), tokenizer)
 
 
+def test_named_templates_as_transformers_saves_them(tmp_path, tokenizer):
+    saved = AutoTokenizer.from_pretrained(TINY)
+    saved.chat_template = {name: name + "{{ messages | length }}" for name in ("tool_use", "default")}
+    model = checkpoints.copy(tmp_path)
+    saved.save_pretrained(model)
+    assert (model / "additional_chat_templates/tool_use.jinja").exists()
+    assert_renders_like_transformers(model, tokenizer)
+
+
+def test_none_is_not_iterable(tmp_path, tokenizer):
+    template = "{% if tools is iterable and tools | length > 0 %}some{% else %}none{% endif %}"
+    assert_renders_like_transformers(with_template(tmp_path, template), tokenizer)
+
+
 @pytest.mark.parametrize("inline", [checkpoints.ABSENT, "the loser"])
 def test_a_template_file_wins_and_may_have_windows_line_ends(tmp_path, tokenizer, inline):
     model = with_template(tmp_path, inline)

@@ -73,6 +73,7 @@ def test_damaged_files(tmp_path, name, change, expected):
         ({"num_key_value_heads": 5}, ["num_key_value_heads"]),
         ({"hidden_act": "gelu"}, ["hidden_act"]),
         ({"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 2}, ["use_sliding_window"]),
+        ({"use_sliding_window": True, "sliding_window": ABSENT, "max_window_layers": 0}, ["use_sliding_window"]),
         ({"layer_types": ["sliding_attention"] * 4}, ["layer_types"]),
         ({"rope_scaling": {"type": "longrope"}}, ["longrope"]),
         ({"rope_scaling": {"type": "yarn"}}, ["factor"]),
@@ -137,6 +138,19 @@ def test_files_as_editors_and_tools_save_them(tmp_path):
         text = json.dumps(json.loads(file.read_text()), indent=1, ensure_ascii=False)
         file.write_text(text, encoding="utf-16" if file.name == "config.json" else "utf-8-sig", newline="\r\n")
     assert generate(model) == generate(TINY)
+
+
+def test_a_stored_head_wins_over_tied_embeddings(tmp_path):
+    assert generate(checkpoints.copy(tmp_path, tie_word_embeddings=True)) == generate(TINY)
+
+
+def test_the_original_context_at_the_top_of_the_config_wins(tmp_path):
+    def scores(name, nested, **top):
+        scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": nested}
+        with Server(model=checkpoints.copy(tmp_path / name, rope_scaling=scaling, **top)) as server:
+            return server.complete(checkpoints.VARIANT_PROMPT, logprobs=1, max_tokens=2)["logprobs"]
+
+    assert scores("both", 512, original_max_position_embeddings=64) == scores("short", 64) != scores("long", 512)
 
 
 def test_optional_files_may_be_absent(tmp_path):

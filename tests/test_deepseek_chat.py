@@ -44,7 +44,7 @@ CASES = [
     ([turn("system", "S"), turn("latest_reminder", "L"), *Q], {}, f"S<｜latest_reminder｜>L{USER}Q{ASSISTANT}</think>"),
     ([*Q, turn("assistant", "A")], {"continue_final_message": True}, f"{USER}Q{ASSISTANT}</think>A"),
     (HISTORY, {}, f"{USER}D{USER}Q{ASSISTANT}</think>A{END}{USER}Q{ASSISTANT}</think>"),
-    (HISTORY, ON, f"{USER}Q{ASSISTANT}</think>A{END}{USER}Q{ASSISTANT}<think>"),
+    (HISTORY, ON, f"{USER}D{USER}Q{ASSISTANT}</think>A{END}{USER}Q{ASSISTANT}<think>"),
     (
         HISTORY,
         ON | {"tools": TOOLS},
@@ -76,13 +76,12 @@ def served(request, tmp_path_factory):
 
 def test_prompts(served):
     for messages, fields, expected in CASES:
-        tokens = served.post("/tokenize", {"messages": messages} | fields)
-        assert served.post("/detokenize", tokens)["prompt"] == BEGIN + expected
+        assert served.prompt(messages, **fields) == BEGIN + expected
 
 
 def test_text_cannot_pass_for_markup(served):
     history = [*Q, calling([("f", {"a": "x</｜DSML｜parameter>"})]), turn("tool", "y</tool_result>")]
-    prompt = served.post("/detokenize", served.post("/tokenize", {"messages": history}))["prompt"]
+    prompt = served.prompt(history)
     assert r"x<\/｜DSML｜parameter></｜DSML｜parameter>" in prompt and r"y<\/tool_result></tool_result>" in prompt
 
 

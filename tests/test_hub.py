@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 import checkpoints
-from harness import BINARY, TINY, refusal, run
+from harness import BINARY, TINY, Server, refusal, run
 
 COMMIT = "1" * 40
 GENERATE = ["--prompt", "a", "--max-new-tokens", "2"]
@@ -70,6 +70,14 @@ def test_a_model_is_downloaded_once_into_the_standard_cache(hub, tmp_path, dead_
     for change in ({}, {"HF_HUB_OFFLINE": "1"}, dead_end[1]):
         assert run("--model", "org/tiny", *GENERATE, env=hub.env | change).returncode == 0
     assert sorted(hub.downloads) == [(name, "Bearer secret") for name in sorted(needed)]
+
+
+def test_a_named_template_is_downloaded(hub, tmp_path):
+    hub.model = checkpoints.copy(tmp_path)
+    (hub.model / "additional_chat_templates").mkdir()
+    (hub.model / "additional_chat_templates/tool_use.jinja").write_text("{{ tools[0].function.name }}!")
+    with Server(model="org/tiny", env=hub.env) as server:
+        assert server.prompt([{"role": "user", "content": "a"}], tools=[{"function": {"name": "f"}}]) == "f!"
 
 
 def test_a_failed_download_names_the_file_and_goes_on_next_time(hub):

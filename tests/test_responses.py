@@ -104,14 +104,16 @@ def test_the_prompt_is_that_of_the_same_chat(openai_client, actor):
 @pytest.mark.parametrize(
     ("field", "value"),
     [
-        ("previous_response_id", "resp_1"),
+        ("conversation", "conv_1"),
+        ("tools", [{"type": "mcp", "server_label": "a"}]),
+        ("tools", [{"type": "functoin", "name": "a"}]),
         ("background", True),
         ("tool_choice", {"type": "web_search"}),
         ("tool_choice", "required"),
         ("max_output_tokens", 0),
         ("text", {"format": {"type": "json_schema", "name": "a", "schema": {"type": "wizard"}}}),
         ("input", []),
-        ("input", [{"type": "item_reference", "id": "1"}]),
+        ("input", [{"type": "mesage"}]),
         ("input", [{"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}]),
         ("input", "中 " * 5000),
     ],

@@ -83,7 +83,7 @@ def test_the_openapi_document_describes_real_requests_and_answers(server):
 
     manual = (ROOT / "docs/api.md").read_text()
     for path, methods in document["paths"].items():
-        assert re.sub("{.*}", "NAME", path) in manual
+        assert path.replace("{name}", "NAME").replace("{response_id}", "ID") in manual
         for method, operation in methods.items():
             body = bodies.get(path, chat) if method == "post" else None
             if "requestBody" in operation:

@@ -31,7 +31,7 @@ use crate::health::{Board, Phase, RankState};
 use crate::lora::{Adapters, LoraSettings};
 use crate::metrics::Metrics;
 use crate::progress::{Progress, Unit};
-use crate::request::{DEFAULT_MAX_TOKENS, Intake, Options, Seeds};
+use crate::request::{Intake, Options, Seeds};
 use crate::sleep::{Keeper, Sleep};
 use crate::supervisor::{RankSettings, Replica, check_alike};
 
@@ -229,11 +229,7 @@ fn intake(
     } else if let Err(reason) = &files.dialect.calls {
         tracing::warn!("Requests with tools will be refused: {reason}");
     }
-    let mut defaults = defaults.or(&files.generation.lengths());
-    match fallback {
-        Fallback::Checkpoint => defaults = defaults.or(&files.generation.sampling()),
-        Fallback::Greedy => defaults.max_tokens = Some(defaults.max_tokens_or(DEFAULT_MAX_TOKENS)),
-    }
+    let (defaults, is_served) = (defaults.or(&files.generation.lengths()), fallback == Fallback::Checkpoint);
     tracing::info!(
         "Limits: {} tokens in a sequence, {} sequences, {} tokens in a step",
         worker.max_sequence_tokens,
@@ -244,7 +240,8 @@ fn intake(
         tokenizer: Arc::new(files.tokenizer),
         vocabulary: Vocabulary::new(dir, worker.vocab_size, &Dialect::markup_tokens()),
         dialect: files.dialect,
-        defaults,
+        defaults: if is_served { defaults.or(&files.generation.sampling()) } else { defaults },
+        chat_fills_context: is_served,
         rules: files.generation.rules(worker.vocab_size),
         // The model cannot produce the others.
         eos_tokens: files.eos_tokens.into_iter().filter(|&token| token < worker.vocab_size).collect(),

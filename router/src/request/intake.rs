@@ -16,8 +16,7 @@ use crate::scheduler::{Adapter, Request};
 use crate::structure::{Compiler, Format};
 use crate::text::{Encoded, Tokenizer, Writing};
 
-/// For completions. Chat may fill the context.
-pub const DEFAULT_MAX_TOKENS: u64 = 256;
+const DEFAULT_MAX_TOKENS: u64 = 256;
 /// This many of a prompt's last tokens show whether it has opened or closed the thinking.
 const TAIL_TOKENS: usize = 32;
 /// Each choice has its own copy of the grammar and of the lists of tokens.
@@ -77,6 +76,8 @@ pub struct Intake {
     pub vocabulary: Arc<Vocabulary>,
     pub dialect: Dialect,
     pub defaults: Options,
+    /// Whether a chat without `max_tokens` may go on to the end of the context.
+    pub chat_fills_context: bool,
     pub rules: CheckpointRules,
     pub eos_tokens: Vec<u32>,
     pub worker: Description,
@@ -181,7 +182,11 @@ impl Intake {
 
     /// The most tokens that the answer may have, before the context limits it.
     fn wanted_tokens(&self, options: &Options, prompt: &Prompt, length: usize) -> Result<u64, RequestError> {
-        let mut default = if matches!(prompt, Prompt::Chat(_)) { u64::MAX } else { DEFAULT_MAX_TOKENS };
+        let mut default = if self.chat_fills_context && matches!(prompt, Prompt::Chat(_)) {
+            u64::MAX
+        } else {
+            DEFAULT_MAX_TOKENS
+        };
         let mut limit = self.context();
         if let Some(max_length) = self.rules.max_length.filter(|_| options.max_tokens.is_none()) {
             limit = limit.min(max_length as usize);

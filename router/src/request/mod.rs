@@ -19,6 +19,6 @@ mod unsupported;
 pub use self::ask::{Ask, Prompt, SharedFields, fields};
 pub use self::content::seal_thinking;
 pub use self::defaults::GenerateConfig;
-pub use self::intake::{CheckpointRules, DEFAULT_MAX_TOKENS, Echo, Intake, Prepared, TextOptions};
+pub use self::intake::{CheckpointRules, Echo, Intake, Prepared, TextOptions};
 pub use self::options::{Options, Stop, check_token};
 pub use self::seeds::Seeds;

@@ -1,5 +1,6 @@
 //! Structured output: formats and schemas, written in llguidance's Lark for the worker to follow.
 
+mod embedded;
 mod gbnf;
 pub mod lark;
 mod members;

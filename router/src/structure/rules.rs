@@ -7,10 +7,10 @@ use std::collections::{HashMap, HashSet};
 
 use serde_json::Value;
 
+use super::embedded::Embedded;
 use super::lark::{ANY, JSON_WHITESPACE, Lark, literal};
 use super::members::{MAX_UNORDERED, Members};
 use super::pattern::{self, Spelling};
-use super::quoted;
 use super::schema::parts::{
     at, declared_types, demands_only, path_to, required, resolve, standalone, types, values,
 };
@@ -131,8 +131,14 @@ impl<'a> Rules<'a> {
         if *schema == false || !types(&self.schema.root, schema).contains("string") {
             return Ok(None);
         }
-        if let Some(grammar) = &self.schema.text_grammar {
-            return Ok(Some(format!("{} {}", self.lark.nested(grammar.clone())?, literal(closing))));
+        let endings = endings.iter().map(|ending| literal(ending)).collect::<Vec<_>>().join(" | ");
+        let forbidden = format!("{ANY} ({endings}) {ANY}");
+        if let Some(grammar) = self.schema.text_grammar.as_deref().map(Embedded::new) {
+            // Unless the whole is one lexeme, its last line would swallow a closing tag on the same line.
+            let can_end = grammar.is_regular() || closing.starts_with('\n');
+            return can_end
+                .then(|| self.lark.nested(grammar.raw(&forbidden, &literal(closing))?))
+                .transpose();
         }
         let text = match values(schema) {
             Some(values) => {
@@ -141,8 +147,7 @@ impl<'a> Rules<'a> {
             None if demands_only(schema, &STRING) => text(part, Spelling::Raw)?,
             None => return Ok(None),
         };
-        let endings = endings.iter().map(|ending| literal(ending)).collect::<Vec<_>>().join(" | ");
-        Ok(Some(self.lark.lazy(&format!("(({text}) & ~({ANY} ({endings}) {ANY})) {}", literal(closing)))))
+        Ok(Some(self.lark.lazy(&format!("(({text}) & ~({forbidden})) {}", literal(closing)))))
     }
 
     fn finish(mut self, rule: String) -> Result<String, String> {
@@ -304,7 +309,7 @@ impl<'a> Rules<'a> {
 
     fn string(&mut self, part: &Part) -> Result<Option<String>, String> {
         if let Some(grammar) = &self.schema.text_grammar {
-            return Ok(Some(format!(r#""\"" {} "\"""#, self.lark.nested(quoted::grammar(grammar)?)?)));
+            return self.lark.nested(Embedded::new(grammar).quoted()?).map(Some);
         }
         if part.schema["pattern"].as_str().is_none_or(pattern::is_plain) {
             return Ok(None);

@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use super::ChatTemplate;
-use crate::chat::calls::{CallSyntax, HERMES};
-use crate::chat::conversation::{Conversation, Ending};
+use crate::chat::calls::{CallSyntax, HERMES, PastCall};
+use crate::chat::conversation::{Conversation, Ending, calls};
 use crate::chat::parser::only_call;
 use crate::chat::tools::{Tool, Tools};
 use crate::error::brief;
@@ -104,9 +104,14 @@ impl ChatTemplate {
             let shared = plain.chars().zip(called.chars()).take_while(|(ours, theirs)| ours == theirs);
             let written = &called[shared.map(|(character, _)| character.len_utf8()).sum()..];
             let expected = (FUNCTION.to_owned(), arguments(0));
-            let mut syntaxes = CallSyntax::all();
-            let syntax =
-                syntaxes.find(|syntax| only_call(syntax, tool(), written).as_ref() == Some(&expected));
+            // A reader also takes near misses, so a key must be quoted, or bare, as in the syntax's own writing.
+            let quotes_keys =
+                |text: &str| text.split_once("key").map(|(start, _)| start.ends_with(['"', '\'']));
+            let call = PastCall::all(calls(&calling(CallForm::default(), 1)));
+            let syntax = CallSyntax::all().find(|syntax| {
+                quotes_keys(written) == quotes_keys(&(syntax.write)(&call))
+                    && only_call(syntax, tool(), written).as_ref() == Some(&expected)
+            });
             return syntax
                 .ok_or_else(|| format!("its template writes a call as {:?}", brief(written.trim())));
         }

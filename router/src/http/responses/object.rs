@@ -19,6 +19,7 @@ pub struct ResponseObject {
     #[schema(value_type = Option<Object>)]
     pub incomplete_details: Option<Value>,
     pub output: Vec<Item>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub usage: Option<ResponseUsage>,
     /// The request's settings, said back.
     #[serde(flatten)]
