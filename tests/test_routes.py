@@ -1,6 +1,5 @@
 """Choices, priorities, and the routes beside generation."""
 
-import re
 
 import jsonschema
 
