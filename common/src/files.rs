@@ -12,26 +12,17 @@ use serde_json::{Map, Value};
 pub fn read_text(path: &Path) -> Result<String> {
     let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
     check_not_lfs_pointer(path, &bytes)?;
-    let text = decode(bytes).with_context(|| format!("cannot read {}", path.display()))?;
-    Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text })
-}
-
-fn decode(mut bytes: Vec<u8>) -> Result<String> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let (units, rest) = bytes.as_chunks();
-        ensure!(rest.is_empty(), "its UTF-16 text is cut short");
-        Ok(String::from_utf16(&units.iter().copied().map(unit).collect::<Vec<_>>())?)
-    };
-    match &bytes[..] {
-        [0xff, 0xfe, text @ ..] => return utf16(text, u16::from_le_bytes),
-        [0xfe, 0xff, text @ ..] => return utf16(text, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, ..] => drop(bytes.drain(..3)),
-        _ => {}
+    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if is_malformed {
+        let line =
+            text.chars().take_while(|&c| c != char::REPLACEMENT_CHARACTER).filter(|&c| c == '\n').count() + 1;
+        bail!(
+            "cannot read {}: line {line} is not {}; save the file as UTF-8",
+            path.display(),
+            encoding.name()
+        );
     }
-    String::from_utf8(bytes).map_err(|error| {
-        let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
-        anyhow!("line {} is not UTF-8; save the file as UTF-8", valid.split(|&byte| byte == b'\n').count())
-    })
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 /// `start` is the beginning of the file at `path`.
@@ -127,5 +118,6 @@ mod tests {
     #[test]
     fn another_encoding_is_refused_by_line() {
         assert!(format!("{:#}", read(b"a\ncaf\xe9\n").unwrap_err()).contains("line 2 is not UTF-8"));
+        assert!(format!("{:#}", read(b"\xff\xfea\0b").unwrap_err()).contains("line 1 is not UTF-16LE"));
     }
 }

@@ -1,4 +1,4 @@
-//! The index of a checkpoint that is stored in several files.
+//! The names of a checkpoint's weight files, and the index of one that is stored in several.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -9,6 +9,20 @@ use serde::Deserialize;
 use crate::files::read_json;
 
 pub const INDEX_FILE: &str = "model.safetensors.index.json";
+pub const MSMODELSLIM_DESCRIPTION: NamePattern = NamePattern("quant_model_description", ".json");
+pub const MSMODELSLIM_INDEX: NamePattern = NamePattern("quant_model_weight", ".safetensors.index.json");
+pub const MSMODELSLIM_WEIGHTS: NamePattern = NamePattern("quant_model_weight", ".safetensors");
+
+/// How a file's name starts and ends. msModelSlim's names vary between releases, such as
+/// `quant_model_weight_w8a8-00001-of-00004.safetensors`.
+#[derive(Clone, Copy)]
+pub struct NamePattern(&'static str, &'static str);
+
+impl NamePattern {
+    pub fn fits(self, name: &str) -> bool {
+        name.starts_with(self.0) && name.ends_with(self.1)
+    }
+}
 
 /// The names of the files that the index at `path` lists.
 pub fn read_index(path: &Path) -> Result<BTreeSet<String>> {

@@ -15,7 +15,9 @@ mod profile;
 mod pypto;
 mod remote;
 mod seconds;
+mod secrets;
 mod speculation;
+mod split;
 mod topology;
 
 use std::path::PathBuf;
@@ -30,7 +32,7 @@ use pypto_router::{
     Chunking, EngineSettings, GenerateConfig, Policy, RankSettings, Settings, Source, TextSettings,
 };
 
-pub use self::access::{Origins, api_key};
+pub use self::access::{Hosts, Origins, allowed_hosts, api_key};
 use self::backend::BackendFlags;
 pub use self::backend::{Backend, own_card};
 use self::dialect::DialectFlags;
@@ -84,6 +86,12 @@ struct ModelFlags {
     /// A checkpoint folder, or a Hugging Face id to download
     #[arg(long, alias = "model-dir", value_name = "DIR|ID", required = true)]
     model: Option<PathBuf>,
+    /// The branch, tag or commit to download [default: main]
+    #[arg(long)]
+    revision: Option<String>,
+    /// The cache to download into [env: HF_HUB_CACHE] [default: ~/.cache/huggingface/hub]
+    #[arg(long, value_name = "DIR")]
+    download_dir: Option<PathBuf>,
     /// Take settings from this npu_serving.json; flags win over it
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -275,7 +283,7 @@ impl EngineFlags {
                 ignore_generation_config: self.generation.generation_config == "vllm",
             },
             lora: self.lora.settings()?,
-            source: Source::find(model.model.as_ref().expect("clap requires it"))?,
+            source: model.source()?,
         })
     }
 
@@ -293,6 +301,18 @@ impl EngineFlags {
 }
 
 impl ModelFlags {
+    fn source(&self) -> Result<Source> {
+        let (revision, download_dir) = (self.revision.as_deref(), self.download_dir.as_deref());
+        let source = Source::find(self.model.as_ref().expect("clap requires it"), revision, download_dir)?;
+        if matches!(source, Source::Folder(_)) {
+            warn_unused(
+                "on a folder",
+                [("--revision", revision.is_some()), ("--download-dir", download_dir.is_some())],
+            );
+        }
+        Ok(source)
+    }
+
     fn quantizes(&self) -> bool {
         let method = self.quantization.as_deref();
         if method == Some("ascend") {

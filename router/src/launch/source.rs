@@ -10,7 +10,28 @@ use crate::error::{RequestError, brief};
 #[derive(Debug, PartialEq)]
 pub enum Source {
     Folder(PathBuf),
-    Hub { owner: String, name: String },
+    Hub(HubModel),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct HubModel {
+    pub owner: String,
+    pub name: String,
+    /// This is a branch, a tag or a commit.
+    pub revision: String,
+    /// This takes the place of the standard cache.
+    pub download_dir: Option<PathBuf>,
+}
+
+impl HubModel {
+    pub fn id(&self) -> String {
+        format!("{}/{}", self.owner, self.name)
+    }
+}
+
+/// Whether a name can be joined to a folder without leaving it.
+pub fn stays_inside(name: &str) -> bool {
+    name.split('/').all(|part| !["", ".", ".."].contains(&part))
 }
 
 /// What requests may call the base model.
@@ -38,7 +59,7 @@ impl ModelNames {
 
 impl Source {
     /// Looks at the disk only. Whatever is more likely a mistyped folder than an id fails here.
-    pub fn find(model: &Path) -> Result<Self> {
+    pub fn find(model: &Path, revision: Option<&str>, download_dir: Option<&Path>) -> Result<Self> {
         let shown = model.display();
         match model.metadata() {
             Ok(found) if found.is_dir() => return Ok(Self::Folder(model.into())),
@@ -60,7 +81,18 @@ impl Source {
             Some((owner, _)) if Path::new(owner).is_dir() => refuse!(
                 "the model folder {shown} does not exist; to mean a Hugging Face id, run where there is no folder {owner}"
             ),
-            Some((owner, name)) => Ok(Self::Hub { owner: owner.into(), name: name.into() }),
+            Some((owner, name)) => {
+                let revision = revision.unwrap_or("main");
+                if !stays_inside(revision) {
+                    refuse!("--revision {revision:?} is no branch, tag or commit");
+                }
+                Ok(Self::Hub(HubModel {
+                    owner: owner.into(),
+                    name: name.into(),
+                    revision: revision.into(),
+                    download_dir: download_dir.map(Path::to_owned),
+                }))
+            }
             None => {
                 refuse!("the model folder {shown} does not exist, and is no Hugging Face id (OWNER/NAME)")
             }
@@ -70,9 +102,7 @@ impl Source {
     /// The API lists the last component, unless told otherwise.
     pub fn names(&self) -> ModelNames {
         match self {
-            Self::Hub { owner, name } => {
-                ModelNames { listed: name.clone(), alias: Some(format!("{owner}/{name}")) }
-            }
+            Self::Hub(model) => ModelNames { listed: model.name.clone(), alias: Some(model.id()) },
             Self::Folder(path) => {
                 let named = if path.file_name().is_some() {
                     path.clone()
@@ -91,9 +121,12 @@ impl Source {
         match self {
             Self::Folder(path) => Ok(path.clone()),
             #[cfg(feature = "hub")]
-            Self::Hub { owner, name } => super::hub::fetch(owner, name, check_config).await,
+            Self::Hub(model) => {
+                let model = model.clone();
+                tokio::task::spawn_blocking(move || super::hub::fetch(&model, check_config)).await?
+            }
             #[cfg(not(feature = "hub"))]
-            Self::Hub { owner, name } => {
+            Self::Hub(HubModel { owner, name, .. }) => {
                 refuse!(
                     "the model folder {owner}/{name} does not exist, and this build has no `hub` feature to download it"
                 )

@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 use pypto_common::files::read_json;
+use pypto_common::shards::{MSMODELSLIM_DESCRIPTION, MSMODELSLIM_INDEX, MSMODELSLIM_WEIGHTS, NamePattern};
 use pypto_kernels::{Calibration, Storage};
 use safetensors::Dtype;
 use serde_json::Value;
@@ -17,7 +18,7 @@ use serde_json::Value;
 use super::file::Stored;
 use super::{Checkpoint, Tensor, indexed_shards};
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 enum Kind {
     Float,
     Dynamic,
@@ -26,19 +27,19 @@ enum Kind {
     Mixed,
 }
 
+#[derive(Debug)]
 pub struct Description {
     kinds: BTreeMap<String, Kind>,
 }
 
-/// Names vary between releases, such as `quant_model_weight_w8a8-00001-of-00004.safetensors`.
-fn files(dir: &Path, start: &str, end: &str) -> BTreeSet<PathBuf> {
+fn files(dir: &Path, pattern: NamePattern) -> BTreeSet<PathBuf> {
     let entries = fs::read_dir(dir).into_iter().flatten().flatten();
-    let fits = |name: &str| name.starts_with(start) && name.ends_with(end);
+    let fits = |name: &str| pattern.fits(name);
     entries.filter(|entry| entry.file_name().to_str().is_some_and(fits)).map(|entry| entry.path()).collect()
 }
 
 fn description_path(dir: &Path) -> Option<PathBuf> {
-    files(dir, "quant_model_description", ".json").pop_first()
+    files(dir, MSMODELSLIM_DESCRIPTION).pop_first()
 }
 
 /// Then config.json has nothing to say about quantization, whatever it holds.
@@ -48,9 +49,9 @@ pub fn is_msmodelslim(dir: &Path) -> bool {
 
 /// Empty unless the folder has shards with msModelSlim's names.
 pub fn shard_paths(dir: &Path) -> Result<BTreeSet<PathBuf>> {
-    match files(dir, "quant_model_weight", ".safetensors.index.json").first() {
+    match files(dir, MSMODELSLIM_INDEX).first() {
         Some(index) => indexed_shards(dir, index),
-        None => Ok(files(dir, "quant_model_weight", ".safetensors")),
+        None => Ok(files(dir, MSMODELSLIM_WEIGHTS)),
     }
 }
 
