@@ -2,6 +2,9 @@
 
 use std::path::PathBuf;
 
+use clap::builder::NonEmptyStringValueParser;
+use pypto_router::ModelNames;
+
 use crate::flags::{EngineFlags, ProfileFlags, warn_unused};
 
 #[derive(clap::Args)]
@@ -13,12 +16,15 @@ pub struct Generate {
     /// Print the text of one --prompt as it comes
     #[arg(long, conflicts_with = "input")]
     stream: bool,
-    /// A JSON Lines file of requests, each with `prompt` or `messages`
+    /// A JSON Lines file of requests, each with `prompt` or `messages`, or in OpenAI's batch format
     #[arg(long, value_name = "FILE", requires = "output")]
     input: Option<PathBuf>,
-    /// Where the results of --input go, as JSON Lines in the same order
+    /// Where the results of --input go, as JSON Lines in the same order. The same command goes on after an interruption
     #[arg(long, value_name = "FILE", requires = "input", conflicts_with = "prompt")]
     output: Option<PathBuf>,
+    /// What the lines of --input call the model [default: the last component of --model]
+    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    served_model_name: Option<String>,
     #[arg(long, hide = true)]
     model_id: Option<String>,
     #[command(flatten)]
@@ -31,16 +37,21 @@ impl Generate {
     pub fn run(self) -> anyhow::Result<()> {
         let settings = self.engine.start()?;
         self.profile.install()?;
-        warn_unused(
-            "offline, where nothing asks for a model by name",
-            [("--model-id", self.model_id.is_some())],
-        );
         match self.input.zip(self.output) {
             Some((input, output)) => {
                 warn_unused("with --input", [("`stream` in --generate-config", self.engine.streams())]);
-                pypto_router::generate_batch(settings, &input, &output)
+                let name = self.served_model_name.or(self.model_id);
+                let names = name.map_or_else(|| settings.source.names(), ModelNames::only);
+                pypto_router::generate_batch(settings, names, &input, &output)
             }
             None => {
+                warn_unused(
+                    "with --prompt, where nothing asks for a model by name",
+                    [
+                        ("--served-model-name", self.served_model_name.is_some()),
+                        ("--model-id", self.model_id.is_some()),
+                    ],
+                );
                 pypto_router::generate_prompts(settings, self.prompt, self.stream || self.engine.streams())
             }
         }

@@ -8,16 +8,8 @@ import signal
 import pytest
 
 import checkpoints
+from batches import batch, journaled, results
 from harness import CHAT, TINY, Process, is_alive, refusal, run
-
-
-def batch(folder, lines, *args, model=TINY):
-    (folder / "in.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
-    return ["generate", "--model", model, "--input", folder / "in.jsonl", "--output", folder / "out.jsonl", *args]
-
-
-def results(folder):
-    return [json.loads(line) for line in (folder / "out.jsonl").read_bytes().splitlines()]
 
 
 def test_prompts_print_the_format_that_scripts_parse(server):
@@ -62,7 +54,7 @@ def test_a_batch_longer_than_the_queue_comes_out_whole_and_in_order(tmp_path, se
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_batch_file_as_people_save_it(tmp_path, server, encoding):
     command = batch(tmp_path, [], "--max-new-tokens", 4)
-    (tmp_path / "in.jsonl").write_bytes('{"prompt": "é\u2028"}\r\n\r\n  {"prompt": "b"} '.encode(encoding))
+    (tmp_path / "in.jsonl").write_bytes('{"prompt": "é\u2028"}\r\n\r\n\r  {"prompt": "b"} '.encode(encoding))
     assert run(*command).returncode == 0
     assert [line["text"] for line in results(tmp_path)] == [
         server.complete(p, max_tokens=4)["text"] for p in ("é\u2028", "b")
@@ -102,7 +94,7 @@ def test_one_failure_cancels_the_others(tmp_path):
     lines = [{"prompt": [1], "max_tokens": 1}, endless, {"prompt": [1] * 2000 + [7]}, endless]
     result = run(*batch(tmp_path, lines, model=checkpoints.with_nan_embedding(tmp_path, 7)))
     assert result.returncode == 1 and re.search("line 3: .*NaN", result.stderr)
-    assert [line["index"] for line in results(tmp_path)] == [0]
+    assert [line["index"] for line in journaled(tmp_path)] == [0] and not (tmp_path / "out.jsonl").exists()
 
 
 def test_an_interrupted_batch_says_so(tmp_path):

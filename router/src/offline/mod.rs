@@ -1,38 +1,22 @@
-//! Generation without a server, on the same engine. Every prompt is checked before any runs, and
-//! the first failure cancels the rest.
+//! Generation without a server, on the same engine.
 
 mod batch;
 mod prompts;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
-use anyhow::{Context, Result, anyhow};
-use futures_util::{StreamExt, stream};
-use pypto_common::OrRefuse;
+use anyhow::{Result, anyhow};
 
 pub use self::batch::generate_batch;
 pub use self::prompts::generate_prompts;
-use crate::engine::{Delta, Engine};
 use crate::health::Health;
-use crate::launch::{Fallback, Launch, Settings, Signals, block_on};
+use crate::launch::{Fallback, Launch, Service, Settings, Signals, block_on};
 use crate::metrics::Metrics;
 use crate::profile::{self, Kind, Span};
-use crate::request::{Ask, Intake, Prepared};
 
-/// A prompt, and what messages call it.
-struct Named<T> {
-    name: String,
-    prompt: T,
-}
-
-/// Loads the model, prepares each ask, and hands them to `work`.
-fn with_engine(
-    mut settings: Settings,
-    asks: Vec<Named<Ask>>,
-    work: impl AsyncFnOnce(&Engine, Vec<Named<Prepared>>) -> Result<()>,
-) -> Result<()> {
+/// Loads the model, and hands it to `work` until that ends or a signal comes.
+fn with_service(mut settings: Settings, work: impl AsyncFnOnce(Arc<Service>) -> Result<()>) -> Result<()> {
     if std::mem::take(&mut settings.worker.may_sleep) {
         tracing::warn!("No effect without a server: --enable-sleep-mode");
     }
@@ -46,11 +30,9 @@ fn with_engine(
         let mut launch = Launch::begin(settings, Fallback::Greedy, board, Arc::new(metrics));
         let run = async {
             let Some(service) = launch.loaded().await else { return Ok(()) };
-            let preparer = Arc::clone(&service);
-            let prompts = tokio::task::spawn_blocking(move || prepare(&preparer.intake, asks)).await??;
             profile::start().await?;
             let span = Span::begin(Kind::GENERATE);
-            work(&service.engine, prompts).await?;
+            work(Arc::clone(&service)).await?;
             drop(span);
             // While the ranks are still there to answer their last steps.
             finish_trace().await
@@ -70,43 +52,8 @@ async fn finish_trace() -> Result<()> {
     Ok(())
 }
 
-fn prepare(intake: &Intake, asks: Vec<Named<Ask>>) -> Result<Vec<Named<Prepared>>> {
-    let prepare = |Named { name, prompt }: Named<Ask>| {
-        // A batch reports the text as the model wrote it, markup and all.
-        let prompt =
-            intake.prepare(Ask { parse: false, ..prompt }).context(name.clone()).or_refuse()?.remove(0);
-        Ok(Named { name, prompt })
-    };
-    asks.into_iter().map(prepare).collect()
-}
-
 /// The last line of a run.
 fn summary(tokens: usize, began: Instant) -> String {
     let seconds = began.elapsed().as_secs_f64();
     format!("[generate] {tokens} tokens in {seconds:.2}s ({:.1} tok/s)", tokens as f64 / seconds)
-}
-
-/// Runs `prompts` together. `finished` is told how many have ended, and `answered` gets each
-/// answer in the order of the prompts.
-async fn run_all(
-    engine: &Engine,
-    prompts: Vec<Named<Prepared>>,
-    mut finished: impl FnMut(usize),
-    mut answered: impl FnMut(usize, Delta) -> Result<()>,
-) -> Result<()> {
-    let answer = async |(index, Named { name, prompt }): (usize, Named<Prepared>)| {
-        let answer = async { engine.submit_when_free(prompt).await?.collect().await };
-        answer.await.map(|mut answers| (index, answers.remove(0))).context(name)
-    };
-    let mut answers = stream::iter(prompts).enumerate().map(answer).buffer_unordered(engine.capacity());
-    let (mut early, mut next) = (BTreeMap::new(), 0);
-    while let Some(answer) = answers.next().await {
-        early.extend([answer?]);
-        finished(next + early.len());
-        while let Some(answer) = early.remove(&next) {
-            answered(next, answer)?;
-            next += 1;
-        }
-    }
-    Ok(())
 }

@@ -1,52 +1,80 @@
 //! `--prompt`: answers on standard output, in the format that scripts parse.
+//!
+//! Every prompt is checked before any runs, and the first failure cancels the rest.
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
+use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use pypto_common::refuse;
+use futures_util::{StreamExt, stream};
+use pypto_common::{OrRefuse, refuse};
 
-use super::{Named, run_all, summary, with_engine};
+use super::{summary, with_service};
 use crate::engine::{Delta, Engine, Finish};
 use crate::launch::Settings;
-use crate::request::{Ask, Prepared};
+use crate::request::{Ask, Intake, Prepared};
 
 const SHOWN_TOKEN_IDS: usize = 64;
 
 /// With `stream`, the text is printed as it comes. The output is the same either way.
 pub fn generate_prompts(settings: Settings, prompts: Vec<String>, stream: bool) -> Result<()> {
-    let count = prompts.len();
-    if stream && count > 1 {
-        refuse!("streaming takes one --prompt, not {count}");
+    if stream && prompts.len() > 1 {
+        refuse!("streaming takes one --prompt, not {}", prompts.len());
     }
     if !settings.lora.modules.is_empty() {
         tracing::warn!("No effect with --prompt, which the base model continues: --lora-modules");
     }
-    let asks = (1..)
-        .zip(prompts)
-        .map(|(number, text)| Named { name: format!("prompt {number}"), prompt: Ask::text(text) });
-    with_engine(settings, asks.collect(), async |engine, mut prompts| {
-        let (began, mut out, mut tokens) = (Instant::now(), io::stdout(), 0);
-        if stream {
-            tokens = print_as_it_comes(engine, prompts.remove(0), &mut out).await?;
-        }
-        let print = |index: usize, answer: Delta| {
-            tokens += answer.generated.len();
-            print_start(index, count, &mut out)?;
-            write!(out, "{}", answer.text())?;
-            print_end(&answer, &mut out)
+    with_service(settings, async |service| {
+        let preparer = Arc::clone(&service);
+        let mut prompts = tokio::task::spawn_blocking(move || prepare(&preparer.intake, prompts)).await??;
+        let (began, mut out) = (Instant::now(), io::stdout());
+        let tokens = match stream {
+            true => print_as_it_comes(&service.engine, prompts.remove(0), &mut out).await?,
+            false => print_in_order(&service.engine, prompts, &mut out).await?,
         };
-        run_all(engine, prompts, |_| (), print).await?;
-
         Ok(writeln!(out, "{}", summary(tokens, began))?)
     })
 }
 
+fn prepare(intake: &Intake, prompts: Vec<String>) -> Result<Vec<Prepared>> {
+    let prepare =
+        |(index, text)| Ok(intake.prepare(Ask::text(text)).context(name(index)).or_refuse()?.remove(0));
+    prompts.into_iter().enumerate().map(prepare).collect()
+}
+
+fn name(index: usize) -> String {
+    format!("prompt {}", index + 1)
+}
+
+/// Runs `prompts` together, and returns how many tokens there were.
+async fn print_in_order(engine: &Engine, prompts: Vec<Prepared>, out: &mut impl Write) -> Result<usize> {
+    let count = prompts.len();
+    let answer = async |(index, prompt): (usize, Prepared)| {
+        let answer = async { engine.submit_when_free(prompt).await?.collect().await };
+        answer.await.map(|mut answers| (index, answers.remove(0))).context(name(index))
+    };
+    let mut answers = stream::iter(prompts).enumerate().map(answer).buffer_unordered(engine.capacity());
+    let (mut early, mut next, mut tokens) = (BTreeMap::new(), 0, 0);
+    while let Some(answer) = answers.next().await {
+        early.extend([answer?]);
+        while let Some(answer) = early.remove(&next) {
+            print_start(next, count, out)?;
+            write!(out, "{}", answer.text())?;
+            print_end(&answer, out)?;
+            tokens += answer.generated.len();
+            next += 1;
+        }
+    }
+    Ok(tokens)
+}
+
 /// Returns how many tokens there were.
-async fn print_as_it_comes(engine: &Engine, prompt: Named<Prepared>, out: &mut impl Write) -> Result<usize> {
-    let (mut generation, mut answer) = (engine.submit(vec![prompt.prompt])?, Delta::default());
+async fn print_as_it_comes(engine: &Engine, prompt: Prepared, out: &mut impl Write) -> Result<usize> {
+    let (mut generation, mut answer) = (engine.submit(vec![prompt])?, Delta::default());
     print_start(0, 1, out)?;
-    while let Some(delta) = generation.next().await.context(prompt.name.clone())? {
+    while let Some(delta) = generation.next().await.with_context(|| name(0))? {
         write!(out, "{}", delta.text())?;
         out.flush()?;
         answer.append(delta);

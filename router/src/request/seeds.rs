@@ -14,7 +14,12 @@ impl Seeds {
     }
 
     pub fn draw(&self) -> u64 {
-        let place = [self.origin, self.drawn.fetch_add(1, Ordering::Relaxed)].map(u64::to_le_bytes);
+        self.at(self.drawn.fetch_add(1, Ordering::Relaxed))
+    }
+
+    /// The seed at a place in the series, whatever has been drawn.
+    pub fn at(&self, place: u64) -> u64 {
+        let place = [self.origin, place].map(u64::to_le_bytes);
         let hash = blake3::hash(place.as_flattened());
         u64::from_le_bytes(*hash.as_bytes().first_chunk().expect("a hash has 32 bytes"))
     }

@@ -1,0 +1,93 @@
+//! Everything besides a line that decides its answer. Two runs may share answers only if they agree on all of it.
+//!
+//! Scheduling, threads, replicas and speculation do not change the tokens, so a run may go on with others.
+
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
+
+use super::input::Input;
+use crate::launch::{ModelNames, Service, Settings};
+
+const MODEL_EXTENSIONS: [&str; 3] = ["safetensors", "json", "jinja"];
+const TEMPLATE_FOLDER: &str = "additional_chat_templates";
+
+/// It has a digest of each part, under the name that messages give the part.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Identity(BTreeMap<String, String>);
+
+impl Identity {
+    /// The parts that are known before the model loads.
+    pub fn new(input: &Input, settings: &Settings, names: &ModelNames) -> Self {
+        let Settings { worker, ranks, text, .. } = settings;
+        let mut identity = Self::default();
+        identity.add("the input", input.digest);
+        identity.add("the program's version", env!("CARGO_PKG_VERSION"));
+        identity.add("the model's name", &names.listed);
+        identity.add("the generation defaults", (&settings.defaults, text.ignore_generation_config));
+        identity.add("--seed", settings.seed.unwrap_or(0));
+        identity.add("--max-model-len", worker.max_sequence_tokens);
+        identity.add("the precision", (worker.dtype, worker.cache_dtype, worker.quantize));
+        identity.add("--tp or --ep", (ranks.ranks_per_replica, ranks.lanes, worker.expert_parallel));
+        let npu = worker.npu.as_ref().map(|npu| (&npu.weight_format, &npu.unfused));
+        let bundle = worker.pypto.as_ref().map(|pypto| &pypto.bundle);
+        identity.add("the back end", (&worker.cpu_kernels, npu, bundle));
+        let (chat, calls) = (&text.chat, text.chat.calls.map(|syntax| syntax.names[0]));
+        identity.add("the chat format", (&chat.template, chat.is_deepseek, calls, chat.padded_thinking));
+        identity
+    }
+
+    /// Reads every byte of the model, since a copy of the same weights has other times, and other weights may not.
+    pub fn add_model(&mut self, service: &Service) -> Result<()> {
+        let (began, dir) = (Instant::now(), &service.dir);
+        let mut files = model_files(dir)?;
+        if dir.join(TEMPLATE_FOLDER).is_dir() {
+            files.extend(model_files(&dir.join(TEMPLATE_FOLDER))?);
+        }
+        let digests = files.par_iter().map(|path| {
+            let digest =
+                File::open(path).and_then(|file| Ok(blake3::Hasher::new().update_reader(file)?.finalize()));
+            Ok((path.file_name(), digest.with_context(|| format!("cannot read {}", path.display()))?))
+        });
+        // The workers' fingerprint also covers a bundle's programs.
+        self.add(
+            "the model's files",
+            (digests.collect::<Result<Vec<_>>>()?, service.intake.worker.fingerprint),
+        );
+        tracing::info!("Took the model's checksum in {:.2} s", began.elapsed().as_secs_f64());
+
+        let adapters = service.intake.adapters.iter().flat_map(|adapters| adapters.list());
+        let adapters: Vec<_> =
+            adapters.map(|loaded| (loaded.adapter.name.clone(), loaded.adapter.digest)).collect();
+        self.add("the adapters", adapters);
+        Ok(())
+    }
+
+    /// The names of this one's parts that `earlier` does not share.
+    pub fn differences(&self, earlier: &Self) -> Vec<&str> {
+        let differing = self.0.iter().filter(|&(name, digest)| earlier.0.get(name) != Some(digest));
+        differing.map(|(name, _)| name.as_str()).collect()
+    }
+
+    fn add(&mut self, name: &str, part: impl Debug) {
+        self.0.insert(name.into(), format!("{:.32}", blake3::hash(format!("{part:?}").as_bytes()).to_hex()));
+    }
+}
+
+fn model_files(dir: &Path) -> Result<Vec<PathBuf>> {
+    let mut files = Vec::new();
+    for entry in fs::read_dir(dir).with_context(|| format!("cannot read {}", dir.display()))? {
+        let path = entry?.path();
+        if path.is_file() && MODEL_EXTENSIONS.iter().any(|kind| path.extension() == Some(kind.as_ref())) {
+            files.push(path);
+        }
+    }
+    files.sort();
+    Ok(files)
+}
