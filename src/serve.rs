@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use pypto_router::{ApiSettings, ModelNames, ServerSettings};
 
-use crate::flags::{EngineFlags, Origins, ProfileFlags, Seconds, api_key, warn_unused};
+use crate::flags::{EngineFlags, Hosts, Origins, ProfileFlags, Seconds, allowed_hosts, api_key, warn_unused};
 
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(30);
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
@@ -38,9 +38,15 @@ pub struct Serve {
     /// The web pages that may call the server, separated by commas; * for all [default: none]
     #[arg(long, value_name = "ORIGINS", help_heading = "Server")]
     allowed_origins: Option<Origins>,
+    /// The server's names beside localhost, such as a proxy's, separated by commas; * for any [default: none on loopback, else any]
+    #[arg(long, value_name = "NAMES", help_heading = "Server")]
+    allowed_hosts: Option<Hosts>,
     /// How long a connection may be idle, or pause while it sends a request [default: 30]
     #[arg(long, value_name = "SECONDS", help_heading = "Server")]
     client_timeout: Option<Seconds>,
+    /// The router's memory for connections, bodies, queued prompts and answers [default: 512]
+    #[arg(long, value_name = "MIB", value_parser = clap::value_parser!(u32).range(16..), help_heading = "Server")]
+    request_memory_mib: Option<u32>,
     /// End every stream with its usage, asked for or not
     #[arg(long, help_heading = "Server")]
     enable_force_include_usage: bool,
@@ -68,7 +74,9 @@ impl Serve {
                 ("--served-model-name", self.served_model_name.is_some()),
                 ("--api-key", self.api_key.is_some()),
                 ("--allowed-origins", self.allowed_origins.is_some()),
+                ("--allowed-hosts", self.allowed_hosts.is_some()),
                 ("--client-timeout", self.client_timeout.is_some()),
+                ("--request-memory-mib", self.request_memory_mib.is_some()),
                 ("--enable-force-include-usage", self.enable_force_include_usage),
                 ("--metrics-prefix", self.metrics_prefix.is_some()),
                 ("--drain-timeout", self.drain_timeout.is_some()),
@@ -83,8 +91,10 @@ impl Serve {
         );
         let in_task = std::env::var_os("TASKQUEUE_INSIDE").is_some_and(|value| value == "1");
         let drain_timeout = if in_task { TASK_DRAIN_TIMEOUT } else { DRAIN_TIMEOUT };
+        let host = self.host.unwrap_or("127.0.0.1".into());
+        let allowed_hosts = allowed_hosts(self.allowed_hosts, &host);
         let server = ServerSettings {
-            host: self.host.unwrap_or("127.0.0.1".into()),
+            host,
             port: self.port.unwrap_or(8000),
             grpc_port: self.grpc_port,
             api: ApiSettings {
@@ -92,7 +102,9 @@ impl Serve {
                 always_include_usage: self.enable_force_include_usage,
                 key: api_key(self.api_key)?,
                 allowed_origins: self.allowed_origins.map_or(Vec::new(), |Origins(origins)| origins),
+                allowed_hosts,
                 client_timeout: self.client_timeout.map_or(CLIENT_TIMEOUT, |Seconds(limit)| limit),
+                memory_mib: self.request_memory_mib.map_or(ApiSettings::MEMORY_MIB, |mib| mib as usize),
                 log_requests: true,
             },
             metrics_prefix: self.metrics_prefix.unwrap_or("pypto".into()),

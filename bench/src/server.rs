@@ -158,7 +158,7 @@ impl Server {
 /// The URL that the routes are under, and whether to use chat's. `given` may stop anywhere from the host to the route.
 fn api_root(given: &str, chat: bool) -> Result<(Url, bool)> {
     let full = if given.contains("://") { given.into() } else { format!("http://{given}") };
-    let mut url = Url::parse(&full).with_context(|| format!("the address {given:?}")).or_refuse()?;
+    let mut url = Url::parse(&full).context("the server's address").or_refuse()?;
     match url.scheme() {
         _ if !url.username().is_empty() || url.password().is_some() || url.query().is_some() => {
             refuse!("--url takes no user, password or query; --api-key gives a key")
@@ -167,7 +167,7 @@ fn api_root(given: &str, chat: bool) -> Result<(Url, bool)> {
             refuse!("--url: this build was made without the https feature")
         }
         "http" | "https" => {}
-        _ => refuse!("--url {given:?}: expected one like http://127.0.0.1:8000"),
+        _ => refuse!("--url: expected one like http://127.0.0.1:8000"),
     }
     let path = url.path().trim_end_matches('/').to_owned();
     let is_version = |part: &str| matches!(part.as_bytes(), [b'v', b'0'..=b'9', ..]);

@@ -1,24 +1,64 @@
 //! Who may call the server.
 
+use std::net::ToSocketAddrs;
 use std::str::FromStr;
 
 use anyhow::Result;
 use pypto_common::refuse;
 
-/// The flag, else the first variable that is not blank. No error repeats the key.
+pub const KEY_VARIABLES: [&str; 2] = ["PYPTO_API_KEY", "VLLM_API_KEY"];
+
+/// The flag, else the first variable that is set. No error repeats the key.
 pub fn api_key(flag: Option<String>) -> Result<Option<String>> {
-    let variables = ["PYPTO_API_KEY", "VLLM_API_KEY"].into_iter().filter_map(std::env::var_os);
-    let variable = variables.map(|key| key.to_string_lossy().into_owned()).find(|key| !key.trim().is_empty());
-    let key = flag.or(variable).map(|key| key.trim().to_owned());
-    if key
-        .as_ref()
-        .is_some_and(|key| key.is_empty() || !key.bytes().all(|byte| (b' '..=b'~').contains(&byte)))
-    {
-        refuse!(
-            "--api-key, PYPTO_API_KEY or VLLM_API_KEY: expected printable ASCII, which is what a header can carry"
-        );
+    let variable = |name| (name, std::env::var_os(name).map(|key| key.to_string_lossy().into_owned()));
+    let mut first = None;
+    for (source, key) in [("--api-key", flag)].into_iter().chain(KEY_VARIABLES.map(variable)) {
+        let Some(key) = key.as_deref().map(str::trim) else { continue };
+        // An empty secret or an unset shell variable looks like this, and whoever passed it on wanted a key.
+        if key.is_empty() {
+            refuse!("{source} is blank; give it a key, or leave it out altogether");
+        }
+        if !key.bytes().all(|byte| (b' '..=b'~').contains(&byte)) {
+            refuse!("{source}: expected printable ASCII, which is what a header can carry");
+        }
+        first.get_or_insert(key.to_owned());
     }
-    Ok(key)
+    Ok(first)
+}
+
+/// The names that a server on `host` answers to, or `None` for any. Beyond loopback its names cannot be known.
+pub fn allowed_hosts(flag: Option<Hosts>, host: &str) -> Option<Vec<String>> {
+    let is_loopback = || {
+        let mut addresses = (host.trim_matches(['[', ']']), 0).to_socket_addrs().into_iter().flatten();
+        addresses.any(|address| address.ip().to_canonical().is_loopback())
+    };
+    let mut names = flag.map(|Hosts(names)| names).or_else(|| is_loopback().then(Vec::new))?;
+    names.push(canonical_name(host));
+    (!names.contains(&"*".into())).then_some(names)
+}
+
+fn canonical_name(name: &str) -> String {
+    name.trim().trim_end_matches('.').to_ascii_lowercase()
+}
+
+/// Host names, separated by commas.
+#[derive(Clone)]
+pub struct Hosts(Vec<String>);
+
+impl FromStr for Hosts {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let names: Vec<_> = text.split(',').map(canonical_name).collect();
+        let is_name = |name: &String| {
+            !name.is_empty()
+                && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(&byte))
+        };
+        match names.iter().all(|name| name == "*" || is_name(name)) {
+            true => Ok(Self(names)),
+            false => Err("expected * or names like llm.example.com, with no scheme or port"),
+        }
+    }
 }
 
 /// Separated by commas, or a JSON list as vLLM takes them.

@@ -7,6 +7,8 @@ use anyhow::{Context, Result, bail, ensure};
 use pypto_common::files::read_json;
 use serde_json::{Map, Value};
 
+use super::secrets;
+
 /// Of a file without `format_version` too. It rises only if a key changes its meaning.
 const FORMAT_VERSION: u64 = 1;
 
@@ -61,6 +63,8 @@ pub fn read(path: &Path, generate_config: Option<&str>) -> Result<Contents> {
 }
 
 fn translate(mut sections: Map<String, Value>, generate_config: Option<&str>) -> Result<Contents> {
+    // The messages below quote what is wrong.
+    ensure!(!has_secret(&sections.clone().into()), "this file cannot hold a key; {}", secrets::ADVICE);
     if let Some(version) = sections.remove("format_version") {
         ensure!(
             version == FORMAT_VERSION,
@@ -76,7 +80,7 @@ fn translate(mut sections: Map<String, Value>, generate_config: Option<&str>) ->
             let value = Some(Value::Object(keys).to_string());
             Some(Setting { key: "generation", flag: "--generate-config", value })
         }
-        other => bail!("generation is {other}; expected an object"),
+        _ => bail!("generation is no object"),
     };
 
     let mut keys = flatten(sections)?;
@@ -99,7 +103,7 @@ fn translate(mut sections: Map<String, Value>, generate_config: Option<&str>) ->
             Value::Array(items) if flag == "--devices" => {
                 Some(items.iter().map(spelling).collect::<Vec<_>>().join(","))
             }
-            value @ (Value::Array(_) | Value::Object(_)) => bail!("{key} is {value}; expected one value"),
+            Value::Array(_) | Value::Object(_) => bail!("{key} is a list or an object; expected one value"),
             value => Some(spelling(&value)),
         };
         settings.push(Setting { key, flag, value });
@@ -108,6 +112,16 @@ fn translate(mut sections: Map<String, Value>, generate_config: Option<&str>) ->
         bail!("{key} is not a known key; these are: generation, {}", FLAGS.map(|(key, _)| key).join(", "));
     }
     Ok(Contents { settings, generation })
+}
+
+fn has_secret(value: &Value) -> bool {
+    match value {
+        Value::Object(keys) => {
+            keys.iter().any(|(key, value)| secrets::label_end(key).is_some() || has_secret(value))
+        }
+        Value::Array(items) => items.iter().any(has_secret),
+        other => other.as_str().is_some_and(secrets::spells_key),
+    }
 }
 
 /// Each value under `section.key`.

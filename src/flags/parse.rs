@@ -1,5 +1,5 @@
-//! From the words of the command line to flags. Clap does it, except for `serve MODEL`, `--config`, and the
-//! answer to a flag that only another server has.
+//! From the words of the command line to flags. Clap does it, except for `serve MODEL`, `--config`, `--flags`,
+//! and the answer to a flag that only another server has.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -10,39 +10,62 @@ use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, Command, Parser};
 
 use super::config_file::{self, Setting};
-use super::foreign;
+use super::{foreign, secrets, split};
 
 /// Exits with status 2 if the command line or its `--config` is wrong.
 pub fn parse<Cli: Parser>() -> Cli {
-    let mut words: Vec<_> = std::env::args_os().collect();
+    let (words, from_file) = all_words(Cli::command()).unwrap_or_else(|error| fail(&format!("{error:#}")));
+    Cli::try_parse_from(&words).unwrap_or_else(|error| {
+        if !error.use_stderr() {
+            error.exit();
+        }
+        // Clap quotes what it rejects, so the error to show is that of words which hold no key.
+        let words = secrets::hide(&words, &Cli::command());
+        match Cli::try_parse_from(&words) {
+            Err(error) if !error.to_string().contains(secrets::HIDDEN) => {
+                explain(&error, &Cli::command(), &words, &from_file)
+            }
+            _ => fail(&format!(
+                "an argument is wrong, and is not shown since it may hold a key; {}",
+                secrets::ADVICE
+            )),
+        }
+    })
+}
+
+/// The command line with all that it stands for, and the part of that which `--config` gave.
+fn all_words(command: Command) -> anyhow::Result<(Vec<OsString>, Vec<Setting>)> {
+    let mut words = split::expand(std::env::args_os())?;
     if let [_, subcommand, model, ..] = &words[..]
         && subcommand == "serve"
         && !model.as_encoded_bytes().starts_with(b"-")
     {
         words.insert(2, "--model".into());
     }
-    let from_file = file_settings(Cli::command(), &words).unwrap_or_else(|error| fail(&format!("{error:#}")));
+    secrets::check_none_embedded(&words)?;
+    let from_file = file_settings(command, &words)?;
     words.extend(from_file.iter().map(Setting::word));
+    Ok((words, from_file))
+}
 
-    let subcommand = words.get(1).and_then(|word| Cli::command().find_subcommand(word).cloned());
+fn explain(error: &clap::Error, command: &Command, words: &[OsString], from_file: &[Setting]) -> ! {
+    let subcommand = words.get(1).and_then(|word| command.find_subcommand(word));
     let runs_a_model = subcommand.is_none_or(|it| it.get_arguments().any(|flag| flag.get_id() == "config"));
-    Cli::try_parse_from(words).unwrap_or_else(|error| {
-        let culprit = error.get(ContextKind::InvalidArg).map(ToString::to_string).unwrap_or_default();
-        let flag = culprit.split([' ', '=']).next().unwrap_or_default();
-        if error.kind() == ErrorKind::UnknownArgument
-            && runs_a_model
-            && let Some(advice) = foreign::replacement(flag)
-        {
-            fail(&format!("{flag} is not offered: {advice}"));
+    let culprit = error.get(ContextKind::InvalidArg).map(ToString::to_string).unwrap_or_default();
+    let flag = culprit.split([' ', '=']).next().unwrap_or_default();
+    if error.kind() == ErrorKind::UnknownArgument
+        && runs_a_model
+        && let Some(advice) = foreign::replacement(flag)
+    {
+        fail(&format!("{flag} is not offered: {advice}"));
+    }
+    match from_file.iter().rfind(|setting| setting.flag == flag) {
+        Some(setting) => {
+            let text = error.to_string();
+            fail(&format!("--config: {}: {}", setting.key, text.trim_start_matches("error: ").trim_end()))
         }
-        match from_file.iter().rfind(|setting| setting.flag == flag) {
-            Some(setting) => {
-                let text = error.to_string();
-                fail(&format!("--config: {}: {}", setting.key, text.trim_start_matches("error: ").trim_end()))
-            }
-            None => error.exit(),
-        }
-    })
+        None => error.exit(),
+    }
 }
 
 fn fail(message: &str) -> ! {

@@ -1,4 +1,4 @@
-//! What every request passes before it is routed: its id, the check of its origin, and the API key.
+//! What every request passes before it is routed: its id, and the checks of its origin, host, key and peer.
 
 use std::sync::Arc;
 
@@ -8,10 +8,24 @@ use axum::http::{Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 
-use super::Api;
+use super::connection::Surplus;
 use super::error::ApiError;
+use super::{Api, caller};
 
 const MAX_ID_BYTES: usize = 128;
+/// The routes that change the server for all its clients.
+const ADMIN_ROUTES: [&str; 8] = [
+    "/reset_prefix_cache",
+    "/sleep",
+    "/wake_up",
+    "/start_profile",
+    "/stop_profile",
+    "/v1/load_lora_adapter",
+    "/v1/unload_lora_adapter",
+    "/v1/pin_lora_adapter",
+];
+/// These tell nothing but whether the server is up.
+const PROBE_ROUTES: [&str; 2] = ["/health", "/health/live"];
 
 /// The client's `X-Request-Id`, or a random one.
 #[derive(Clone)]
@@ -41,10 +55,11 @@ pub async fn guard(State(api): State<Arc<Api>>, mut request: Request, next: Next
         ApiError::new(StatusCode::FORBIDDEN, message.into()).into_response()
     } else if allowed_origin.is_some() && request.method() == Method::OPTIONS {
         preflight(request.headers())
-    } else if !is_open(request.uri().path()) && !api.accepts_key(request.headers()) {
-        let message =
-            "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`";
-        ApiError::new(StatusCode::UNAUTHORIZED, message.into()).into_response()
+    } else if let Err((status, message)) = api.admit(&request) {
+        ApiError::new(status, message.into()).into_response()
+    } else if request.extensions().get::<Surplus>().is_some() && !is_open(request.uri().path()) {
+        let message = "the server has as many connections as it can take; try again shortly";
+        ApiError::new(StatusCode::TOO_MANY_REQUESTS, message.into()).into_response()
     } else {
         next.run(request).await
     };
@@ -79,19 +94,40 @@ fn preflight(request: &HeaderMap) -> Response {
 }
 
 impl Api {
+    fn admit(&self, request: &Request) -> Result<(), (StatusCode, &'static str)> {
+        let (path, allowed) = (request.uri().path(), self.settings.allowed_hosts.as_ref());
+        let is_foreign = allowed.is_some_and(|allowed| caller::names_foreign_host(request, allowed));
+        // Under a foreign name, the caller may be a web page that has used DNS rebinding.
+        let needs_no_key = if is_foreign { PROBE_ROUTES.contains(&path) } else { is_open(path) };
+        match &self.settings.key {
+            Some(key) if needs_no_key || offers_key(request.headers(), key) => Ok(()),
+            Some(_) => Err((
+                StatusCode::UNAUTHORIZED,
+                "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`",
+            )),
+            None if is_foreign => Err((
+                StatusCode::FORBIDDEN,
+                "the Host header is not a name of this server; --allowed-hosts adds a name, such as a proxy's",
+            )),
+            None if ADMIN_ROUTES.contains(&path) && !caller::is_local(request) => Err((
+                StatusCode::FORBIDDEN,
+                "this route changes the server, so without --api-key it can only be called at localhost, with no proxy",
+            )),
+            None => Ok(()),
+        }
+    }
+
     fn allows(&self, origin: &HeaderValue) -> bool {
         let is_it =
             |allowed: &String| allowed == "*" || allowed.as_bytes().eq_ignore_ascii_case(origin.as_bytes());
         self.settings.allowed_origins.iter().any(is_it)
     }
+}
 
-    fn accepts_key(&self, headers: &HeaderMap) -> bool {
-        let Some(key) = &self.settings.key else { return true };
-        let bearer =
-            headers.get(header::AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked(7));
-        let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer ")).map(|(_, key)| key);
-        let mut offered = bearer.into_iter().chain(headers.get("x-api-key").map(HeaderValue::as_bytes));
-        // Hashes compare in constant time, and hide the key's length too.
-        offered.any(|offered| blake3::hash(offered.trim_ascii()) == blake3::hash(key.as_bytes()))
-    }
+fn offers_key(headers: &HeaderMap, key: &str) -> bool {
+    let bearer = headers.get(header::AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked(7));
+    let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer ")).map(|(_, key)| key);
+    let mut offered = bearer.into_iter().chain(headers.get("x-api-key").map(HeaderValue::as_bytes));
+    // Hashes compare in constant time, and hide the key's length too.
+    offered.any(|offered| blake3::hash(offered.trim_ascii()) == blake3::hash(key.as_bytes()))
 }

@@ -31,9 +31,9 @@ pub enum Client {
 impl Client {
     pub fn remote(url: &str, key: Option<String>) -> Result<Self> {
         let full = if url.contains("://") { url.into() } else { format!("http://{url}") };
-        let parsed: Uri = full.parse().with_context(|| format!("--url {url:?}")).or_refuse()?;
+        let parsed: Uri = full.parse().context("--url").or_refuse()?;
         let (Some("http"), Some(host)) = (parsed.scheme_str(), parsed.host()) else {
-            refuse!("--url {url:?}: expected one like http://127.0.0.1:8000");
+            refuse!("--url: expected one like http://127.0.0.1:8000");
         };
         let root = parsed.path().trim_end_matches('/').trim_end_matches("/v1").into();
         Ok(Self::Remote { address: format!("{host}:{}", parsed.port_u16().unwrap_or(80)), root, key })
