@@ -16,6 +16,11 @@ shift
 # With exec, the task's exit status and signals are the server's own.
 line="exec pypto-serving"
 for flag in "$@"; do
+  # The queue records the line, and hands on the caller's variables.
+  if [[ $flag == *--api-key* ]]; then
+    echo "$0: the queue would record --api-key; export PYPTO_API_KEY instead" >&2
+    exit 2
+  fi
   # The queue replaces every {} with the cards, so one inside a flag is split by empty quotes.
   flag=${flag//"'"/"'\\''"}
   line+=" '${flag//"{}"/"{''}"}'"

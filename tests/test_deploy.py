@@ -65,21 +65,22 @@ def test_systemd_accepts_the_units(tmp_path):
     assert result.returncode == 0 and "pypto" not in result.stderr, result.stderr
 
 
-def command_of(unit):
-    """Its last ExecStart, on one line."""
+def command_of(unit, env):
+    """Its last ExecStart, in words. As in systemd, `${NAME}` stays within its word, and `$$` is a dollar sign."""
     text = unit.read_text().replace("\\\n", " ").replace("/usr/local/bin/pypto-serving", BINARY)
-    return re.findall(r"^ExecStart=(.*)$", text, re.M)[-1].replace("$$", "$")
+    line = re.findall(r"^ExecStart=(.*)$", text, re.M)[-1].replace("%i", "3").replace("%L", env["HOME"])
+    return [re.sub(r"\$\$|\$\{(\w+)\}", lambda m: env[m[1]] if m[1] else "$", word) for word in shlex.split(line)]
 
 
 def test_the_units_for_several_hosts_find_each_other(tmp_path):
     Certificates(tmp_path, "127.0.0.1")
     env = {"CREDENTIALS_DIRECTORY": str(tmp_path), "HOST": "127.0.0.1", "FIRST_PORT": "-3", "HOME": str(tmp_path)}
     env["CANN_SET_ENV"] = standin.environment()["ASCEND_HOME_PATH"] + "/set_env.sh"
-    with Process(program=shlex.split(command_of(WORKER_UNIT).replace("%i", "3")), env=env) as worker:
+    with Process(program=command_of(WORKER_UNIT, env), env=env) as worker:
         address = worker.wait_log(r"Listening on (\S+) for a router to use npu:3")[1]
         flags = f"--workers {address} --max-num-batched-tokens 8 --max-model-len 64 --prompt a --max-new-tokens 1"
-        router = command_of(ROUTER_DROP_IN).replace("%L", str(tmp_path))
-        subprocess.run(router, shell=True, env=env | {"MODEL": str(TINY), "FLAGS": flags}, check=True)
+        env |= {"MODEL": str(TINY), "FLAGS": flags + ' --generate-config {"seed":1}'}
+        subprocess.run(command_of(ROUTER_DROP_IN, env), env=env, check=True)
     assert "Back end: npu, card 3" in (tmp_path / "pypto-serving/rank-0.log").read_text()
 
 
@@ -89,13 +90,28 @@ def test_the_units_flags_start_a_server():
         assert "WARN" not in server.log()
 
 
+@pytest.mark.parametrize("unit", [UNIT, NPU_UNIT], ids=["cpu", "npu"])
+@pytest.mark.parametrize("config", ['{"max_new_tokens":2}', '{"max_new_tokens": 2}', """'{"max_new_tokens": 2}'"""])
+def test_json_in_a_units_flags_keeps_its_quotes(tmp_path, unit, config):
+    flags = f'--max-num-batched-tokens 8 --max-model-len 64 --prompt "a b" --temperature 0 --generate-config {config}'
+    env = {"MODEL": str(TINY), "FLAGS": flags, "HOME": str(tmp_path), "LOGS_DIRECTORY": str(tmp_path)}
+    env["CANN_SET_ENV"] = standin.environment()["ASCEND_HOME_PATH"] + "/set_env.sh"
+    result = subprocess.run(command_of(unit, env), env=env, capture_output=True, text=True)
+    assert re.search(r"token_ids: \[\d+, \d+\]", result.stdout), result.stderr
+
+
+@pytest.mark.parametrize("unit", [UNIT, NPU_UNIT, WORKER_UNIT], ids=["cpu", "npu", "worker"])
+def test_no_unit_gives_up_on_a_late_driver_or_network(unit):
+    assert re.findall(r"^StartLimit.*", unit.read_text(), re.M) == ["StartLimitIntervalSec=0"]
+
+
 def test_the_npu_units_command_finds_cann_and_cannot_be_talked_onto_the_cpu(tmp_path):
     flags = re.search(r"^FLAGS=(.*) --port", NPU_UNIT.with_suffix(".env").read_text(), re.M)[1]
     flags += " --backend cpu --max-num-batched-tokens 8 --max-model-len 64 --prompt * --max-new-tokens 1"
 
     def start(set_env):
         env = {"CANN_SET_ENV": set_env, "MODEL": str(TINY), "FLAGS": flags, "LOGS_DIRECTORY": str(tmp_path)}
-        return subprocess.run(shlex.split(command_of(NPU_UNIT)), env=env, capture_output=True, text=True)
+        return subprocess.run(command_of(NPU_UNIT, {"HOME": ""}), env=env, capture_output=True, text=True)
 
     result = start(standin.environment()["ASCEND_HOME_PATH"] + "/set_env.sh")
     assert result.returncode == 0 and "Back end: npu, card 7" in (tmp_path / "rank-7.log").read_text(), result.stderr
@@ -129,6 +145,11 @@ def test_the_launch_script_under_a_stand_in_for_task_submit(tmp_path):
     assert result.stdout.startswith("--device auto --device-num 2 --max-time 0 --run\n-- prompt 1/2 --"), result.stderr
     assert run(*flags).stdout.partition("[generate]")[0] in result.stdout
     assert result.returncode == 0 and "[rank-1]" in result.stderr
+
+
+def test_the_launch_script_keeps_a_key_out_of_the_queue():
+    result = subprocess.run([ROOT / "deploy/task-submit.sh", "2", "--api-key=s3cret"], capture_output=True, text=True)
+    assert result.returncode == 2 and "PYPTO_API_KEY" in result.stderr and "s3cret" not in result.stderr
 
 
 def test_granted_cards_never_fall_back_to_the_cpu_unasked():

@@ -22,11 +22,18 @@ spec:
       containers:
         - name: server
           image: pypto-serving-cann:0.1.0
+          command:
+            - with-cann.sh
+            - bash
+            - -c
+            - |
+              if [[ $POD_IP == *:* ]]; then all=::; else all=0.0.0.0; fi
+              exec pypto-serving --host=$all "$@"
+            - server
           args:
             - --model=/models/Qwen3-14B
             - --backend=npu
             - --tp=8
-            - --host=0.0.0.0
             - --port=8000
             - --grpc-port=8001
             - --drain-timeout=120
@@ -35,6 +42,9 @@ spec:
             - name: PYPTO_API_KEY
               valueFrom:
                 secretKeyRef: {name: pypto-serving-api, key: key}
+            - name: POD_IP
+              valueFrom:
+                fieldRef: {fieldPath: status.podIP}
           ports:
             - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 8001}

@@ -29,7 +29,8 @@ spec:
                 for ((host = 1; host < LWS_GROUP_SIZE; host++)); do
                   for card in {0..7}; do workers+=,$name-$host.$domain:900$card; done
                 done
-                exec pypto-serving --workers="${workers#,}" "$@"
+                if [[ $POD_IP == *:* ]]; then all=::; else all=0.0.0.0; fi
+                exec pypto-serving --workers="${workers#,}" --host=$all "$@"
               - router
             args:
               - --model=/models/DeepSeek-V4-Flash-w8a8
@@ -38,7 +39,6 @@ spec:
               - --tls-cert=/tls/router.crt
               - --tls-key=/tls/router.key
               - --tls-ca=/tls/ca.crt
-              - --host=0.0.0.0
               - --port=8000
               - --grpc-port=8001
               - --drain-timeout=120
@@ -47,6 +47,9 @@ spec:
               - name: PYPTO_API_KEY
                 valueFrom:
                   secretKeyRef: {name: pypto-serving-api, key: key}
+              - name: POD_IP
+                valueFrom:
+                  fieldRef: {fieldPath: status.podIP}
             ports:
               - {name: http, containerPort: 8000}
               - {name: grpc, containerPort: 8001}
@@ -134,3 +137,17 @@ spec:
   selector: {app: pypto-group, role: router}
   ports:
     - {name: http, port: 8000, targetPort: http}
+---
+# HCCL's ports have no authentication, so only the group's own pods may reach a worker.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: pypto-group-workers
+spec:
+  podSelector:
+    matchLabels: {app: pypto-group, role: worker}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {app: pypto-group}

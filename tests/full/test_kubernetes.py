@@ -7,6 +7,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
+import hosts
 import standin
 from harness import BINARY, FIXTURES, ROOT, TINY, Process, run
 from hosts import Certificates
@@ -23,7 +24,7 @@ def test_the_schemas_accept_the_manifests(version):
     resources = [resource for resource in resources if resource["kind"] != "LeaderWorkerSet"]
     for role in ("leaderTemplate", "workerTemplate"):
         resources.append({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "a"}, "spec": GROUP[role]["spec"]})
-    assert len(resources) == 6
+    assert len(resources) == 7
     for resource in resources:
         kubernetes_validate.validate(resource, version, strict=True)
 
@@ -55,12 +56,31 @@ def test_the_deployments_pod_becomes_ready(start):
     assert_ready(start(MANIFESTS["one-host"][0]["spec"]["template"], f"--model={TINY}", *SMALL), rank=7)
 
 
+@pytest.mark.skipif(not hosts.may_make_namespaces(), reason="network namespaces cannot be made here")
+@pytest.mark.parametrize("address", ["10.77.0.1", "fd00::1"])
+def test_every_pod_is_reached_at_its_address_in_either_family(tmp_path, start, address):
+    Certificates(tmp_path, address)
+    with hosts.network(0, namespaces=True):
+        hosts.ip("address add fd00::1/64 dev lo nodad")
+        start(GROUP["workerTemplate"], HCCL_IF_IP=address)
+        worker = f"[{address}]:9007" if ":" in address else f"{address}:9007"
+        pods = {
+            18001: (MANIFESTS["one-host"][0]["spec"]["template"], "--tp=1"),
+            18002: (GROUP["leaderTemplate"], f"--workers={worker}", "--dp=1", "--ep=1"),
+        }
+        env = {"POD_IP": address, "LWS_LEADER_ADDRESS": "localhost.localhost", "LWS_GROUP_SIZE": "2"}
+        for port, pod in pods.items():
+            server = start(*pod, f"--model={TINY}", *SMALL[:2], "--port=0", f"--grpc-port={port}", **env)
+            server.wait_log("Application startup complete")
+            assert run("probe", "--host", address, "--grpc-port", port).returncode == 0
+
+
 def test_the_leader_finds_its_workers(tmp_path, start):
     # No name resolves here, so this shows only whom the leader would dial.
     (tmp_path / "pypto-serving").rename(tmp_path / "real")
     (tmp_path / "pypto-serving").symlink_to("/bin/echo")
     leader = start(GROUP["leaderTemplate"], LWS_LEADER_ADDRESS="g-0.g.space", LWS_GROUP_SIZE=str(GROUP["size"]))
-    workers = leader.wait_log(r"--workers=(\S+) --model")[1]
+    workers = leader.wait_log(r"--workers=(\S+) --host")[1]
     assert workers.split(",") == [f"g-0-{host}.g.space:{9000 + card}" for host in (1, 2) for card in range(8)]
     (tmp_path / "real").rename(tmp_path / "pypto-serving")
 

@@ -18,14 +18,19 @@ fn available_under(root: &Path) -> u64 {
 
     for line in read(&root.join("proc/self/cgroup")).lines() {
         // File cache is left out of a group's usage, because the kernel gives it up on demand.
-        let (mount, group, limit_file, usage_field) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
-            [_, "", group] => ("sys/fs/cgroup", group, "memory.max", "anon "),
-            [_, "memory", group] => ("sys/fs/cgroup/memory", group, "memory.limit_in_bytes", "total_rss "),
+        let (mount, group, limit_files, usage_field) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+            // Above `memory.high` the kernel stalls the group instead of killing it, which is no better.
+            [_, "", group] => ("sys/fs/cgroup", group, &["memory.max", "memory.high"][..], "anon "),
+            [_, "memory", group] => {
+                ("sys/fs/cgroup/memory", group, &["memory.limit_in_bytes"][..], "total_rss ")
+            }
             _ => continue,
         };
         for ancestor in Path::new(group.trim_start_matches('/')).ancestors() {
             let folder = root.join(mount).join(ancestor);
-            if let Some(limit) = field(&read(&folder.join(limit_file)), "") {
+            if let Some(limit) =
+                limit_files.iter().filter_map(|name| field(&read(&folder.join(name)), "")).min()
+            {
                 let used = field(&read(&folder.join("memory.stat")), usage_field).unwrap_or(0);
                 available = available.min(limit.saturating_sub(used));
             }
@@ -60,6 +65,15 @@ mod tests {
             ("sys/fs/cgroup/slice/memory.stat", "anon 1000\nfile 3000\n"),
         ];
         assert_eq!(available_with(&unified), 4000);
+        for (folder, high, available) in [
+            ("slice", "3000\n", 2000),
+            ("slice", "9000\n", 4000),
+            ("slice", "max\n", 4000),
+            ("slice/unit", "50\n", 50),
+        ] {
+            let name = format!("sys/fs/cgroup/{folder}/memory.high");
+            assert_eq!(available_with(&[&unified[..], &[(&name, high)]].concat()), available);
+        }
         let legacy = [
             ("proc/self/cgroup", "5:cpu:/a\n4:memory:/docker/x\n"),
             ("sys/fs/cgroup/memory/memory.limit_in_bytes", "700\n"),
