@@ -130,6 +130,89 @@ def test_near_misses_are_read_as_what_they_mean(tmp_path, dialect):
             assert (calls_of(choice), choice["finish_reason"]) == (calls, "tool_calls" if calls else "stop"), name
 
 
+def strict(name="weather", schema=SCHEMA):
+    return [{"type": "function", "function": {"name": name, "parameters": schema, "strict": True}}]
+
+
+# Each has a number of days that the schema rules out.
+LOOSE = {
+    "llama3_json": [
+        '{"name" : "weather", "parameters": {"days": 99}} is what I call.',
+        ["{'name': 'weather', 'parameters':", " {'days': 98}} is the next one."],
+        '{\n        "name": "weather", "parameters": {"days": 97}} is the last.',
+    ],
+    "pythonic": ["[     weather (days=96)] is what I call."],
+    "qwen3_xml": ["<function=weather>\n<parameter=days>\n95\n</parameter>\n</function>"],
+}
+PROSE = 'Your config is {"name": "weather", "version": "1.0"}, and <function=NAME> calls [it](x).'
+
+
+@pytest.mark.parametrize("syntax", LOOSE)
+def test_a_strict_tool_holds_whatever_is_read_as_a_call_and_nothing_else(tmp_path, syntax):
+    schema = {"type": "object", "properties": {"days": {"const": 1}}, "required": ["days"]}
+    scripts = {f"loose {index}": text for index, text in enumerate(LOOSE[syntax])}
+    model = scripted.build(tmp_path, "qwen3", scripts | {"prose": PROSE})
+    fields = {"tools": strict(schema=schema), "parallel_tool_calls": False, "max_tokens": 100}
+    with Server("--tool-call-parser", syntax, model=model) as server:
+        for name in scripts:
+            assert calls_of(server.chat(saying(name), **fields)) == [("weather", {"days": 1})], name
+        assert server.chat(saying("prose"), **fields)["message"]["content"] == PROSE
+
+
+@pytest.mark.parametrize(("syntax", "write"), [("hermes", scripted.hermes), ("qwen3_xml", scripted.xml)])
+def test_strict_calls_may_end_thinking_that_is_never_closed(tmp_path, syntax, write):
+    scripts = {
+        "open": f"<think>\n{THOUGHT}\n{write(CALLS)}",
+        "closed": f"<think>\nA draft in <tool_call> tags:\n{write(CALLS[1:])}\nIt is wrong.</think>No call is needed.",
+    }
+    fields = {"tools": strict(), "enable_thinking": True, "max_tokens": 200}
+    with Server("--tool-call-parser", syntax, model=scripted.build(tmp_path, "qwen3", scripts)) as server:
+        for more in ({}, {"tool_choice": "required"}, {"response_format": {"type": "json_object"}}):
+            choice = server.chat(saying("open"), **fields, **more)
+            assert (calls_of(choice), choice["finish_reason"]) == (CALLS, "tool_calls"), more
+        choice = server.chat(saying("closed"), **fields)
+        assert (calls_of(choice), choice["message"]["content"]) == ([], "No call is needed.")
+        assert server.chat(saying("open"), thinking_token_budget=20, **fields | {"max_tokens": 30})["finish_reason"]
+
+
+def test_a_budget_lets_the_model_finish_its_own_closing_marker(tmp_path):
+    scripts = {"spelt": ["<think>", "Hmm, yes.", "</th", "ink>", "The answer is here."]}
+    with Server(model=scripted.build(tmp_path, "qwen3", scripts)) as server:
+        whole = server.chat(saying("spelt"), enable_thinking=True, max_tokens=20)["message"]
+        assert (
+            server.chat(saying("spelt"), enable_thinking=True, max_tokens=20, thinking_token_budget=3)["message"]
+            == whole
+        )
+
+
+def test_xml_values_of_a_strict_tool_are_read_as_the_type_that_was_checked(tmp_path):
+    digit = {"type": "string", "pattern": "^[0-9]$"}
+    cases = [
+        ({"type": ["string", "null"], "enum": ["c", None]}, '"c"', ["c", None]),
+        ({"anyOf": [{"type": "integer", "minimum": 100, "maximum": 101}, digit]}, "4", [100, 101]),
+        ({"type": "string"}, "12345", ["12345"]),
+        ({"type": ["string", "null"]}, "None", [None]),
+        ({"type": ["string", "integer"]}, "77", [77]),
+        ({"type": ["string", "integer"]}, "7 days", ["7 days"]),
+        ({"anyOf": [{"type": "array", "items": {"type": "string"}}, {"type": "string"}]}, "['x']", [["x"]]),
+    ]
+    # A token ends where the value starts, so that the grammar cannot turn the model away before that.
+    scripts = {
+        f"case {index}": [
+            f"<tool_call>\n<function=f{index}>\n<parameter=key{index}>\n",
+            f"{written}\n</parameter>\n</function>\n</tool_call>",
+        ]
+        for index, (_, written, _) in enumerate(cases)
+    }
+    with Server("--tool-call-parser", "qwen3_xml", model=scripted.build(tmp_path, "qwen3", scripts)) as server:
+        for index, (schema, _, allowed) in enumerate(cases):
+            unlisted = strict(f"f{index}", {"type": "object", "additionalProperties": schema})
+            listed = strict(f"f{index}", {"type": "object", "properties": {f"key{index}": schema}})
+            for tools in [listed] if index < 2 else [listed, unlisted]:
+                choice = server.chat(saying(f"case {index}"), tools=tools, parallel_tool_calls=False, max_tokens=100)
+                assert calls_of(choice)[0][1][f"key{index}"] in allowed, schema
+
+
 def test_max_tool_calls(actor):
     assert calls_of(actor.chat(saying("calls"), tools=TOOLS, enable_thinking=True, max_tool_calls=1)) == CALLS[:1]
 

@@ -86,6 +86,41 @@ def test_a_template_that_drops_system_messages_still_shows_them():
         assert server.prompt([{"role": "developer", "content": "Rule."}, QUESTION]) == "user: Rule.\n\nQ "
 
 
+def test_what_a_template_would_lose_of_the_assistants_turns():
+    template = (
+        "{% if 'user' not in messages | map(attribute='role') %}{{ raise_exception('No user.') }}{% endif %}"
+        "{% for turn in messages %}{{ 'user' if loop.first and tools else turn.role }}: "
+        "{{ turn.tool_calls[0].function | tojson if turn.tool_calls else turn.content }} {% endfor %}{{ tools or '' }}"
+    )
+    said = {"role": "assistant", "content": "Wait."}
+    with Server("--chat-template", template, "--tool-call-parser", "hermes") as server:
+        assert "assistant: Wait. assistant: {" in server.prompt([QUESTION, said | {"tool_calls": [call("a")]}])
+        assert server.prompt([said, QUESTION], tools=TOOLS).startswith("user:  assistant: Wait. user: Q")
+        assert server.prompt([said, QUESTION]) == "assistant: Wait. user: Q "
+        assert server.prompt([{"role": "system", "content": "Rule."}]) == "system: Rule. user:  "
+
+
+@pytest.mark.parametrize(
+    ("content", "shown"),
+    [
+        ({"type": "profile", "data": {"name": "Ada"}}, "Ada"),
+        ({"type": "document", "data": "THE TEXT"}, "THE TEXT"),
+        ([{"type": "file", "source": "db", "name": "a.txt"}], "a.txt"),
+        ([{"type": "document", "source": {"type": "base64", "media_type": "text/plain", "data": "aGVsbG8="}}], "hello"),
+        ([{"type": "input_file", "file_data": "data:text/csv;base64,aGVsbG8="}], "hello"),
+        ([{"type": "image", "mimeType": "image/png", "data": "PIXELS"}], "image left out"),
+        ([{"type": "image_url", "image_url": {"url": "data:image/png;base64,PIXELS"}}], "image_url left out"),
+    ],
+)
+def test_only_real_media_is_left_out_of_a_result(shows, content, shown):
+    shows(CHAT, {"messages": [QUESTION, result("a", content)]}, shown, absent="PIXELS")
+
+
+def test_a_namespaces_description_is_shown(shows):
+    tools = [{"type": "namespace", "name": "n", "description": "Handles bills.", "tools": [TOOLS[0] | {"name": "f"}]}]
+    shows(RESPONSES, {"input": "Q", "tools": tools}, "Handles bills.")
+
+
 def test_a_failed_call_and_the_documents_of_a_result(shows):
     blocks = [
         {"type": "document", "title": "T", "source": {"type": "text", "media_type": "text/plain", "data": "plain"}},

@@ -70,6 +70,36 @@ def test_look_aheads(server, pattern, as_tool):
         jsonschema.validate(json.loads(answer), schema)
 
 
+KEYED = {"type": "object", "additionalProperties": {"type": "boolean"}}
+
+
+@pytest.mark.parametrize("as_tool", [False, True])
+@pytest.mark.parametrize(
+    "value",
+    [
+        {"anyOf": [{"not": {}}, {"type": "string", "maxLength": 2}]},
+        KEYED | {"propertyNames": {"pattern": "^[a-z]$"}, "minProperties": 1, "maxProperties": 2},
+        KEYED | {"propertyNames": {"enum": [*"abcd"]}, "minProperties": 2, "maxProperties": 2},
+    ],
+)
+def test_a_narrower_grammar_stands_in(server, value, as_tool):
+    schema = {"type": "object", "properties": {"value": value}, "required": ["value"], "additionalProperties": False}
+    for answer in answers(server, schema, as_tool):
+        jsonschema.validate(json.loads(answer), schema)
+
+
+def test_the_branches_of_one_of_are_compared_within_a_budget(server):
+    def refusal(count, last):
+        enums = {"low": {"enum": [*range(4000)]}, "high": {"enum": [*range(4000, 8000)]}}
+        either = {"oneOf": [{"$ref": "#/$defs/low"}, {"$ref": "#/$defs/high"}]}
+        schema = {"$defs": enums, "prefixItems": [either] * count + [last]}
+        return server.error(CHAT, SAMPLED | {"structured_outputs": {"json": schema}})["message"]
+
+    overlapping = {"oneOf": [{"enum": [1, "a"]}, {"type": "string"}]}
+    assert "several branches" in refusal(5, overlapping)
+    assert "too many branches" in refusal(500, overlapping)
+
+
 def test_what_cannot_be_enforced_is_refused_with_its_path(server):
     inner = pydantic.create_model("Inner", tags=set[str])
     schema = pydantic.create_model("Outer", inner=inner).model_json_schema()

@@ -64,6 +64,19 @@ def test_a_client_chooses_no_part_of_an_id(actor):
     assert first != second and "mine" not in first and first not in actor.log()
 
 
+def test_a_tool_in_a_namespace_is_known_by_its_own_name_too(actor):
+    tools = [{"type": "namespace", "name": "sky", "tools": TOOLS}, {"type": "web_search"}]
+    chosen = {"type": "function", "name": "weather"}
+    for choice in ("auto", chosen, {"type": "allowed_tools", "mode": "auto", "tools": [tools[1], chosen]}):
+        body = THINKING | {"input": cue("calls"), "tools": tools, "tool_choice": choice, "max_output_tokens": 60}
+        called = actor.post(RESPONSES, body)["output"][1]
+        assert (called["namespace"], called["name"]) == ("sky", "weather")
+
+
+def test_an_overflow_says_that_nothing_is_truncated(server):
+    assert "does not truncate" in server.error(RESPONSES, {"input": "a b " * 20000, "truncation": "auto"})["message"]
+
+
 def test_the_store_is_bounded(server):
     def store(padding):
         return server.post(RESPONSES, {"input": "a", "max_output_tokens": 1, "metadata": {"a": "x" * padding}})["id"]

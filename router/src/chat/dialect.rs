@@ -67,6 +67,8 @@ pub enum Thinking {
 pub struct Layout {
     pub thinking: Thinking,
     pub padded: bool,
+    /// The server may close the thinking for the model.
+    pub has_thinking_budget: bool,
     /// The syntax is absent when no tool may be called.
     pub calls: Option<&'static CallSyntax>,
     pub tools: Arc<[Tool]>,
@@ -176,6 +178,7 @@ impl Dialect {
         Layout {
             thinking,
             padded: self.padded,
+            has_thinking_budget: false,
             calls,
             tools: Arc::clone(&tools.callable),
             most_calls: tools.most_calls,

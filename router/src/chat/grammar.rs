@@ -2,7 +2,7 @@
 
 use pypto_proto::Grammar;
 
-use super::calls::{CallGrammar, HeldTool};
+use super::calls::{CallGrammar, HeldTool, Start};
 use super::dialect::{Layout, Thinking};
 use super::tools::Tools;
 use crate::error::{RequestError, brief, invalid};
@@ -60,27 +60,58 @@ fn write(
     format: Option<&Format>,
 ) -> Result<String, String> {
     let mut lark = Lark::default();
-    let gap = if layout.padded { r" /\n{1,2}/?" } else { "" };
-    let thinking = match layout.thinking {
-        Thinking::Never | Thinking::Off => String::new(),
-        Thinking::Optional => format!("({}{gap})?", lark.lazy(&format!(r#""<think>" {ANY} "</think>""#))),
-        Thinking::Begun => lark.lazy(&format!(r#"{ANY} "</think>""#)) + gap,
-    };
-
-    let mut answers = Vec::new();
     let text = format.map(|format| format.add_to(&mut lark)).transpose()?;
+    let is_free = !required && text.is_none();
+    let (mut answers, mut starts) = (Vec::new(), Vec::new());
     if let Some(syntax) = layout.calls {
-        let lead = if required || text.is_some() {
-            lark.terminal(r"/\n{0,2}/")
-        } else {
-            // The parser takes a leading `<think>` for thinking, in which no call counts.
-            let free = lark.terminal(&format!(r"{ANY} & ~/\s*<think>(?s:.*)/"));
-            answers.push(free.clone());
-            free
-        };
+        let lead = lark.terminal(&match layout.thinking {
+            _ if !is_free => r"/\n{0,2}/".into(),
+            // The parser would take a leading `<think>` for thinking. A negation slows each lexeme that has it.
+            Thinking::Off => format!(r"{ANY} & ~/\s*<think>(?s:.*)/"),
+            _ => ANY.into(),
+        });
+        answers.extend(is_free.then(|| lead.clone()));
         let several = layout.most_calls != Some(1);
-        answers.push((syntax.grammar)(CallGrammar { lark: &mut lark, tools, lead, several })?);
+        starts = (syntax.grammar)(CallGrammar { lark: &mut lark, tools, several })?;
+        answers.push(calls(&mut lark, &lead, &starts));
     }
     answers.extend(text.filter(|_| !required));
-    lark.finish(&format!("{thinking} ({})", answers.join(" | ")))
+    let answer = lark.rule(&answers.join(" | "));
+    let whole = match layout.thinking {
+        Thinking::Never | Thinking::Off => answer,
+        Thinking::Optional => {
+            let opening = lark.lazy(if is_free { r#"/\s*/ "<think>""# } else { r#""<think>""# });
+            format!("{opening} {} | {answer}", thinking(&mut lark, layout, &starts, &answer))
+        }
+        Thinking::Begun => thinking(&mut lark, layout, &starts, &answer),
+    };
+    lark.finish(&whole)
+}
+
+/// The rule for text that matches the terminal `lead`, and then calls.
+fn calls(lark: &mut Lark, lead: &str, starts: &[Start]) -> String {
+    let each = starts
+        .iter()
+        .map(|Start { trigger, rest }| format!("{} {rest}", lark.lazy(&format!("{lead} {trigger}"))));
+    let each: Vec<_> = each.collect();
+    lark.rule(&each.join(" | "))
+}
+
+/// The rule for open thinking and all that follows it.
+///
+/// Models sometimes end with calls and forget to close their thinking. So a call that starts a line or a sentence
+/// is held to its schema here too, and then the output may end, or the thinking may go on.
+fn thinking(lark: &mut Lark, layout: &Layout, starts: &[Start], answer: &str) -> String {
+    let answer = if layout.padded { format!(r"/\n{{1,2}}/? {answer}") } else { answer.into() };
+    let closed = format!("{} {answer}", lark.lazy(&format!(r#"{ANY} "</think>""#)));
+    // A budget could not close the thinking inside such a call.
+    if starts.is_empty() || layout.has_thinking_budget {
+        return closed;
+    }
+    let (rule, lead) = (lark.declare(), lark.terminal(r"/((?s:.*)[\n.!?。] ?)?/"));
+    let calls = calls(lark, &lead, starts);
+    // The lexer never backs up, so more thinking must not start as a further call does.
+    let after = format!(r"/\s+/ | /\s*[^\s<{{;,]/ {rule} | {} {answer}", lark.lazy(r#"/\s*/ "</think>""#));
+    lark.define(&rule, &format!("{closed} | {calls} ({after})?"));
+    rule
 }

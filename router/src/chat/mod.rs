@@ -18,4 +18,4 @@ pub use self::grammar::compile_grammar;
 pub use self::parser::{Parser, Piece, push_piece};
 pub use self::python::dumps;
 pub use self::template::ChatTemplate;
-pub use self::tools::{InputFormat, Tool, ToolChoice, Tools};
+pub use self::tools::{InputFormat, Tool, ToolChoice, Tools, full_name};

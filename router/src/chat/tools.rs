@@ -1,5 +1,6 @@
 //! The functions that a request offers, and what it demands of their calls.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use serde_json::{Map, Value, json};
@@ -64,9 +65,13 @@ impl Tools {
             ToolChoice::Among { names, required } => (Some(names), required, parallel),
         };
         if let Some(names) = names {
-            if let Some(unknown) = names.iter().find(|&name| tools.iter().all(|tool| tool.name != *name)) {
-                return Err(invalid("tool_choice", format!("{:?} is not among the tools", brief(unknown))));
-            }
+            let known = |name: &String| {
+                let full = full_name(tools.iter().map(|tool| tool.name.as_str()), name).map(String::from);
+                full.ok_or_else(|| {
+                    invalid("tool_choice", format!("{:?} is not among the tools", brief(name)))
+                })
+            };
+            let names = names.iter().map(known).collect::<Result<HashSet<_>, _>>()?;
             tools.retain(|tool| names.contains(&tool.name));
         }
         if required && tools.is_empty() {
@@ -91,6 +96,12 @@ impl Tools {
         let restricted = (1..self.shown.len()).contains(&self.callable.len());
         self.required || restricted || self.callable.iter().any(|tool| tool.strict)
     }
+}
+
+/// The one of `names` that is `name`, or else the only one that is `name` inside a namespace.
+pub fn full_name<'a>(names: impl Iterator<Item = &'a str> + Clone, name: &str) -> Option<&'a str> {
+    let mut inside = names.clone().filter(|full| full.strip_suffix(name).is_some_and(|it| it.ends_with('.')));
+    names.into_iter().find(|full| *full == name).or_else(|| inside.next().filter(|_| inside.next().is_none()))
 }
 
 impl Tool {
@@ -123,6 +134,11 @@ impl Tool {
 
     pub(super) fn properties(&self) -> &Value {
         &parts::resolve(&self.parameters, &self.parameters)["properties"]
+    }
+
+    /// The schema of an argument, whether or not it is listed.
+    pub(super) fn parameter(&self, name: &str) -> &Value {
+        parts::property(parts::resolve(&self.parameters, &self.parameters), name)
     }
 
     /// The JSON to show for a tool that came through another API than chat.

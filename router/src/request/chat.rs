@@ -8,12 +8,13 @@ use utoipa::ToSchema;
 
 use super::ask::{Ask, Prompt, alternatives, fields};
 use super::content::{Role, Said, has_failed, result, thinking_text};
+use super::responses::{is_hosted_by_default, qualified};
 use super::unsupported::refuse_unless;
 use crate::chat::{Conversation, Ending, Tool, ToolChoice, Tools};
 use crate::error::{RequestError, brief, invalid};
 
 /// Clients keep a message's earlier thinking under one of these keys.
-const THINKING_KEYS: [&str; 6] =
+const THINKING_FIELDS: [&str; 6] =
     ["reasoning", "reasoning_content", "reasoning_text", "thinking", "thinking_blocks", "reasoning_details"];
 
 #[derive(Deserialize, ToSchema)]
@@ -142,24 +143,39 @@ pub enum Chosen {
 #[derive(Deserialize, ToSchema)]
 pub struct Name {
     name: String,
+    namespace: Option<String>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged)]
+pub enum Listed {
+    Function(Chosen),
+    Hosted { r#type: String },
 }
 
 #[derive(Deserialize, ToSchema)]
 pub struct Allowed {
     mode: ToolMode,
-    tools: Vec<Chosen>,
+    tools: Vec<Listed>,
 }
 
 impl OpenAiToolChoice {
     pub fn read(choice: Option<Self>) -> ToolChoice {
-        let name = |(Chosen::Nested { function } | Chosen::Flat(function))| function.name;
+        let name = |(Chosen::Nested { function } | Chosen::Flat(function))| {
+            qualified(function.namespace.as_deref(), &function.name)
+        };
+        let listed = |tool| match tool {
+            Listed::Function(chosen) => Some(name(chosen)),
+            Listed::Hosted { r#type } => Some(r#type).filter(|kind| !is_hosted_by_default(kind)),
+        };
         match choice {
             None | Some(Self::Mode(ToolMode::Auto)) => ToolChoice::Auto,
             Some(Self::Mode(ToolMode::None)) => ToolChoice::None,
             Some(Self::Mode(ToolMode::Required)) => ToolChoice::Required,
             Some(Self::Named(chosen)) => ToolChoice::Named(name(chosen)),
             Some(Self::Nested { allowed_tools: allowed } | Self::Allowed(allowed)) => {
-                let names = allowed.tools.into_iter().map(name).filter(|_| allowed.mode != ToolMode::None);
+                let names =
+                    allowed.tools.into_iter().filter_map(listed).filter(|_| allowed.mode != ToolMode::None);
                 ToolChoice::Among { names: names.collect(), required: allowed.mode == ToolMode::Required }
             }
         }
@@ -265,7 +281,7 @@ impl Message {
         said.read(&self.content, self.role, &format!("{field}.content"))?;
         said.texts
             .extend(self.refusal.filter(|refusal| !refusal.is_empty() && !said.texts.contains(refusal)));
-        let mut thoughts = THINKING_KEYS.iter().map(|&key| thinking_text(&sent[key]));
+        let mut thoughts = THINKING_FIELDS.iter().map(|&key| thinking_text(&sent[key]));
         if let Some(thinking) = thoughts.find(|text| !text.is_empty()) {
             said.reasoning = vec![thinking];
         } else if sent["reasoning"].is_string() || sent["reasoning_content"].is_string() {

@@ -27,8 +27,10 @@ const OPAQUE_KEYS: [&str; 10] = [
     "encrypted_stdout",
     "caller",
 ];
-/// Providers keep the text of their thinking under one of these keys.
-const THINKING_KEYS: [&str; 7] =
+/// Without a media type, a shorter text may well be a tool's own data.
+const MIN_BASE64_BYTES: usize = 128;
+/// Providers keep the text inside a block of thinking under one of these keys.
+const THINKING_TEXT_KEYS: [&str; 7] =
     ["thinking", "text", "reasoning", "reasoning_content", "reasoningText", "content", "summary"];
 const FAILURE: &str = "Error: the tool call failed.";
 const SEAL: &str = "sealed:";
@@ -148,7 +150,7 @@ fn result_text(content: &Value) -> String {
                 |block| plain_text(block).or_else(|| media_note(block)).unwrap_or_else(|| dumps(block));
             blocks.iter().map(text).collect::<Vec<_>>().join("\n")
         }
-        data => media_note(data).unwrap_or_else(|| dumps(data)),
+        data => text_file(data).or_else(|| media_note(data)).unwrap_or_else(|| dumps(data)),
     }
 }
 
@@ -171,16 +173,42 @@ fn plain_text(block: &Value) -> Option<String> {
         "resource" => block["resource"]["text"].as_str()?.into(),
         "tool_reference" => block["tool_name"].as_str()?.into(),
         "compaction" => block["content"].as_str()?.into(),
-        _ => return None,
+        _ => return text_file(block),
     })
 }
 
-/// A tool's own data may have a `type` such as `file` too, so a block is media only if it has a payload's key.
+/// The bytes of an image, a sound or a file in a block, in base64, and their media type if it is given.
+fn payload(block: &Value) -> Option<(Option<&str>, &str)> {
+    let kind = block["type"].as_str()?;
+    kind.split(['_', '-']).find(|word| MEDIA_WORDS.contains(word))?;
+    [block, &block["source"], &block[kind], &block["image_url"]].into_iter().find_map(|holder| {
+        let keys = ["data", "file_data", "image_url", "url", "result", kind];
+        let data = keys.iter().find_map(|&key| holder[key].as_str())?;
+        if let Some((media_type, data)) =
+            data.strip_prefix("data:").and_then(|url| url.split_once(";base64,"))
+        {
+            return Some((Some(media_type), data));
+        }
+        let media_type = first_of(holder, &["media_type", "mediaType", "mime_type", "mimeType"]).as_str();
+        let is_announced = media_type.is_some() || holder["type"] == "base64" || kind.ends_with("_call");
+        let is_base64 = data.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"+/=\r\n".contains(&byte));
+        (is_base64 && (is_announced || data.len() >= MIN_BASE64_BYTES)).then_some((media_type, data))
+    })
+}
+
+/// The text of a file that was sent in base64, after its name.
+fn text_file(block: &Value) -> Option<String> {
+    let (_, data) =
+        payload(block).filter(|(media_type, _)| media_type.is_some_and(|it| it.starts_with("text/")))?;
+    let text = String::from_utf8(BASE64_STANDARD.decode(data.replace(['\r', '\n'], "")).ok()?).ok()?;
+    let headings = [&block["title"], &block["filename"], &block["file"]["filename"], &block["context"]];
+    Some(headings.into_iter().filter_map(Value::as_str).chain([text.as_str()]).collect::<Vec<_>>().join("\n"))
+}
+
+/// A tool's own data may have a `type` such as `file` too, so only a block that has a payload is left out.
 fn media_note(block: &Value) -> Option<String> {
-    let kind = block["type"].as_str().filter(|kind| MEDIA_WORDS.iter().any(|word| kind.contains(word)))?;
-    let payloads = [kind, "source", "data", "result", "image_url", "file_id", "file_data", "file_url"];
-    let is_media = !first_of(block, &payloads).is_null() || block.as_object()?.len() == 1;
-    is_media.then(|| format!("[{} left out: this model takes only text]", brief(kind)))
+    payload(block).filter(|(media_type, _)| media_type.is_none_or(|it| !it.starts_with("text/")))?;
+    Some(format!("[{} left out: this model takes only text]", brief(block["type"].as_str()?)))
 }
 
 /// The text for what another provider did itself, such as a web search, and for any block that is not known.
@@ -213,7 +241,7 @@ pub fn thinking_text(thinking: &Value) -> String {
             parts.iter().map(thinking_text).filter(|text| !text.is_empty()).collect::<Vec<_>>().join("\n")
         }
         Value::Object(_) => {
-            let mut texts = THINKING_KEYS.iter().map(|&key| thinking_text(&thinking[key]));
+            let mut texts = THINKING_TEXT_KEYS.iter().map(|&key| thinking_text(&thinking[key]));
             texts
                 .find(|text| !text.is_empty())
                 .or_else(|| unseal_thinking(&thinking["signature"]))

@@ -49,6 +49,25 @@ impl Members {
         lark.rule(&firsts.join(" | "))
     }
 
+    /// The rule that keeps to the bounds, for a list in which no member is required. Where members are listed,
+    /// it admits no others. Those that are not listed can repeat, so only one of them is sure to count.
+    pub fn counted(self, lark: &mut Lark) -> Option<String> {
+        if self.most.is_some_and(|most| most < self.least.max(1)) {
+            return None;
+        }
+        let Some(other) = self.others.as_ref().filter(|_| self.listed.is_empty()) else {
+            let fits = (self.least.max(1)..MAX_UNORDERED as u64).contains(&(self.listed.len() as u64));
+            return fits.then(|| Self { others: None, ..self }.in_any_order(lark));
+        };
+        let further = match self.most {
+            Some(1) => String::new(),
+            Some(most) => format!("({} {other}){{0,{}}}", self.separator, most - 1),
+            None => format!("({} {other})*", self.separator),
+        };
+        let optional = if self.least == 0 { "?" } else { "" };
+        (self.least <= 1).then(|| lark.rule(&format!("({other} {further}){optional}")))
+    }
+
     pub fn in_order(self, lark: &mut Lark) -> String {
         let separator = &self.separator;
         // These are the rules for the rest of the list, before its first member and after it.

@@ -3,7 +3,7 @@
 //! llguidance compiles most schemas whole. Objects and arrays are written here when they need what it lacks:
 //! properties in any order, sets, constrained keys, look-aheads, or a notation other than JSON.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use serde_json::Value;
 
@@ -12,13 +12,15 @@ use super::lark::{ANY, JSON_WHITESPACE, Lark, literal};
 use super::members::{MAX_UNORDERED, Members};
 use super::pattern::{self, Spelling};
 use super::schema::parts::{
-    at, declared_types, demands_only, path_to, required, resolve, standalone, types, values,
+    at, declared_types, demands_only, path_to, required, resolve, standalone, type_of, types, values,
 };
 use super::schema::{Schema, check_plain};
 
 const COMMA: &str = r"/,( |\n[ \t]{0,12})?/";
 const ANYTHING: &Value = &Value::Bool(true);
 const OBJECT: [&str; 5] = ["type", "properties", "required", "additionalProperties", "propertyNames"];
+const COUNTED_KEYS: [&str; 6] =
+    ["type", "properties", "additionalProperties", "propertyNames", "minProperties", "maxProperties"];
 const ARRAY: [&str; 6] = ["type", "items", "prefixItems", "minItems", "maxItems", "uniqueItems"];
 const STRING: [&str; 5] = ["type", "pattern", "format", "minLength", "maxLength"];
 
@@ -32,6 +34,10 @@ pub struct Part<'a> {
 impl<'a> Part<'a> {
     pub fn error(&self, problem: &str) -> String {
         at(&self.path, problem)
+    }
+
+    pub fn demands_nothing(&self) -> bool {
+        demands_only(self.schema, &[])
     }
 
     fn below(&self, schema: &'a Value, name: &str) -> Self {
@@ -77,8 +83,7 @@ impl<'a> Rules<'a> {
     pub fn json(mut self) -> Result<String, String> {
         let root = &self.schema.root;
         if self.schema.is_plain {
-            check_plain(root, "")?;
-            return self.lark.json(root.clone(), self.schema.exact);
+            return self.plain(root.clone(), "");
         }
         let rule = self.value(&Part { schema: root, path: String::new() });
         self.finish(rule)
@@ -107,25 +112,56 @@ impl<'a> Rules<'a> {
         name.clone()
     }
 
-    pub fn is_always_string(&self, part: &Part) -> bool {
-        types(&self.schema.root, part.schema).into_iter().eq(["string"])
+    /// The rule for those of a part's values that are no strings, as JSON, if it has any.
+    pub fn other_than_strings(&mut self, part: &Part<'a>) -> Result<Option<String>, String> {
+        let mut kinds = self.types(part);
+        if !kinds.remove("string") {
+            return Ok(Some(self.value(part)));
+        } else if kinds.is_empty() {
+            return Ok(None);
+        }
+        let mut others = standalone(&self.schema.root, part.schema);
+        let declared = declared_types(part.schema).into_iter().filter(|&kind| kind != "string");
+        let declared: Vec<_> = declared.collect();
+        if let Some(keywords) = others.as_object_mut() {
+            keywords.shift_remove("pattern");
+            let kinds = if declared.is_empty() { Vec::from_iter(kinds.iter().copied()) } else { declared };
+            keywords.insert("type".into(), kinds.into());
+        }
+        let python = self.python_forms(part.schema, &kinds);
+        let forms: Vec<_> = [self.plain(others, &part.path)?].into_iter().chain(python).collect();
+        Ok(Some(self.lark.rule(&forms.join(" | "))))
     }
 
-    /// The branches of a union, or else the part itself.
+    pub fn types(&self, part: &Part<'a>) -> BTreeSet<&'a str> {
+        types(&self.schema.root, part.schema)
+    }
+
+    pub fn is_always_string(&self, part: &Part<'a>) -> bool {
+        self.types(part).into_iter().eq(["string"])
+    }
+
+    /// The branches of a union that admit anything, or else the part itself.
     pub fn branches(&self, part: &Part<'a>) -> Vec<Part<'a>> {
         let schema = resolve(&self.schema.root, part.schema);
-        let branches = schema["anyOf"].as_array().filter(|_| demands_only(schema, &["anyOf"]));
-        let branches = branches.map_or(std::slice::from_ref(schema), Vec::as_slice);
-        branches.iter().map(|branch| part.beside(resolve(&self.schema.root, branch))).collect()
+        let branches = self.union(schema).unwrap_or_else(|| vec![schema]);
+        branches.into_iter().map(|branch| part.beside(branch)).collect()
+    }
+
+    fn union(&self, schema: &'a Value) -> Option<Vec<&'a Value>> {
+        let branches = schema["anyOf"].as_array().filter(|_| demands_only(schema, &["anyOf"]))?;
+        let branches = branches.iter().map(|branch| resolve(&self.schema.root, branch));
+        Some(branches.filter(|branch| **branch != false).collect::<Vec<_>>()).filter(|all| !all.is_empty())
     }
 
     /// The rule for a part's strings as raw text followed by `closing`, if it has any. The text holds none
-    /// of `endings`, at which a reader would stop.
+    /// of `endings`, at which a reader would stop, and does not match the terminal `unlike`.
     pub fn raw_text(
         &mut self,
         part: &Part,
         closing: &str,
         endings: &[&str],
+        unlike: Option<&str>,
     ) -> Result<Option<String>, String> {
         let schema = part.schema;
         if *schema == false || !types(&self.schema.root, schema).contains("string") {
@@ -147,13 +183,14 @@ impl<'a> Rules<'a> {
             None if demands_only(schema, &STRING) => text(part, Spelling::Raw)?,
             None => return Ok(None),
         };
-        Ok(Some(self.lark.lazy(&format!("(({text}) & ~({forbidden})) {}", literal(closing)))))
+        let unlike = unlike.map(|unlike| format!(" & ~{unlike}")).unwrap_or_default();
+        Ok(Some(self.lark.lazy(&format!("(({text}) & ~({forbidden}){unlike}) {}", literal(closing)))))
     }
 
     fn finish(mut self, rule: String) -> Result<String, String> {
         while let Some((name, part)) = self.unwritten.pop() {
             let mut forms = self.forms(&part)?;
-            forms.extend(self.python_forms(part.schema).filter(|_| self.python));
+            forms.extend(self.python_forms(part.schema, &self.types(&part)));
             self.lark.define(&name, &forms.join(" | "));
             self.lark.check_size()?;
         }
@@ -162,7 +199,7 @@ impl<'a> Rules<'a> {
 
     fn forms(&mut self, part: &Part<'a>) -> Result<Vec<String>, String> {
         let schema = part.schema;
-        if schema["anyOf"].as_array().is_some_and(|all| !all.is_empty()) && demands_only(schema, &["anyOf"]) {
+        if self.union(schema).is_some() {
             return Ok(self.branches(part).iter().map(|branch| self.value(branch)).collect());
         }
         let mut kinds = declared_types(schema);
@@ -170,6 +207,9 @@ impl<'a> Rules<'a> {
         kinds.retain(|&kind| kind != "null");
         let own = match kinds[..] {
             ["object"] if demands_only(schema, &OBJECT) => self.object(part)?,
+            ["object"] if schema.get("propertyNames").is_some() && demands_only(schema, &COUNTED_KEYS) => {
+                self.object(part)?
+            }
             [] if !is_nullable && schema["properties"].is_object() && demands_only(schema, &OBJECT) => {
                 self.object(part)?
             }
@@ -180,15 +220,24 @@ impl<'a> Rules<'a> {
         if let Some(own) = own {
             return Ok([own].into_iter().chain(is_nullable.then(|| literal("null"))).collect());
         }
-        let whole = standalone(&self.schema.root, schema);
-        check_plain(&whole, &part.path)?;
-        Ok(vec![self.lark.json(whole, self.schema.exact)?])
+        Ok(vec![self.plain(standalone(&self.schema.root, schema), &part.path)?])
     }
 
-    fn python_forms(&self, schema: &Value) -> Option<String> {
-        let kinds = types(&self.schema.root, schema);
+    /// Leaves a schema to llguidance's own compiler.
+    fn plain(&mut self, schema: Value, path: &str) -> Result<String, String> {
+        check_plain(&schema, path)?;
+        self.lark.json(schema, self.schema.exact)
+    }
+
+    /// Python's own spellings of the schema's values that are of these `kinds`.
+    fn python_forms(&self, schema: &Value, kinds: &BTreeSet<&str>) -> Option<String> {
         let forms: Vec<_> = match values(schema) {
-            Some(values) => values.iter().filter_map(python_literal).collect(),
+            _ if !self.python => return None,
+            Some(values) => values
+                .iter()
+                .filter(|value| kinds.contains(type_of(value)))
+                .filter_map(python_literal)
+                .collect(),
             None if schema.get("anyOf").is_some() || self.schema.text_grammar.is_some() => return None,
             None => {
                 let constants = [("boolean", r#""True" | "False""#), ("null", r#""None""#)].into_iter();
@@ -248,6 +297,13 @@ impl<'a> Rules<'a> {
             name.extend(listed.iter().map(|(taken, _)| format!(" & ~{}", literal(taken))));
             let rule = (notation.property)(self, &format!("({name})"), &part.below(others, "*"))?;
             members.others = Some(self.lark.rule(&rule));
+        }
+        (members.least, members.most) =
+            (schema["minProperties"].as_u64().unwrap_or(0), schema["maxProperties"].as_u64());
+        if members.least > 0 || members.most.is_some() {
+            return members
+                .counted(self.lark)
+                .ok_or_else(|| part.error("no grammar matches its number of properties"));
         }
         let keeps_order = self.schema.exact && names.is_none();
         Ok(if keeps_order { members.in_order(self.lark) } else { members.in_any_order(self.lark) })

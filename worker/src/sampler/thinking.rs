@@ -53,14 +53,17 @@ impl ThinkingLimit {
         let bytes = self.vocabulary.bytes(tokens);
         let text = String::from_utf8_lossy(&bytes);
         let is_open = self.budget.begun || text.trim_start().starts_with("<think>");
-        // A few more tokens may finish the last character or the opening marker.
+        // A few more tokens may finish the last character or a marker.
         let is_midway = match is_open {
-            true => text.ends_with(char::REPLACEMENT_CHARACTER),
+            true => {
+                text.ends_with(char::REPLACEMENT_CHARACTER)
+                    || text.rfind('<').is_some_and(|start| "</think>".starts_with(&text[start..]))
+            }
             false => "<think>".starts_with(text.trim_start()),
         };
         if text.contains("</think>") {
             self.phase = Phase::Over;
-        } else if !is_midway || tokens.len() >= self.budget.tokens as usize + "<think>".len() {
+        } else if !is_midway || tokens.len() >= self.budget.tokens as usize + "</think>".len() {
             self.phase = if is_open { Phase::Closing(0) } else { Phase::Over };
         }
     }

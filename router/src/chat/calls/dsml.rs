@@ -11,7 +11,7 @@
 
 use serde_json::Value;
 
-use super::held::{CallGrammar, SPACE};
+use super::held::{CallGrammar, SPACE, Start};
 use super::tag_reader::{Tag, TagReader, Tags};
 use super::{CallSyntax, PastCall};
 use crate::chat::conversation::enclose;
@@ -35,6 +35,7 @@ pub static DSML: CallSyntax = CallSyntax {
 static TAGS: Tags = Tags {
     starts: &[OPEN, CLOSE],
     value_endings: &[CLOSING, "\n<｜DSML｜parameter", "\n</｜DSML｜invoke>"],
+    doubtful_ending: None,
     pads_values: false,
     gives_back_markup: false,
     read: |tag| {
@@ -42,7 +43,11 @@ static TAGS: Tags = Tags {
         let attribute = |key| {
             let rest = tag.split_once(key)?.1;
             let quote = rest.chars().next().filter(|first| "\"'".contains(*first));
-            quote.map_or_else(|| rest.split([' ', '>']).next(), |quote| rest[1..].split(quote).next())
+            let rest = rest.split(" string=").next()?;
+            match quote.and_then(|quote| rest[1..].split_once(quote)) {
+                Some((value, _)) => Some(value),
+                None => rest.split([' ', '>']).next().map(|value| value.trim_matches(['"', '\''])),
+            }
         };
         match attribute(" name=").map(String::from) {
             Some(name) if is(OPEN, "invoke") && !name.is_empty() => Tag::Call(name),
@@ -68,8 +73,8 @@ fn write(calls: &[PastCall]) -> String {
     format!("<｜DSML｜tool_calls>\n{}</｜DSML｜tool_calls>", invocations.collect::<String>())
 }
 
-fn grammar(mut grammar: CallGrammar) -> Result<String, String> {
-    const PARAMETERS: Notation = Notation { separator: "", not_in_names: "\"", property: parameter };
+fn grammar(mut grammar: CallGrammar) -> Result<Vec<Start>, String> {
+    const PARAMETERS: Notation = Notation { separator: "", not_in_names: "\"<", property: parameter };
     let mut tag = |tag: &str| grammar.lark.terminal(&format!("{SPACE} {}", literal(tag)));
     let (invoke, end, last) =
         (tag("<｜DSML｜invoke"), tag("</｜DSML｜invoke>"), tag("</｜DSML｜tool_calls>"));
@@ -81,17 +86,15 @@ fn grammar(mut grammar: CallGrammar) -> Result<String, String> {
         ))
     })?;
     let calls = format!("{call} {}", grammar.more(&format!("{invoke} {call}")));
-    Ok(format!(
-        r#"{} ("tool_calls>" {invoke} {calls} {last} | "invoke" {calls} {last}?)"#,
-        grammar.opening(&literal(OPEN))
-    ))
+    let rest = format!(r#""tool_calls>" {invoke} {calls} {last} | "invoke" {calls} {last}?"#);
+    Ok(vec![grammar.start(&literal(OPEN), &rest)])
 }
 
 /// A string that raw text cannot be held to is written as JSON.
 fn parameter<'a>(rules: &mut Rules<'a>, name: &str, value: &Part<'a>) -> Result<String, String> {
     let mut forms = Vec::new();
     for branch in rules.branches(value) {
-        let raw = rules.raw_text(&branch, CLOSING, TAGS.value_endings)?;
+        let raw = rules.raw_text(&branch, CLOSING, TAGS.value_endings, None)?;
         if raw.is_none() || !rules.is_always_string(&branch) {
             forms.push(format!(r#""false\">" {} {}"#, rules.value(&branch), literal(CLOSING)));
         }

@@ -53,19 +53,23 @@ impl HeldTool {
     }
 }
 
+/// One way in which calls can start, by the names of its terminal and its rule.
+pub struct Start {
+    pub trigger: String,
+    pub rest: String,
+}
+
 pub struct CallGrammar<'a> {
     pub lark: &'a mut Lark,
     pub tools: &'a [HeldTool],
-    /// The terminal for the text that may come before the first call.
-    pub lead: String,
     /// Whether there may be more calls than one.
     pub several: bool,
 }
 
 impl CallGrammar<'_> {
-    /// The rule for the leading text, up to the first match of the terminal `marker`.
-    pub fn opening(&mut self, marker: &str) -> String {
-        self.lark.lazy(&format!("{} {marker}", self.lead))
+    /// Text is free up to the first match of the terminal `trigger`, and the rule `rest` holds from there.
+    pub fn start(&mut self, trigger: &str, rest: &str) -> Start {
+        Start { trigger: self.lark.terminal(trigger), rest: self.lark.rule(rest) }
     }
 
     /// The rule for a call of any of the tools.

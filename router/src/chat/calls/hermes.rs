@@ -8,7 +8,7 @@
 
 use serde_json::json;
 
-use super::held::{CallGrammar, SPACE};
+use super::held::{CallGrammar, SPACE, Start};
 use super::json_reader::JsonReader;
 use super::{CallSyntax, PastCall};
 use crate::chat::python::dumps;
@@ -30,7 +30,7 @@ fn write(calls: &[PastCall]) -> String {
     calls.iter().map(call).collect::<Vec<_>>().join("\n")
 }
 
-fn grammar(mut grammar: CallGrammar) -> Result<String, String> {
+fn grammar(mut grammar: CallGrammar) -> Result<Vec<Start>, String> {
     let end = grammar.lark.terminal(&format!(r#""}}" {SPACE} "</tool_call>""#));
     let call = grammar.any_call(|lark, tool| {
         let name = literal(&format!("\"{}\"", tool.name));
@@ -38,5 +38,6 @@ fn grammar(mut grammar: CallGrammar) -> Result<String, String> {
         Ok(format!("{head} {} {end}", tool.rules(lark).json()?))
     })?;
     let again = grammar.lark.terminal(&format!(r#"{SPACE} "<tool_call>""#));
-    Ok(format!("{} {call} {}", grammar.opening(r#""<tool_call>""#), grammar.more(&format!("{again} {call}"))))
+    let calls = format!("{call} {}", grammar.more(&format!("{again} {call}")));
+    Ok(vec![grammar.start(r#""<tool_call>""#, &calls)])
 }

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
 use super::lenient_json::{End, LenientJson};
 use super::{Reader, find};
@@ -17,8 +17,6 @@ use crate::chat::tools::Tool;
 const ARGUMENT_KEYS: [&str; 4] = ["arguments", "parameters", "args", "input"];
 /// Models copy these from the shape in which tools and calls are shown to them.
 const IDLE_KEYS: [&str; 2] = ["id", "type"];
-/// By this length, an object has shown whether it starts with the name of a tool.
-const MAX_HEAD_BYTES: usize = 512;
 
 pub struct JsonReader {
     tools: Arc<[Tool]>,
@@ -27,6 +25,8 @@ pub struct JsonReader {
     /// No marker has come, so an object may just as well be part of the text.
     is_unmarked: bool,
     has_call: bool,
+    /// How many backticks have come before the first call and have not been matched after it.
+    backticks: usize,
     /// What may be the start of a marker.
     word: String,
     object: Option<Object>,
@@ -37,6 +37,8 @@ struct Object {
     json: LenientJson,
     /// The object so far as valid JSON, without the arguments that have been passed on.
     text: String,
+    /// The arguments that have been passed on. Their last bracket waits, since more may follow beside them.
+    arguments: String,
     phase: Phase,
 }
 
@@ -47,7 +49,11 @@ enum Phase {
     /// A value has begun that is not the arguments, so the object is read to its end.
     Other,
     Arguments(LenientJson),
-    Tail,
+    /// The arguments have ended, and `text` has come after them.
+    Tail {
+        text: String,
+        is_whole: bool,
+    },
 }
 
 impl JsonReader {
@@ -62,13 +68,14 @@ impl JsonReader {
             closings,
             is_unmarked: false,
             has_call: false,
+            backticks: 0,
             word: String::new(),
             object: None,
         }
     }
 
-    pub fn unmarked_if(self, is_unmarked: bool) -> Self {
-        Self { is_unmarked, ..self }
+    pub fn unmarked(self) -> Self {
+        Self { is_unmarked: true, ..self }
     }
 
     /// Between objects, models write separators, stray brackets, the brackets of a list and code fences.
@@ -80,18 +87,26 @@ impl JsonReader {
                 return self.push(character, out);
             }
             '}' | ']' if self.has_call => {
-                out.settle();
+                out.settle(0);
                 return None;
             }
-            _ if character.is_whitespace() || ",;".contains(character) => return None,
-            '[' | '`' if !self.is_unmarked => return None,
+            '`' if !self.has_call => {
+                self.backticks += 1;
+                return None;
+            }
+            '`' if self.backticks > 0 => {
+                self.backticks -= 1;
+                out.settle(0);
+                return None;
+            }
+            _ if character.is_whitespace() || ",;[`".contains(character) => return None,
             _ => {}
         }
         self.word.push(character);
         let word = self.word.as_str();
         if self.closings.contains(&word) {
             if self.has_call {
-                out.settle();
+                out.settle(0);
             }
             return Some(0);
         }
@@ -103,30 +118,22 @@ impl JsonReader {
         (!known.any(|marker| marker.starts_with(word))).then_some(word.len())
     }
 
-    /// Whether an object that has no marker before it can still be a call. `start` is its text so far.
-    fn may_be_call(&self, start: &str) -> bool {
-        let start = start.replace(char::is_whitespace, "");
-        let agrees = |head: String| head.starts_with(&start) || start.starts_with(&head);
-        self.tools.iter().any(|tool| {
-            let name = format!(r#""name":"{}""#, tool.name.replace(char::is_whitespace, ""));
-            agrees(format!("{{{name}")) || agrees(format!(r#"{{"type":"function",{name}"#))
-        })
-    }
-
     /// Returns whether the object was a call.
-    fn end_object(&mut self, Object { text, phase, .. }: Object, is_whole: bool, out: &mut Output) -> bool {
-        let object: Map<_, _> = serde_json::from_str(&text).unwrap_or_default();
-        if matches!(phase, Phase::Tail) {
-            // Whatever else follows the arguments is shown as text.
-            let mut later = object.keys().skip_while(|key| !ARGUMENT_KEYS.contains(&key.as_str())).skip(1);
-            if later.all(|key| IDLE_KEYS.contains(&key.as_str())) {
-                out.settle()
-            } else {
-                out.release()
-            }
+    fn end_object(&mut self, mut object: Object, out: &mut Output) -> bool {
+        object.end_arguments(out);
+        let is_whole = object.json.finish(&mut object.text);
+        let call: Map<_, _> = serde_json::from_str(&object.text).unwrap_or_default();
+        if let Phase::Tail { text, is_whole } = object.phase {
+            let is_all_read = self.close_arguments(&call, &object.arguments, out);
+            // Text that is stuck to the bracket shows that the bracket was part of a string.
+            let was_cut = text.starts_with(|first: char| !first.is_whitespace() && !",;}]".contains(first));
+            out.end_call(is_whole && !was_cut);
+            out.text(if is_all_read { "" } else { &text });
             return true;
         }
-        let Some((name, arguments)) = self.whole_call(object) else { return false };
+        let Some((name, arguments)) = self.whole_call(call).filter(|_| is_whole || !self.is_unmarked) else {
+            return false;
+        };
         out.begin_call(name);
         out.arguments(&dumps(&arguments)[1..]);
         out.end_call(is_whole);
@@ -134,30 +141,59 @@ impl JsonReader {
         true
     }
 
+    /// Adds the parameters that stand beside the `written` arguments. Returns false if anything else follows those.
+    fn close_arguments(&self, call: &Map<String, Value>, written: &str, out: &mut Output) -> bool {
+        let mut arguments: Map<_, _> = serde_json::from_str(&format!("{{{written}}}")).unwrap_or_default();
+        let tool = name_of(call).and_then(|name| find(&self.tools, name));
+        let (mut is_after, mut is_all_read) = (false, true);
+        for (key, value) in call {
+            if !is_after && ARGUMENT_KEYS.contains(&key.as_str()) && value.is_object() {
+                is_after = true;
+            } else if tool.is_some_and(|tool| is_misplaced(key, tool)) && !arguments.contains_key(key) {
+                let separator = if arguments.is_empty() { "" } else { ", " };
+                out.arguments(format!("{separator}{}: {}", Value::from(key.as_str()), dumps(value)));
+                arguments.insert(key.clone(), Value::Null);
+            } else {
+                is_all_read &= !is_after || IDLE_KEYS.contains(&key.as_str());
+            }
+        }
+        out.arguments('}');
+        is_all_read
+    }
+
     /// Reads a call whose arguments are missing, come before the name, stand beside it or are inside a string.
     fn whole_call(&self, mut call: Map<String, Value>) -> Option<(String, Value)> {
         if let Some(Value::Object(inner)) = call.get("function") {
             call = inner.clone();
         }
-        let name = call.shift_remove("name").or_else(|| call.shift_remove("function"))?;
-        let name = name.as_str().filter(|name| !name.is_empty())?.to_owned();
-        let parameters: Vec<_> =
-            find(&self.tools, &name).into_iter().flat_map(Tool::parameter_names).collect();
+        let name = name_of(&call)?.to_owned();
+        call.shift_remove("name").or_else(|| call.shift_remove("function"));
+        let tool = find(&self.tools, &name);
+        let parameters: Vec<_> = tool.into_iter().flat_map(Tool::parameter_names).collect();
         let is_parameter = |key: &str| parameters.iter().any(|parameter| *parameter == key);
         let wrapper = ARGUMENT_KEYS
             .into_iter()
             .find(|key| call.get(*key).is_some_and(|value| value.is_object() || !is_parameter(key)));
-        let arguments = match (wrapper.map(|key| Conversation::arguments(call[key].clone())), &parameters[..])
-        {
-            (Some(arguments), _) if arguments.is_object() => arguments,
-            (Some(value), [only]) => json!({*only: value}),
+        let wrapped = wrapper.and_then(|key| call.shift_remove(key)).map(Conversation::arguments);
+        let is_bare = call.keys().all(|key| IDLE_KEYS.contains(&key.as_str()));
+        if self.is_unmarked && !(tool.is_some() && is_bare) {
+            return None;
+        }
+        let mut arguments = match (wrapped, &parameters[..]) {
+            (Some(Value::Object(arguments)), _) => arguments,
+            (Some(value), [only]) => Map::from_iter([((*only).clone(), value)]),
             (Some(_), _) => return None,
-            (None, _) => call
-                .into_iter()
-                .filter(|(key, _)| is_parameter(key) || !IDLE_KEYS.contains(&key.as_str()))
-                .collect(),
+            (None, _) => {
+                call.retain(|key, _| is_parameter(key) || !IDLE_KEYS.contains(&key.as_str()));
+                return Some((name, call.into()));
+            }
         };
-        Some((name, arguments))
+        for (key, value) in
+            call.into_iter().filter(|(key, _)| tool.is_some_and(|tool| is_misplaced(key, tool)))
+        {
+            arguments.entry(key).or_insert(value);
+        }
+        Some((name, arguments.into()))
     }
 }
 
@@ -165,39 +201,36 @@ impl Reader for JsonReader {
     fn push(&mut self, character: char, out: &mut Output) -> Option<usize> {
         let Some(mut object) = self.object.take() else { return self.between_objects(character, out) };
         let end = object.push(character, out);
-        if matches!(object.phase, Phase::Arguments(_) | Phase::Tail) {
-            self.has_call = true;
-        } else if self.is_unmarked && object.text.len() <= MAX_HEAD_BYTES && !self.may_be_call(&object.text) {
-            return Some(character.len_utf8());
+        if matches!(object.phase, Phase::Head) && object.json.depth() == 2 {
+            object.phase = Phase::Other;
+            let name = name_before_arguments(&object.text);
+            if let Some(name) = name.filter(|name| !self.is_unmarked || find(&self.tools, name).is_some()) {
+                out.begin_call(name);
+                out.settle(0);
+                let mut arguments = LenientJson::default();
+                arguments.push('{', &mut String::new());
+                (object.phase, self.has_call) = (Phase::Arguments(arguments), true);
+            }
         }
         let Some(end) = end else {
             self.object = Some(object);
             return None;
         };
         let unread = if end == End::Before { character.len_utf8() } else { 0 };
-        out.unhold(unread);
-        let is_call = self.end_object(object, true, out);
-        if end == End::Before {
-            out.hold(character);
+        if !self.end_object(object, out) {
+            return Some(unread);
         }
-        match is_call {
-            true if end == End::Before => self.between_objects(character, out),
-            true => None,
-            false => Some(unread),
-        }
+        out.settle(unread);
+        if end == End::Before { self.between_objects(character, out) } else { None }
     }
 
     fn finish(&mut self, out: &mut Output) {
-        let Some(mut object) = self.object.take() else {
-            if self.has_call && (self.word.is_empty() || self.word.starts_with('<')) {
-                out.settle();
-            }
-            return;
+        let is_read = match self.object.take() {
+            Some(object) => self.end_object(object, out),
+            None => self.has_call && (self.word.is_empty() || self.word.starts_with('<')),
         };
-        object.end_arguments(out);
-        let is_whole = object.json.finish(&mut object.text);
-        if is_whole || !self.is_unmarked {
-            self.end_object(object, is_whole, out);
+        if is_read {
+            out.settle(0);
         }
     }
 }
@@ -207,47 +240,55 @@ impl Object {
         if let Phase::Arguments(arguments) = &mut self.phase {
             let mut written = String::new();
             let end = arguments.push(character, &mut written);
-            out.arguments(written);
+            self.pass_on(&written, end.is_some(), out);
+            out.settle(if end == Some(End::Before) { character.len_utf8() } else { 0 });
             let end = end?;
             self.end_arguments(out);
             if end == End::Here {
                 return None;
             }
-            out.hold(character);
         }
+        let Phase::Tail { text, .. } = &mut self.phase else {
+            return self.json.push(character, &mut self.text);
+        };
         // The model has left the object open, and begins the next.
-        if matches!(self.phase, Phase::Tail) && character == '{' && self.json.expects_key() {
-            self.json.finish(&mut self.text);
+        if character == '{' && self.json.expects_key() {
             return Some(End::Before);
         }
         let end = self.json.push(character, &mut self.text);
-        if matches!(self.phase, Phase::Head) && self.json.depth() == 2 {
-            self.phase = Phase::Other;
-            if let Some(name) = name_before_arguments(&self.text) {
-                out.begin_call(name);
-                let mut arguments = LenientJson::default();
-                arguments.push('{', &mut String::new());
-                self.phase = Phase::Arguments(arguments);
-            }
-        }
+        text.extend((end != Some(End::Before)).then_some(character));
         end
+    }
+
+    fn pass_on(&mut self, written: &str, is_last: bool, out: &mut Output) {
+        let written = written.strip_suffix('}').filter(|_| is_last).unwrap_or(written);
+        self.arguments += written;
+        out.arguments(written);
     }
 
     fn end_arguments(&mut self, out: &mut Output) {
         if let Phase::Arguments(arguments) = &mut self.phase {
             let mut written = String::new();
             let is_whole = arguments.finish(&mut written);
-            out.arguments(written);
-            out.end_call(is_whole);
+            self.pass_on(&written, true, out);
             self.json.push('}', &mut self.text);
-            self.phase = Phase::Tail;
+            self.phase = Phase::Tail { text: String::new(), is_whole };
         }
     }
+}
+
+fn name_of(call: &Map<String, Value>) -> Option<&str> {
+    call.get("name").or(call.get("function"))?.as_str().filter(|name| !name.is_empty())
+}
+
+/// Whether a key that stands beside the arguments is one of them.
+fn is_misplaced(key: &str, tool: &Tool) -> bool {
+    !["name", "function"].contains(&key) && !IDLE_KEYS.contains(&key) && tool.properties().get(key).is_some()
 }
 
 /// `start` ends with the first bracket of some value.
 fn name_before_arguments(start: &str) -> Option<String> {
     let call: Map<_, _> = serde_json::from_str(&format!("{start}}}}}")).ok()?;
     call.keys().next_back().filter(|key| ARGUMENT_KEYS.contains(&key.as_str()))?;
-    call.get("name")?.as_str().filter(|name| !name.is_empty()).map(String::from)
+    name_of(&call).map(String::from)
 }

@@ -1,11 +1,13 @@
 //! Turns one value, as models write it, into valid JSON while it is being written.
 //!
-//! JSON passes through unchanged. Python's literals, bare words, raw line breaks, unknown escapes, and
-//! missing or surplus commas and brackets are read as what they plainly mean.
+//! JSON passes through unchanged. Python's literals, bare words, comments, and missing or surplus commas and
+//! brackets are read as what they plainly mean. Where keys and values do not pair up, the value is not whole.
 
 use std::mem::take;
 
-use serde_json::Value;
+use serde_json::{Number, Value};
+
+use super::lenient_string::{LenientString, Place};
 
 const BLANKS: [char; 4] = [' ', '\t', '\r', '\n'];
 
@@ -24,10 +26,14 @@ pub struct LenientJson {
     /// The blanks and separators since the last token.
     gap: String,
     has_begun: bool,
+    is_python: bool,
+    is_damaged: bool,
 }
 
 struct Container {
     is_object: bool,
+    /// The bracket that closes it.
+    closing: char,
     /// How many keys and values it has had.
     tokens: usize,
 }
@@ -36,21 +42,36 @@ struct Container {
 enum Token {
     #[default]
     None,
-    /// `escape` is the escape sequence that has begun, if any.
-    String { quote: char, escape: String },
+    String(LenientString, Place),
+    /// A slash, which may open a comment.
+    Slash,
+    /// `last` is the comment's last character so far.
+    Comment {
+        is_block: bool,
+        last: char,
+    },
     /// A number, a constant or an unquoted text, with the number of its open parentheses.
-    Word { text: String, is_key: bool, parentheses: usize },
+    Word {
+        text: String,
+        is_key: bool,
+        parentheses: usize,
+    },
 }
 
 impl LenientJson {
+    /// For a value in a call that is written in Python.
+    pub fn python() -> Self {
+        Self { is_python: true, ..Self::default() }
+    }
+
     /// The value that `text` holds, if it holds just one and closes it.
     pub fn parse(text: &str) -> Option<Value> {
         let (mut reader, mut json, mut characters) = (Self::default(), String::new(), text.trim().chars());
         let is_whole = match characters.find_map(|character| reader.push(character, &mut json)) {
             Some(end) => end == End::Here && characters.next().is_none(),
-            None => reader.has_begun && reader.depth() == 0 && reader.finish(&mut json),
+            None => reader.has_begun && reader.depth() == 0,
         };
-        json.parse().ok().filter(|_| is_whole)
+        (is_whole && reader.finish(&mut json)).then(|| json.parse().ok())?
     }
 
     pub fn depth(&self) -> usize {
@@ -63,26 +84,11 @@ impl LenientJson {
     }
 
     pub fn push(&mut self, character: char, out: &mut String) -> Option<End> {
-        match &mut self.token {
-            Token::String { .. } => return self.in_string(character, out),
-            Token::Word { text, is_key, parentheses } => {
-                let ends_it = "]}\n<".contains(character)
-                    || *parentheses == 0 && ",)\"".contains(character)
-                    || *is_key && ":=".contains(character);
-                if !ends_it {
-                    *parentheses =
-                        *parentheses + usize::from(character == '(') - usize::from(character == ')');
-                    text.push(character);
-                    return None;
-                }
-                self.end_word(out);
-                if self.containers.is_empty() {
-                    return Some(End::Before);
-                }
-            }
-            Token::None => {}
+        if self.continues_token(character, out) {
+            return None;
         }
         match character {
+            _ if self.has_begun && self.containers.is_empty() => return Some(End::Before),
             '<' | ',' | '}' | ']' | ')' if character == '<' || self.containers.is_empty() => {
                 self.finish(out);
                 return Some(End::Before);
@@ -91,8 +97,7 @@ impl LenientJson {
             _ if character.is_whitespace() => self.gap.push(character),
             '}' | ']' | ')' => {
                 // A bracket closes the innermost container of its kind, and all that are open inside that.
-                let own =
-                    self.containers.iter().rposition(|container| container.is_object == (character == '}'));
+                let own = self.containers.iter().rposition(|container| container.closing == character);
                 (own.unwrap_or(self.depth() - 1)..self.depth()).for_each(|_| self.close(out));
                 return self.containers.is_empty().then_some(End::Here);
             }
@@ -101,31 +106,95 @@ impl LenientJson {
                     *out += "\"\"";
                     self.begin(out);
                 }
-                out.push(if character == '{' { '{' } else { '[' });
-                self.containers.push(Container { is_object: character == '{', tokens: 0 });
+                self.open(character, character == '{', out);
             }
             '"' | '\'' => {
-                self.begin(out);
-                out.push('"');
-                self.token = Token::String { quote: character, escape: String::new() };
+                let is_key = self.begin(out);
+                self.open_string(LenientString::new(character, self.is_python, false), is_key, out);
             }
+            '/' if self.depth() > 0 => self.token = Token::Slash,
+            '#' if self.depth() > 0 => self.token = Token::Comment { is_block: false, last: character },
             _ => self.token = Token::Word { is_key: self.begin(out), text: character.into(), parentheses: 0 },
         }
         None
     }
 
-    /// Closes whatever is open. Returns false if that includes a string, which may have lost its end.
+    /// Closes whatever is open. Returns false if some of the value may be lost or misread.
     pub fn finish(&mut self, out: &mut String) -> bool {
         self.end_word(out);
-        let is_in_string = matches!(take(&mut self.token), Token::String { .. });
-        if is_in_string {
-            out.push('"');
-        }
+        self.is_damaged |= match take(&mut self.token) {
+            Token::String(mut string, _) => !string.finish(out),
+            token => !matches!(token, Token::None),
+        };
         if !std::mem::replace(&mut self.has_begun, true) {
             *out += "null";
         }
         (0..self.depth()).for_each(|_| self.close(out));
-        !is_in_string
+        !self.is_damaged
+    }
+
+    /// Returns false if no token is open, or if it has ended before `character`.
+    fn continues_token(&mut self, character: char, out: &mut String) -> bool {
+        match &mut self.token {
+            Token::None => return false,
+            Token::String(string, place) => {
+                let Some(blanks) = string.push(character, *place, out) else { return true };
+                (self.token, self.gap) = (Token::None, blanks);
+                return false;
+            }
+            Token::Slash if "/*".contains(character) => {
+                self.token = Token::Comment { is_block: character == '*', last: ' ' };
+            }
+            Token::Slash => {
+                self.token = Token::Word { is_key: self.begin(out), text: "/".into(), parentheses: 0 };
+                return self.continues_token(character, out);
+            }
+            Token::Comment { is_block: true, last: '*' } if character == '/' => self.token = Token::None,
+            Token::Comment { is_block: false, .. } if character == '\n' => self.token = Token::None,
+            Token::Comment { last, .. } => *last = character,
+            Token::Word { text, is_key: false, .. } if text == "dict" && character == '(' => {
+                self.token = Token::None;
+                self.open(character, true, out);
+            }
+            Token::Word { text, is_key, .. } if "\"'".contains(character) && is_string_prefix(text) => {
+                let (string, is_key) =
+                    (LenientString::new(character, true, text.contains(['r', 'R'])), *is_key);
+                self.open_string(string, is_key, out);
+            }
+            Token::Word { text, is_key, parentheses } => {
+                let ends_it = "]}\n<".contains(character)
+                    || *parentheses == 0 && ",)\"".contains(character)
+                    || *is_key && ":=".contains(character)
+                    || text.ends_with(BLANKS) && "/#".contains(character);
+                if ends_it {
+                    self.end_word(out);
+                    return false;
+                }
+                *parentheses = *parentheses + usize::from(character == '(') - usize::from(character == ')');
+                text.push(character);
+            }
+        }
+        true
+    }
+
+    fn open(&mut self, bracket: char, is_object: bool, out: &mut String) {
+        out.push(if is_object { '{' } else { '[' });
+        let closing = match bracket {
+            '{' => '}',
+            '[' => ']',
+            _ => ')',
+        };
+        self.containers.push(Container { is_object, closing, tokens: 0 });
+    }
+
+    fn open_string(&mut self, string: LenientString, is_key: bool, out: &mut String) {
+        let place = match self.containers.last() {
+            _ if is_key => Place::Key,
+            Some(container) if container.closing != ')' => Place::InBrackets,
+            _ => Place::InParentheses,
+        };
+        out.push('"');
+        self.token = Token::String(string, place);
     }
 
     fn is_at_key(&self) -> bool {
@@ -145,6 +214,7 @@ impl LenientJson {
             _ => ",",
         };
         container.tokens += 1;
+        self.is_damaged |= gap.contains([':', '=']) != (needed == ":");
         if gap.trim_matches(BLANKS) == needed {
             *out += &gap;
         } else if !needed.is_empty() {
@@ -157,6 +227,7 @@ impl LenientJson {
         let (gap, container) = (take(&mut self.gap), self.containers.pop().expect("one is open"));
         if container.is_object && container.tokens % 2 == 1 {
             *out += ": null";
+            self.is_damaged = true;
         }
         if gap.trim_matches(BLANKS).is_empty() {
             *out += &gap;
@@ -173,52 +244,23 @@ impl LenientJson {
             "True" | "true" => *out += "true",
             "False" | "false" => *out += "false",
             "None" | "null" => *out += "null",
-            _ if word.parse::<serde_json::Number>().is_ok() => *out += word,
-            _ => *out += &Value::from(word).to_string(),
+            _ if word.parse::<Number>().is_ok() => *out += word,
+            _ => *out += &python_number(word).map_or_else(|| Value::from(word), Value::from).to_string(),
         }
         self.token = Token::None;
     }
+}
 
-    fn in_string(&mut self, character: char, out: &mut String) -> Option<End> {
-        let Token::String { quote, escape } = &mut self.token else { return None };
-        if escape.is_empty() && character == *quote {
-            out.push('"');
-            self.token = Token::None;
-            return self.containers.is_empty().then_some(End::Here);
-        }
-        if escape.is_empty() && character != '\\' {
-            let quoted = Value::from(character.to_string()).to_string();
-            *out += &quoted[1..quoted.len() - 1];
-            return None;
-        }
-        escape.push(character);
-        match serde_json::from_str::<String>(&format!("\"{escape}\"")) {
-            Ok(_) => *out += &take(escape),
-            Err(_) if escape == "\\'" => *out += &take(escape)[1..],
-            Err(_) if is_unfinished(escape) => {}
-            // Half a surrogate pair is a lost character. Any other backslash stands for itself.
-            Err(_) => {
-                let is_surrogate = escape.get(..6).is_some_and(|unit| fits(unit, r"\uDhhh"));
-                *out += if is_surrogate { "\\ufffd" } else { "\\\\" };
-                let rest = take(escape).split_off(if is_surrogate { 6 } else { 1 });
-                return rest.chars().find_map(|character| self.in_string(character, out));
-            }
-        }
-        None
+fn is_string_prefix(word: &str) -> bool {
+    ["r", "b", "u", "f", "rb", "br", "rf", "fr"].iter().any(|prefix| prefix.eq_ignore_ascii_case(word))
+}
+
+/// Reads the spellings that JSON lacks, such as `.5`, `2.`, `1_000` and `0xff`.
+fn python_number(word: &str) -> Option<Number> {
+    let digits = word.starts_with(|first: char| first.is_ascii_digit() || "-.".contains(first));
+    let word = digits.then(|| word.replace('_', ""))?;
+    if let Some(hexadecimal) = word.strip_prefix("0x") {
+        return u64::from_str_radix(hexadecimal, 16).ok().map(Number::from);
     }
-}
-
-/// Whether more characters could make a valid escape of it.
-fn is_unfinished(escape: &str) -> bool {
-    escape.len() < 6 && fits(escape, r"\uhhhh") || escape.len() < 12 && fits(escape, r"\uDHhh\uDhhh")
-}
-
-/// In `shape`, `h` is any hexadecimal digit, and `H` one that begins a high surrogate after a `D`.
-fn fits(text: &str, shape: &str) -> bool {
-    text.chars().zip(shape.chars()).all(|(character, wanted)| match wanted {
-        'h' => character.is_ascii_hexdigit(),
-        'H' => "89abAB".contains(character),
-        'D' => "dD".contains(character),
-        _ => character == wanted,
-    })
+    word.parse().ok().or_else(|| Number::from_f64(word.parse().ok().filter(|_| word.contains('.'))?))
 }

@@ -4,26 +4,58 @@
 //! <|python_tag|>{"name": "weather", "parameters": {"city": "Oslo"}}
 //! ```
 //!
-//! Without the marker, an object is a call only if it starts with the name of a tool that may be called.
+//! Without the marker, an object is a call only if it starts with the name of a tool and its arguments.
 
 use serde_json::json;
 
-use super::held::{CallGrammar, HeldTool};
+use super::held::{CallGrammar, Start};
 use super::json_reader::JsonReader;
+use super::unmarked::{Head, Steps, Unmarked, Verdict, names};
 use super::{CallSyntax, PastCall};
 use crate::chat::python::dumps;
+use crate::chat::tools::Tool;
 use crate::structure::lark::literal;
 
 const MARKER: &str = "<|python_tag|>";
+const WRAPPING: Steps = &[
+    &["", "``` ", "```json "],
+    &["", "[ "],
+    &["", r#"{ "function" : "#, r#"{ "type" : "function" , "function" : "#],
+];
+const HEAD: Head = Head {
+    wrapping: WRAPPING,
+    before: &[&["{ "], &["", r#""type" : "function" , "#], &[r#""name" : ""#, r#""function" : ""#]],
+    after: &[&[r#"" , "parameters" :"#, r#"" , "arguments" :"#]],
+};
+/// The name comes last, so the reader can tell only at the object's end whether it is a call.
+const ARGUMENTS_FIRST: Head =
+    Head { wrapping: WRAPPING, before: &[&[r#"{ "parameters" : {"#, r#"{ "arguments" : {"#]], after: &[] };
 
 pub static LLAMA3_JSON: CallSyntax = CallSyntax {
     names: &["llama3_json", "llama4_json", "llama3"],
-    openings: &[MARKER, "{"],
+    openings: &[MARKER, "{", "[", "```"],
     tokens: &[MARKER],
-    read: |opening, tools| Box::new(JsonReader::new(tools, &[MARKER], &[]).unmarked_if(opening != MARKER)),
+    read: |opening, tools| {
+        let reader = JsonReader::new(tools.clone(), &[MARKER], &[]);
+        if opening == MARKER {
+            Box::new(reader)
+        } else {
+            Unmarked::around(Box::new(reader.unmarked()), tools, judge)
+        }
+    },
     write,
     grammar,
 };
+
+fn judge(start: &str, tools: &[Tool]) -> Verdict {
+    match HEAD.judge(start, names(tools)) {
+        // No grammar can hold arguments to the schema of a tool that is named after them.
+        Verdict::Text if !tools.iter().any(|tool| tool.strict) => {
+            ARGUMENTS_FIRST.judge(start, [""].into_iter())
+        }
+        verdict => verdict,
+    }
+}
 
 fn write(calls: &[PastCall]) -> String {
     let call =
@@ -31,19 +63,15 @@ fn write(calls: &[PastCall]) -> String {
     calls.iter().map(call).collect::<Vec<_>>().join("; ")
 }
 
-fn grammar(mut grammar: CallGrammar) -> Result<String, String> {
-    let head = |tool: &HeldTool| {
-        let (name, gap) = (literal(&format!("\"{}\"", tool.name)), r"[ \n]{0,6}");
-        format!(r#"/\{{{gap}("type": ?"function",{gap})?"name": ?/ {name}"#)
-    };
-    let (key, end) = (grammar.lark.terminal(r#"/,[ \n]{0,6}"(parameters|arguments)": ?/"#), r"/\n?\}/");
-    let (mut firsts, mut calls) = (Vec::new(), Vec::new());
+fn grammar(mut grammar: CallGrammar) -> Result<Vec<Start>, String> {
+    let mut calls = Vec::new();
     for tool in grammar.tools {
-        let arguments = tool.rules(grammar.lark).json()?;
-        firsts.push(format!("{} {key} {arguments} {end}", grammar.opening(&head(tool))));
-        calls.push(format!("{} {key} {arguments} {end}", grammar.lark.terminal(&head(tool))));
+        let arguments = format!(r#"" "? {} /\n?\}}/"#, tool.rules(grammar.lark).json()?);
+        calls.push((grammar.lark.terminal(&HEAD.terminal(&tool.name)), arguments));
     }
-    let call = grammar.lark.rule(&calls.join(" | "));
-    firsts.push(format!("{} {call}", grammar.opening(&literal(MARKER))));
-    Ok(format!("({}) {}", firsts.join(" | "), grammar.more(&format!(r"/; ?|\n/ {call}"))))
+    let each: Vec<_> = calls.iter().map(|(head, arguments)| format!("{head} {arguments}")).collect();
+    let call = grammar.lark.rule(&each.join(" | "));
+    let more = grammar.more(&format!(r"/[;,] ?|\n/ {call}"));
+    calls.push((literal(MARKER), call));
+    Ok(calls.iter().map(|(trigger, rest)| grammar.start(trigger, &format!("{rest} {more}"))).collect())
 }

@@ -7,20 +7,22 @@ mod held;
 mod hermes;
 mod json_reader;
 mod lenient_json;
+mod lenient_string;
 mod llama3_json;
 mod pythonic;
 mod qwen3_xml;
 mod tag_reader;
+mod unmarked;
 
 use std::sync::Arc;
 
 use serde_json::{Map, Value};
 
 pub use self::dsml::DSML;
-pub use self::held::{CallGrammar, HeldTool};
+pub use self::held::{CallGrammar, HeldTool, Start};
 pub use self::hermes::HERMES;
 use super::parser::Output;
-use super::tools::Tool;
+use super::tools::{Tool, full_name};
 
 /// A syntax comes before another whose openings are among its own.
 static SYNTAXES: [&CallSyntax; 5] =
@@ -37,8 +39,8 @@ pub struct CallSyntax {
     /// Makes a reader for what starts with one of the openings.
     pub(super) read: fn(opening: &str, tools: Arc<[Tool]>) -> Box<dyn Reader>,
     pub(super) write: fn(&[PastCall]) -> String,
-    /// Writes the rule for an answer that makes calls.
-    pub(super) grammar: fn(CallGrammar) -> Result<String, String>,
+    /// Writes the rules for each way in which calls can start.
+    pub(super) grammar: fn(CallGrammar) -> Result<Vec<Start>, String>,
 }
 
 impl CallSyntax {
@@ -47,13 +49,20 @@ impl CallSyntax {
     }
 }
 
-/// Reads calls, from their opening on. What it neither writes nor settles in `out` becomes text when it stops.
+/// Reads calls, from their opening on. What it has not settled in `out` becomes text when it stops.
 pub(super) trait Reader: Send {
     /// When the calls are over, it returns how many of the last bytes belong to what follows them.
     fn push(&mut self, character: char, out: &mut Output) -> Option<usize>;
 
     /// The model has ended its output, so whatever it left open is closed.
     fn finish(&mut self, out: &mut Output);
+
+    /// Reads text that was held back. If the calls end inside it, the rest belongs to what follows them.
+    fn replay(&mut self, text: &str, out: &mut Output) -> Option<usize> {
+        let mut rest = text.chars();
+        let unread = rest.find_map(|character| self.push(character, out))?;
+        Some(unread + rest.as_str().len())
+    }
 }
 
 /// A call in a conversation's history.
@@ -76,6 +85,8 @@ impl PastCall {
     }
 }
 
+/// Models often leave out the namespace of a name such as `files.read`.
 fn find<'a>(tools: &'a [Tool], name: &str) -> Option<&'a Tool> {
+    let name = full_name(tools.iter().map(|tool| tool.name.as_str()), name)?;
     tools.iter().find(|tool| tool.name == name)
 }

@@ -11,13 +11,15 @@ use super::{Reader, find};
 use crate::chat::parser::{Output, Until};
 use crate::chat::python::dumps;
 use crate::chat::tools::Tool;
-use crate::structure::parts::{type_of, types};
+use crate::structure::parts::{TYPES, type_of, types};
 
 pub struct Tags {
     /// Every tag starts with one of these.
     pub starts: &'static [&'static str],
     /// A value ends at its closing tag, or at the tag that follows where the model forgot it.
     pub value_endings: &'static [&'static str],
+    /// This one of the endings may just as well be text, so it counts only if another tag follows it.
+    pub doubtful_ending: Option<&'static str>,
     /// Whether a newline after a value's opening tag belongs to the tag.
     pub pads_values: bool,
     /// Whether tags around something that is no call are text. Otherwise they are never shown.
@@ -65,6 +67,10 @@ struct Parameter {
     /// A value that can only be a string is passed on as it comes. Any other is held in `text`.
     types: BTreeSet<String>,
     text: String,
+    /// Whether a grammar has kept its strings from starting as a list or an object does.
+    is_strict: bool,
+    /// What has come since a doubtful ending.
+    after_ending: Option<String>,
 }
 
 impl TagReader {
@@ -82,12 +88,23 @@ impl TagReader {
         } else {
             out.text(text);
         }
-        out.settle();
+        out.settle(0);
         None
     }
 
-    fn obey(&mut self, tag: &str, out: &mut Output) -> Option<usize> {
-        let tag = (self.tags.read)(tag);
+    /// A tag has reached a line's end or the next tag, so it lacks its `>` or one of its quotes.
+    fn end_broken_tag(&mut self, text: &str, next: char, out: &mut Output) -> Option<usize> {
+        let (tag, rest) = text.split_at(text.find('>').map_or(text.len(), |at| at + 1));
+        let rest = format!("{rest}{next}");
+        let stop = match (self.tags.read)(tag) {
+            Tag::Other => self.stray(tag, out),
+            tag => self.obey(tag, rest.len(), out),
+        };
+        stop.map(|_| rest.len()).or_else(|| self.replay(&rest, out))
+    }
+
+    /// `unread` bytes have come after the tag.
+    fn obey(&mut self, tag: Tag, unread: usize, out: &mut Output) -> Option<usize> {
         if matches!(tag, Tag::Call(_) | Tag::EndOfCall | Tag::EndOfBlock) {
             self.end_call(true, out);
         }
@@ -98,24 +115,29 @@ impl TagReader {
                 (self.call, self.has_call) = (Some(name), true);
             }
             (Tag::Parameter { name, is_string }, Some(call)) => {
-                let schema =
-                    find(&self.tools, call).map(|tool| types(&tool.parameters, &tool.properties()[&name]));
+                let tool = find(&self.tools, call);
+                let schema = tool.map(|tool| types(&tool.parameters, tool.parameter(&name)));
                 let types: BTreeSet<_> = match is_string {
                     Some(true) => ["string".into()].into(),
                     Some(false) => BTreeSet::new(),
                     None => schema.into_iter().flatten().map(String::from).collect(),
                 };
                 out.key(&name);
-                let until = Until::new(self.tags.value_endings, "");
-                let parameter =
-                    Parameter { until, is_at_start: self.tags.pads_values, types, text: String::new() };
+                let parameter = Parameter {
+                    until: Until::new(self.tags.value_endings, ""),
+                    is_at_start: self.tags.pads_values,
+                    is_strict: tool.is_some_and(|tool| tool.strict) && types.len() < TYPES.len(),
+                    types,
+                    text: String::new(),
+                    after_ending: None,
+                };
                 out.arguments(if parameter.is_string() { "\"" } else { "" });
                 self.place = Place::Value(parameter);
             }
             _ => {}
         }
         if self.has_call || !self.tags.gives_back_markup {
-            out.settle();
+            out.settle(unread);
         }
         is_over.then_some(0)
     }
@@ -127,10 +149,7 @@ impl TagReader {
         }
         let mut stray = take(&mut self.stray);
         if let Some(Value::Object(arguments)) = LenientJson::parse(&stray) {
-            for (key, value) in arguments {
-                out.key(&key);
-                out.arguments(dumps(&value));
-            }
+            out.members(&arguments);
             stray.clear();
         }
         out.arguments('}');
@@ -148,6 +167,9 @@ impl Reader for TagReader {
             Place::BetweenTags if character.is_whitespace() => {}
             Place::BetweenTags | Place::Stray => return self.stray(&character.to_string(), out),
             Place::Tag { mut text, quoted } => {
+                if "\n<".contains(character) && self.tags.starts.iter().any(|start| is_begun(&text, start)) {
+                    return self.end_broken_tag(&text, character, out);
+                }
                 text.push(character);
                 if !self.tags.starts.iter().any(|start| start.starts_with(&text) || text.starts_with(start)) {
                     text.pop();
@@ -157,34 +179,50 @@ impl Reader for TagReader {
                         .or_else(|| self.push(character, out));
                 }
                 if character == '>' && !quoted {
-                    return self.obey(&text, out);
+                    return self.obey((self.tags.read)(&text), 0, out);
                 }
                 self.place = Place::Tag { text, quoted: quoted != (character == '"') };
             }
-            Place::Value(mut parameter) => match parameter.push(character, out) {
-                None => self.place = Place::Value(parameter),
-                Some(ending) => {
-                    parameter.close(out);
-                    return ending.chars().find_map(|character| self.push(character, out));
-                }
-            },
+            Place::Value(mut parameter) => {
+                out.settle(0);
+                let Some(ending) = parameter.push(character, self.tags, out) else {
+                    self.place = Place::Value(parameter);
+                    return None;
+                };
+                parameter.close(out);
+                return self.replay(&ending, out);
+            }
         }
         None
     }
 
     fn finish(&mut self, out: &mut Output) {
         let mut is_whole = true;
-        if let Place::Value(mut parameter) = replace(&mut self.place, Place::BetweenTags) {
-            let held = parameter.until.take_held();
-            parameter.write(&held, out);
-            parameter.close(out);
-            is_whole = false;
+        match replace(&mut self.place, Place::BetweenTags) {
+            Place::Value(mut parameter) => {
+                let held = parameter.until.take_held();
+                parameter.write(&held, out);
+                is_whole = parameter.after_ending.is_some();
+                parameter.close(out);
+            }
+            Place::Tag { text, .. } if !text.starts_with("</") => {
+                is_whole = false;
+                if self.stray(&text, out).is_some() {
+                    return;
+                }
+            }
+            _ => {}
         }
         self.end_call(is_whole, out);
         if self.has_call || !self.tags.gives_back_markup {
-            out.settle();
+            out.settle(0);
         }
     }
+}
+
+/// Whether `text` has all of a tag's `start`, except perhaps for its `>`.
+fn is_begun(text: &str, start: &str) -> bool {
+    text.starts_with(start.trim_end_matches('>'))
 }
 
 impl Parameter {
@@ -192,12 +230,29 @@ impl Parameter {
         self.types.iter().eq(["string"])
     }
 
-    /// Returns the tag, or the start of it, that has ended the value.
-    fn push(&mut self, character: char, out: &mut Output) -> Option<&'static str> {
+    /// Returns the markup that has ended the value and is still to be read.
+    fn push(&mut self, character: char, tags: &Tags, out: &mut Output) -> Option<String> {
+        if let (Some(mut after), Some(ending)) = (self.after_ending.take(), tags.doubtful_ending) {
+            after.push(character);
+            let mut starts = tags.starts.iter().filter(|&&start| start != ending);
+            if starts.clone().any(|&start| start == after.trim_start()) {
+                return Some(after);
+            } else if starts.any(|start| start.starts_with(after.trim_start())) {
+                self.after_ending = Some(after);
+                return None;
+            }
+            self.write(ending, out);
+            return after.chars().find_map(|character| self.push(character, tags, out));
+        }
         let mut text = String::new();
         let ending = self.until.push(character, &mut text);
         self.write(&text, out);
-        ending
+        if ending.is_some() && ending == tags.doubtful_ending {
+            self.until.take_held();
+            self.after_ending = Some(String::new());
+            return None;
+        }
+        ending.map(String::from)
     }
 
     fn write(&mut self, mut text: &str, out: &mut Output) {
@@ -219,8 +274,14 @@ impl Parameter {
         }
         let (text, may_be_string) = (self.text.trim(), self.types.contains("string"));
         let is_json = text.parse::<Value>().is_ok();
-        let is_clear =
-            is_json || !text.starts_with(['[', '{', '(']) || !may_be_string && !self.types.is_empty();
+        let is_clear = match may_be_string || self.types.is_empty() {
+            true => {
+                is_json
+                    || ["True", "False", "None"].contains(&text)
+                    || self.is_strict && text.starts_with(['[', '{'])
+            }
+            false => true,
+        };
         let fits = |value: &Value| match may_be_string {
             true => !value.is_string() && self.types.contains(type_of(value)),
             false => is_json || !value.is_string(),

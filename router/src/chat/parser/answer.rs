@@ -34,7 +34,9 @@ struct Calls {
 
 impl Answer {
     pub fn new(layout: Layout) -> Self {
-        Self { state: text(&layout), layout, tries_others: true, out: Output::default() }
+        // A grammar holds only the model's own syntax to a strict tool's schema.
+        let tries_others = !layout.tools.iter().any(|tool| tool.strict);
+        Self { state: text(&layout), layout, tries_others, out: Output::default() }
     }
 
     pub fn push(&mut self, character: char) {
@@ -114,7 +116,8 @@ impl Answer {
                 self.state = State::Plain;
             }
         }
-        let unread = held.split_off(held.len().saturating_sub(unread));
+        // Blanks are read again too, since they may pad the next call.
+        let unread = held.split_off(held[..held.len().saturating_sub(unread)].trim_end().len());
         self.out.text(held);
         unread.chars().for_each(|character| self.push(character));
     }

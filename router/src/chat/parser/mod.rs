@@ -165,6 +165,7 @@ impl Parser {
     fn begin_thinking(&mut self) {
         let until = Until::new(&["</think>"], if self.layout.padded { "\n" } else { "" });
         (self.state, self.after_marker) = (State::Thinking { until, held: String::new() }, true);
+        self.answer = Answer::new(Layout { formatted: false, ..self.layout.clone() });
     }
 
     /// The output starts with `text`, and not with `<think>`.
@@ -182,7 +183,7 @@ pub fn only_call(syntax: &'static CallSyntax, tool: Tool, text: &str) -> Option<
     let layout = Layout { calls: Some(syntax), tools: [tool].into(), ..Layout::default() };
     let mut parser = Parser::new(layout);
     parser.answer.tries_others = false;
-    parser.push(text.rsplit("</think>").next()?);
+    parser.push(text);
     match &parser.take()[..] {
         [Piece::Call { name, .. }, Piece::Arguments { text, .. }, ..] => {
             Some((name.clone(), text.parse().ok()?))

@@ -1,6 +1,8 @@
 //! The pieces of an answer, and what the readers of calls write them with.
 
-use serde_json::Value;
+use serde_json::{Map, Value};
+
+use crate::chat::python::dumps;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Piece {
@@ -47,25 +49,9 @@ impl Output {
         push_piece(&mut self.pieces, Piece::Text(text.into()));
     }
 
-    /// Says that all which has been read so far was markup, or has been written.
-    pub fn settle(&mut self) {
-        self.held.clear();
-    }
-
-    /// Adds a character that has been read, and is not accounted for after all.
-    pub fn hold(&mut self, character: char) {
-        self.held.push(character);
-    }
-
-    /// Takes back the last `bytes` that are held.
-    pub fn unhold(&mut self, bytes: usize) {
-        self.held.truncate(self.held.len().saturating_sub(bytes));
-    }
-
-    /// Writes what has not been accounted for as text.
-    pub fn release(&mut self) {
-        let held = std::mem::take(&mut self.held);
-        self.text(held);
+    /// Says that all which has been read, except for the last `kept_bytes`, was markup or has been written.
+    pub fn settle(&mut self, kept_bytes: usize) {
+        self.held.drain(..self.held.len().saturating_sub(kept_bytes));
     }
 
     pub fn begin_call(&mut self, name: String) {
@@ -78,7 +64,6 @@ impl Output {
     /// Writes more of the open call's arguments, which is JSON.
     pub fn arguments(&mut self, text: impl Into<String>) {
         push_piece(&mut self.pieces, Piece::Arguments { index: self.calls_begun - 1, text: text.into() });
-        self.settle();
     }
 
     /// Begins the next argument, for a syntax that is not JSON itself.
@@ -87,7 +72,15 @@ impl Output {
         self.keys += 1;
     }
 
-    /// The arguments have been closed. A call is not `whole` if the model stopped inside a string.
+    /// Writes several arguments, for a syntax that is not JSON itself.
+    pub fn members(&mut self, arguments: &Map<String, Value>) {
+        for (key, value) in arguments {
+            self.key(key);
+            self.arguments(dumps(value));
+        }
+    }
+
+    /// The arguments have been closed. A call is not `whole` if some of them may be lost or misread.
     pub fn end_call(&mut self, whole: bool) {
         self.whole_calls += usize::from(whole);
     }

@@ -65,6 +65,20 @@ fn assert_parses(layout: Layout, output: &str, expected: &[&str]) {
     }
 }
 
+/// The output is one call of `f`, which is whole and has these arguments.
+#[track_caller]
+fn assert_calls(layout: Layout, output: &str, arguments: Value) {
+    let (pieces, is_whole) = parse(&layout, &[output], false);
+    let [Piece::Call { name, .. }, Piece::Arguments { text, .. }] = &pieces[..] else {
+        panic!("{output}: {pieces:?}")
+    };
+    assert_eq!(
+        (name.as_str(), text.parse().ok(), is_whole),
+        ("f", Some(arguments), true),
+        "{output}: {text}"
+    );
+}
+
 fn written(syntax: &CallSyntax, calls: &[(&str, Value)]) -> String {
     let call = |(name, arguments): &(&str, Value)| PastCall {
         name: (*name).into(),
@@ -140,12 +154,140 @@ fn llama_json_is_a_call_only_if_it_is_marked_or_names_a_tool() {
 }
 
 #[test]
+fn llama_json_needs_its_arguments_right_after_the_name() {
+    for text in [
+        r#"Your config is {"name": "f", "version": "1.0"} as asked."#,
+        r#"{"name": "f", "description": "d", "parameters": {"type": "object"}}"#,
+        r#"{"parameters": {"type": "object"}, "description": "d", "name": "f"}"#,
+        r#"{"parameters": {}, "name": "h"} [{"name": "f"}]"#,
+        "```json\n{\"a\": [1]}\n```",
+    ] {
+        assert_parses(layout("llama3_json"), text, &[&format!("T{text}")]);
+    }
+}
+
+#[test]
+fn llama_near_misses_leave_no_markup() {
+    let (llama, call) = (|| layout("llama3_json"), r#"{"name": "f", "parameters": {"count": 1}}"#);
+    for output in [
+        &format!(r#"{{"type": "function", "function": {call}}}"#),
+        &format!("```json\n{call}\n```"),
+        &format!("[{call}]"),
+        r#"{"parameters": {"count": 1}, "name": "f"}"#,
+        r#"{"type": "function", "function": "f", "parameters": {"count": 1}}"#,
+        "{\n        'name' : 'f', 'parameters': {'count': 1}}",
+        "[f(count=1)]",
+    ] {
+        assert_calls(llama(), output, json!({"count": 1}));
+    }
+    let one = ["Cf", r#"A{"count": 1}"#];
+    assert_parses(llama(), &format!("[{call}, {call}]"), &[one, one].concat());
+    assert_parses(llama(), &format!("```\n{call}\n```\nBye"), &[one[0], one[1], "T\nBye"]);
+    assert_parses(
+        llama(),
+        &format!("{call}\n{{\"name\": \"Ada\"}}"),
+        &[one[0], one[1], "T\n{\"name\": \"Ada\"}"],
+    );
+
+    // No grammar would have held these to the schema.
+    let strict = Layout { tools: [Tool::function("f".into(), None, Some(true))].into(), ..llama() };
+    for text in [r#"{"parameters": {"count": 1}, "name": "f"}"#, "[f(count=1)]"] {
+        assert_parses(strict.clone(), text, &[&format!("T{text}")]);
+    }
+}
+
+#[test]
+fn json_with_stray_quotes_is_read_in_full_or_is_not_whole() {
+    let call =
+        |value: &str| format!(r#"<tool_call>{{"name": "f", "arguments": {{"text": {value}}}}}</tool_call>"#);
+    for (value, text) in [
+        (r#""print("hi")""#, r#"print("hi")"#),
+        (r#""print("a", "b", f"{c}")""#, r#"print("a", "b", f"{c}")"#),
+        (r#""x = "<b>"""#, r#"x = "<b>""#),
+        ("\"\"\"a\n\"b\"\"\"\"", "a\n\"b\""),
+        ("\"a\" // why, \"so\"\n", "a"),
+        ("/* } */ \"a\", # none\n", "a"),
+        ("'it's'", "it's"),
+    ] {
+        assert_calls(qwen(), &call(value), json!({"text": text}));
+    }
+    for value in [r#""s.split(",")""#, r#""print("}")""#, r#""5" tall""#, r#""a" + "b""#, r#""a", "b""#] {
+        assert!(!parse(&qwen(), &[&call(value)], false).1, "{value}");
+    }
+}
+
+#[test]
+fn a_parameter_beside_the_arguments_is_one_of_them() {
+    for call in [
+        r#"{"name": "f", "arguments": {"text": "a"}, "count": 1}"#,
+        r#"{"name": "f", "count": 1, "arguments": {"text": "a"}}"#,
+        r#"{"arguments": "{\"text\": \"a\"}", "name": "f", "count": 1}"#,
+    ] {
+        assert_calls(qwen(), &format!("<tool_call>{call}</tool_call>"), json!({"text": "a", "count": 1}));
+    }
+    assert_parses(qwen(), "<tool_call>{\"name\": \"f\", \"arguments\": {}\nBye", &["Cf", "A{}", "T\nBye"]);
+}
+
+#[test]
+fn python_literals_mean_what_they_mean_in_python() {
+    for (arguments, expected) in [
+        ("text='''a\n'b''', count=1_000", json!({"text": "a\n'b", "count": 1000})),
+        (r#"text=r"\d\n", count=.5"#, json!({"text": r"\d\n", "count": 0.5})),
+        (r#"text="a" 'b', count=0x10"#, json!({"text": "ab", "count": 16})),
+        (r"text='\x41\0\101\U0001F600\d'", json!({"text": "A\0A😀\\d"})),
+        (
+            r#"text="print("hi")", more=dict(a=1, b=("c",))"#,
+            json!({"text": "print(\"hi\")", "more": {"a": 1, "b": ["c"]}}),
+        ),
+        ("text: 'a', # one, two\n count: 1", json!({"text": "a", "count": 1})),
+        (r#"{"text": "a"}"#, json!({"text": "a"})),
+        (r#""a", **{"count": 1}"#, json!({"text": "a", "count": 1})),
+        ("", json!({})),
+    ] {
+        assert_calls(layout("pythonic"), &format!("[     f({arguments})]"), expected);
+    }
+    assert!(!parse(&layout("pythonic"), &[r#"[f(text="a" + "b")]"#], false).1);
+}
+
+#[test]
+fn a_broken_tag_ends_with_its_line() {
+    let xml = |inside: &str| format!("<tool_call>\n{inside}\n</function>\n</tool_call>");
+    for inside in [
+        "<function=f>\n<parameter=text\">\nls\n</parameter>",
+        "<function=f>\n<parameter=\"text>ls</parameter>",
+        "<function=f\n<parameter=text\nls\n</parameter>",
+    ] {
+        assert_parses(layout("qwen3_xml"), &(xml(inside) + " Bye"), &["Cf", r#"A{"text": "ls"}"#, "T Bye"]);
+    }
+    assert_parses(
+        layout("qwen3_xml"),
+        "<tool_call><function=f><parameter=te",
+        &["Cf", "A{}", "T<parameter=te"],
+    );
+    let dsml = written(syntax("deepseek_v4"), &[("f", json!({"text": "ls"}))]).replace("text\"", "text");
+    assert_parses(deepseek(), &format!("</think>{dsml} Bye"), &["Cf", r#"A{"text": "ls"}"#, "T Bye"]);
+}
+
+#[test]
+fn xml_markup_that_is_only_mentioned_is_text() {
+    for text in ["s = '</parameter>' + t", "<a></parameter>\n<b>", "a</parameter>"] {
+        let call = format!(
+            "<function=f>\n<parameter=text>\n{text}\n</parameter>\n<parameter=count>1</parameter> </function>"
+        );
+        assert_calls(layout("qwen3_xml"), &call, json!({"text": text, "count": 1}));
+    }
+    let prose = "Use a tag such as <function=NAME> to call one.";
+    assert_parses(layout("qwen3_xml"), prose, &[&format!("T{prose}")]);
+}
+
+#[test]
 fn pythonic_calls_become_json_and_other_lists_stay_text() {
     let pythonic = || layout("pythonic");
     let arguments = r#"A{"text": "it's", "on": true, "rest": [1, null, {"k": 2.5}]}"#;
     let calls = r#"[f(text='it\'s', on=True, rest=[1, None, {'k': 2.5}]), g()]"#;
+    assert_parses(pythonic(), "[f()]\n[g()]", &["Cf", "A{}", "Cg", "A{}"]);
     assert_parses(pythonic(), calls, &["Cf", arguments, "Cg", "A{}"]);
-    for text in ["[1, 2]", "see [the docs](x)", "[len(a)]", "a[f]"] {
+    for text in ["[1, 2]", "see [the docs](x)", "[len(a)]", "a[f]", "[f(1)](https://x) and [g()](y)"] {
         assert_parses(pythonic(), text, &[&format!("T{text}")]);
     }
 }
@@ -189,9 +331,36 @@ fn arguments_leave_as_they_are_written() {
     }
 }
 
-const FRAGMENTS: [&str; 24] = [
-    "<think>", "</think>", "<", "</", ">", "{", "}", "[", "]", "(", ")", "=", "\"", "'", "\\", ",", ":",
-    "\n", " ", "1", "a", "中", "\u{0}", "\\ud800",
+const FRAGMENTS: [&str; 29] = [
+    "/",
+    "#",
+    "```",
+    "r",
+    "</parameter>",
+    "<think>",
+    "</think>",
+    "<",
+    "</",
+    ">",
+    "{",
+    "}",
+    "[",
+    "]",
+    "(",
+    ")",
+    "=",
+    "\"",
+    "'",
+    "\\",
+    ",",
+    ":",
+    "\n",
+    " ",
+    "1",
+    "a",
+    "中",
+    "\u{0}",
+    "\\ud800",
 ];
 
 /// Outputs in which the pieces of a well-written call are dropped, repeated and mixed with other fragments.

@@ -12,6 +12,7 @@ use crate::error::brief;
 // No template has these texts of its own.
 const QUESTION: &str = "made-up question";
 const ANSWER: &str = "made-up answer";
+const REMARK: &str = "made-up remark";
 const RULE: &str = "made-up rule";
 const LATER_RULE: &str = "made-up reminder";
 const RESULT: &str = "made-up result";
@@ -28,6 +29,10 @@ pub struct Abilities {
     pub one_call_per_message: bool,
     /// It fails on arguments that are text, such as those of a call that was cut short.
     pub needs_objects: bool,
+    /// It shows what the assistant said before its calls only if that is a message of its own.
+    pub needs_text_apart: bool,
+    /// If the assistant speaks first, it drops the message or takes it for the user's.
+    pub needs_user_first: bool,
     pub system: SystemPlace,
 }
 
@@ -72,14 +77,42 @@ impl Abilities {
         let (rule, later) = (say("system", RULE), say("system", LATER_RULE));
         let system = if !shows(&[rule.clone(), question.clone()], &[RULE]) {
             SystemPlace::Nowhere
-        } else if !shows(&[rule, question.clone(), answer, later, question.clone()], &[RULE, LATER_RULE]) {
+        } else if !shows(
+            &[rule, question.clone(), answer.clone(), later, question.clone()],
+            &[RULE, LATER_RULE],
+        ) {
             SystemPlace::First
         } else {
             SystemPlace::Anywhere
         };
         let lists_tools =
             template.try_out(std::slice::from_ref(&question), true, Ending::NewTurn).contains(FUNCTION);
+        let mut talking = calling(shown, 1);
+        talking["content"] = REMARK.into();
+        let apart = [
+            question.clone(),
+            say("assistant", REMARK),
+            calling(shown, 1),
+            result(0),
+            answer,
+            question.clone(),
+        ];
+        // Whether the assistant's words after these messages are shown, and not as the user's would be.
+        let tells_apart = |earlier: &[Value]| {
+            let [ours, theirs] = ["assistant", "user"].map(|role| {
+                template.try_out(
+                    &[earlier, &[say(role, ANSWER), question.clone()]].concat(),
+                    with_tools,
+                    Ending::NewTurn,
+                )
+            });
+            ours.contains(ANSWER) && ours != theirs
+        };
         Self {
+            needs_text_apart: form.is_some()
+                && (shown.null_content || !shows(&exchange(talking, 1), &[REMARK]))
+                && shows(&apart, &[REMARK, ANSWER]),
+            needs_user_first: !tells_apart(&[]) && tells_apart(&[say("user", "")]),
             omits_tools: with_tools && !lists_tools,
             omits_calls: form.is_none(),
             // A template that knows nothing of tools may still print any role, but its model has not seen that one.
@@ -103,13 +136,17 @@ impl ChatTemplate {
         if called.contains(VALUES[0]) {
             let shared = plain.chars().zip(called.chars()).take_while(|(ours, theirs)| ours == theirs);
             let written = &called[shared.map(|(character, _)| character.len_utf8()).sum()..];
+            let written = written.rsplit("</think>").next().unwrap_or_default().trim_start();
             let expected = (FUNCTION.to_owned(), arguments(0));
-            // A reader also takes near misses, so a key must be quoted, or bare, as in the syntax's own writing.
+            // A reader also takes near misses. So a key must be quoted, or bare, as in the syntax's own writing,
+            // and only a marker may come before the way in which that starts.
             let quotes_keys =
                 |text: &str| text.split_once("key").map(|(start, _)| start.ends_with(['"', '\'']));
             let call = PastCall::all(calls(&calling(CallForm::default(), 1)));
             let syntax = CallSyntax::all().find(|syntax| {
-                quotes_keys(written) == quotes_keys(&(syntax.write)(&call))
+                let own = (syntax.write)(&call);
+                quotes_keys(written) == quotes_keys(&own)
+                    && (written.starts_with('<') || written.chars().next() == own.chars().next())
                     && only_call(syntax, tool(), written).as_ref() == Some(&expected)
             });
             return syntax

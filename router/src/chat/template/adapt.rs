@@ -20,6 +20,9 @@ impl Abilities {
         if self.one_call_per_message && !self.omits_calls {
             messages = messages.chunk_by(|_, next| next["role"] == "tool").flat_map(one_call_each).collect();
         }
+        if self.needs_text_apart {
+            messages = messages.into_iter().flat_map(text_apart).collect();
+        }
         for message in messages.iter_mut().filter(|message| !calls(message).is_empty()) {
             self.adapt_calls(message, syntax);
         }
@@ -47,6 +50,12 @@ impl Abilities {
             }
             joins_next = is_moved;
         }
+        let messages = &mut conversation.messages;
+        if let Some(place) =
+            missing_user(messages).filter(|&place| self.needs_user_first && place < messages.len())
+        {
+            messages.insert(place, json!({"role": "user", "content": ""}));
+        }
     }
 
     fn adapt_calls(&self, message: &mut Value, syntax: &CallSyntax) {
@@ -68,6 +77,21 @@ impl Abilities {
             }
         }
     }
+}
+
+/// The place after the system's messages, unless the user speaks there.
+pub fn missing_user(messages: &[Value]) -> Option<usize> {
+    let place = messages.iter().take_while(|message| message["role"] == "system").count();
+    messages.get(place).is_none_or(|first| first["role"] != "user").then_some(place)
+}
+
+/// Splits a message that has both text and calls in two.
+fn text_apart(mut message: Value) -> Vec<Value> {
+    if calls(&message).is_empty() || content(&message).trim().is_empty() {
+        return vec![message];
+    }
+    let text = std::mem::replace(&mut message["content"], "".into());
+    vec![json!({"role": "assistant", "content": text}), message]
 }
 
 fn append(message: &mut Value, paragraph: &str) {

@@ -96,7 +96,7 @@ impl ChatTemplate {
         }
         let rejected =
             |why: &str| invalid("messages", format!("the chat template rejects them: {}", brief(why)));
-        let mut prompt = self.fill(conversation).map_err(|error| rejected(&error.to_string()))?;
+        let mut prompt = self.fill_with_a_user(conversation).map_err(|error| rejected(&error.to_string()))?;
         if let Some(said) = said {
             // Templates may lay out the thinking in their own way.
             let answer = said.rsplit("<think>").next().and_then(|rest| rest.rsplit("</think>").next());
@@ -107,6 +107,15 @@ impl ChatTemplate {
             prompt.truncate(if is_trimmed { prompt[..cut].trim_end().len() } else { cut });
         }
         Ok(prompt)
+    }
+
+    /// Many templates refuse a conversation that the user has not opened, so it then gets an empty message.
+    fn fill_with_a_user(&self, mut conversation: Conversation) -> Result<String, Error> {
+        let Some(place) = adapt::missing_user(&conversation.messages) else { return self.fill(conversation) };
+        self.fill(conversation.clone()).or_else(|error| {
+            conversation.messages.insert(place, serde_json::json!({"role": "user", "content": ""}));
+            self.fill(conversation).map_err(|_| error)
+        })
     }
 
     fn fill(&self, conversation: Conversation) -> Result<String, Error> {

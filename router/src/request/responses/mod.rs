@@ -9,7 +9,7 @@ use utoipa::ToSchema;
 
 use self::items::History;
 use self::tools::ResponsesTool;
-pub use self::tools::{Offered, ToolName};
+pub use self::tools::{Offered, ToolName, is_hosted_by_default, qualified};
 use super::ask::{Ask, Prompt, fields};
 use super::chat::{Effort, OpenAiToolChoice, TemplateFields, Verbosity};
 use super::format::{ResponseFormat, only_one};
@@ -104,7 +104,7 @@ impl Ask {
         }
         let (shown, tools) = offered.take_tools();
         let choice = OpenAiToolChoice::read(own.tool_choice);
-        let conversation = Conversation {
+        let mut conversation = Conversation {
             messages: history.into_messages(),
             tools: Tools::new(shown, tools, choice, own.parallel_tool_calls != Some(false))?
                 .at_most(own.max_tool_calls)?,
@@ -112,6 +112,9 @@ impl Ask {
             variables: fields::<TemplateFields>(body)?
                 .variables(own.reasoning.and_then(|reasoning| reasoning.effort)),
         };
+        if !conversation.tools.shown.is_empty() && !offered.descriptions.is_empty() {
+            conversation.instruct(&offered.descriptions.join("\n\n"));
+        }
 
         let text = own.text.unwrap_or_default();
         let mut ask = Self::new(vec![Prompt::Chat(Verbosity::ask_for(text.verbosity, conversation))], body)?;

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use crate::chat::{InputFormat, Tool};
+use crate::chat::{InputFormat, Tool, full_name};
 use crate::error::{RequestError, brief, invalid};
 use crate::request::fields;
 
@@ -57,16 +57,16 @@ pub struct Offered {
     tools: Vec<Tool>,
     /// The keys are the names that the model uses.
     names: HashMap<String, ToolName>,
+    /// What each namespace is for. No template has a place for that, so it is told to the model in words.
+    pub(super) descriptions: Vec<String>,
 }
 
 impl Offered {
-    /// The tool that the model has called. It may have made the name up.
+    /// The tool that the model has called. It may have left out the namespace, or made the name up.
     pub fn find(&self, called: &str) -> ToolName {
-        self.names.get(called).cloned().unwrap_or_else(|| ToolName {
-            namespace: None,
-            name: called.into(),
-            is_custom: false,
-        })
+        full_name(self.names.keys().map(String::as_str), called)
+            .map(|name| self.names[name].clone())
+            .unwrap_or_else(|| ToolName { namespace: None, name: called.into(), is_custom: false })
     }
 
     pub(super) fn add(&mut self, tools: Vec<ResponsesTool>, field: &str) -> Result<(), RequestError> {
@@ -102,12 +102,14 @@ impl Offered {
             let flat = qualified(namespace, &name);
             let tool = match given.r#type.as_str() {
                 "namespace" => {
+                    let about = given.description.filter(|text| !text.is_empty());
+                    self.descriptions.extend(about.map(|text| format!("The tools in `{flat}`: {text}")));
                     self.add_inside(Some(&flat), given.tools.unwrap_or_default(), &format!("{field}.tools"))?;
                     continue;
                 }
                 "function" => Tool::function(flat.clone(), given.parameters, given.strict),
                 "custom" => Tool::custom(flat.clone(), given.format.and_then(CustomFormat::input_format)),
-                kind if HOSTED_BY_DEFAULT.iter().any(|hosted| kind.starts_with(hosted)) => continue,
+                kind if is_hosted_by_default(kind) => continue,
                 kind => {
                     let problem = format!(
                         "this server runs no tools itself; expected function, custom or namespace, not {:?}",
@@ -142,7 +144,11 @@ impl CustomFormat {
     }
 }
 
+pub fn is_hosted_by_default(kind: &str) -> bool {
+    HOSTED_BY_DEFAULT.iter().any(|hosted| kind.starts_with(hosted))
+}
+
 /// The name by which the model calls a tool.
-pub(super) fn qualified(namespace: Option<&str>, name: &str) -> String {
+pub fn qualified(namespace: Option<&str>, name: &str) -> String {
     namespace.map_or_else(|| name.into(), |namespace| format!("{namespace}.{name}"))
 }

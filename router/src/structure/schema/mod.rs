@@ -44,9 +44,7 @@ impl Schema {
             adjust(schema, exact).map_err(|problem| place.error(&problem))?;
             is_plain &= own_keyword(schema).is_none();
         }
-        for place in &places {
-            one_of::rewrite(&mut root, place, exact)?;
-        }
+        one_of::rewrite(&mut root, &places, exact)?;
         // Only llguidance follows a reference to an anchor.
         is_plain |= places.iter().any(|place| place.has_other_reference);
         Ok(Self { root, exact, is_plain, text_grammar: None })
@@ -74,6 +72,9 @@ fn own_keyword(schema: &Value) -> Option<&'static str> {
 }
 
 fn adjust(schema: &mut Value, exact: bool) -> Result<(), String> {
+    if parts::admits_nothing(schema) {
+        *schema = false.into();
+    }
     let Some(keywords) = schema.as_object_mut() else { return Ok(()) };
     let holds_one = keywords.get("maxItems").and_then(Value::as_u64).is_some_and(|most| most <= 1);
     keywords

@@ -1,80 +1,177 @@
 //! Turns `oneOf` into `anyOf`, which means the same once no value can match two branches.
 
+use std::cell::Cell;
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::rc::Rc;
+
 use serde_json::{Map, Value, json};
 
-use super::parts::{Place, required, resolve, target, types, values};
+use super::parts::{Place, TYPES, declared_types, property, required, resolve, target, type_of, values};
 
 /// How many levels of properties are searched for a difference between two objects.
 const DEPTH: usize = 2;
+/// The most parts and values that are looked at for one schema. A tagged union of 500 objects takes a fifth.
+const MAX_STEPS: usize = 2_000_000;
 
-pub fn rewrite(root: &mut Value, place: &Place, exact: bool) -> Result<(), String> {
-    let Some(count) =
-        root.pointer(&place.pointer).and_then(|schema| schema["oneOf"].as_array()).map(Vec::len)
-    else {
-        return Ok(());
-    };
-    let pointers: Vec<_> = (0..count).map(|index| format!("{}/oneOf/{index}", place.pointer)).collect();
-    if exact && !are_apart(root, &pointers) {
-        require_tags(root, &pointers);
-        if !are_apart(root, &pointers) {
-            return Err(place.error("a value could match several branches of its `oneOf`; use `anyOf`"));
+pub fn rewrite(root: &mut Value, places: &[Place], exact: bool) -> Result<(), String> {
+    let steps = Steps(Cell::new(MAX_STEPS));
+    for place in places {
+        let Some(branches) = root.pointer(&place.pointer).and_then(|schema| schema["oneOf"].as_array())
+        else {
+            continue;
+        };
+        let pointers: Vec<_> =
+            (0..branches.len()).map(|index| format!("{}/oneOf/{index}", place.pointer)).collect();
+        if exact {
+            separate(root, &pointers, &steps).map_err(|problem| place.error(problem))?;
         }
-    }
-    let schema = root.pointer_mut(&place.pointer).and_then(Value::as_object_mut).expect("it has `oneOf`");
-    if !schema.contains_key("anyOf") {
-        let branches = schema.shift_remove("oneOf").unwrap_or_default();
-        schema.insert("anyOf".into(), branches);
+        let schema = root.pointer_mut(&place.pointer).and_then(Value::as_object_mut).expect("it has `oneOf`");
+        if !schema.contains_key("anyOf") {
+            let branches = schema.shift_remove("oneOf").unwrap_or_default();
+            schema.insert("anyOf".into(), branches);
+        }
     }
     Ok(())
 }
 
-fn are_apart(root: &Value, pointers: &[String]) -> bool {
-    let branches: Vec<_> = pointers.iter().filter_map(|pointer| root.pointer(pointer)).collect();
-    (0..branches.len())
-        .all(|index| branches[..index].iter().all(|other| differ(root, branches[index], other, DEPTH)))
+type Outcome<T> = Result<T, &'static str>;
+
+/// How many steps are left.
+struct Steps(Cell<usize>);
+
+impl Steps {
+    fn spend(&self, steps: usize) -> Outcome<()> {
+        let left = self.0.get().checked_sub(steps);
+        left.map(|left| self.0.set(left))
+            .ok_or("its `oneOf` has too many branches to tell apart; use `anyOf`")
+    }
 }
 
-/// Whether it is certain that no value matches both schemas.
-fn differ(root: &Value, one: &Value, other: &Value, depth: usize) -> bool {
-    let (one, other) = (resolve(root, one), resolve(root, other));
-    if *one == false || *other == false {
-        return true;
-    }
-    if let (Some(ours), Some(theirs)) = (values(one), values(other)) {
-        return !ours.iter().any(|value| theirs.contains(value));
-    }
-    for (union, single) in [(one, other), (other, one)] {
-        if let Some(branches) = union["anyOf"].as_array().or(union["oneOf"].as_array()).filter(|_| depth > 0)
-        {
-            return branches.iter().all(|branch| differ(root, branch, single, depth - 1));
+fn separate(root: &mut Value, pointers: &[String], steps: &Steps) -> Outcome<()> {
+    let are_apart = |root: &Value| Comparison { root, steps, covers: HashMap::new() }.are_apart(pointers);
+    if !are_apart(root)? {
+        require_tags(root, pointers, steps)?;
+        if !are_apart(root)? {
+            return Err("a value could match several branches of its `oneOf`; use `anyOf`");
         }
     }
-    let shared = &types(root, one) & &types(root, other);
-    let differ_at = |name| differ(root, property(one, name), property(other, name), depth - 1);
-    shared
-        .iter()
-        .all(|&kind| kind == "object" && depth > 0 && required(one).chain(required(other)).any(differ_at))
+    Ok(())
 }
 
-fn property<'a>(object: &'a Value, name: &str) -> &'a Value {
-    let unlisted = object.get("additionalProperties").filter(|_| object.get("patternProperties").is_none());
-    object["properties"].get(name).or(unlisted).unwrap_or(&Value::Null)
+/// All that a schema admits, or more, with its unions taken apart.
+#[derive(Default)]
+struct Cover<'a> {
+    values: HashSet<&'a Value>,
+    types_of_values: BTreeSet<&'a str>,
+    /// The branches that list no values, each with its types.
+    open: Vec<(&'a Value, BTreeSet<&'a str>)>,
+}
+
+struct Comparison<'a> {
+    root: &'a Value,
+    steps: &'a Steps,
+    /// The keys are the addresses of schemas.
+    covers: HashMap<*const Value, Rc<Cover<'a>>>,
+}
+
+impl<'a> Comparison<'a> {
+    fn are_apart(&mut self, pointers: &[String]) -> Outcome<bool> {
+        let mut earlier = Vec::<Rc<Cover>>::new();
+        for branch in pointers.iter().filter_map(|pointer| self.root.pointer(pointer)) {
+            let cover = self.cover(branch)?;
+            for other in &earlier {
+                if !self.differ(&cover, other, DEPTH)? {
+                    return Ok(false);
+                }
+            }
+            earlier.push(cover);
+        }
+        Ok(true)
+    }
+
+    fn cover(&mut self, part: &'a Value) -> Outcome<Rc<Cover<'a>>> {
+        if let Some(cover) = self.covers.get(&std::ptr::from_ref(part)) {
+            return Ok(Rc::clone(cover));
+        }
+        let (mut cover, mut seen, mut stack) = (Cover::default(), HashSet::new(), vec![part]);
+        while let Some(schema) = stack.pop().map(|schema| resolve(self.root, schema)) {
+            self.steps.spend(1)?;
+            if *schema == false || !seen.insert(std::ptr::from_ref(schema)) {
+                continue;
+            }
+            let declared = declared_types(schema);
+            let inner = target(self.root, schema).map(|(_, target)| target).or(schema["allOf"].get(0));
+            if let Some(values) = values(schema) {
+                self.steps.spend(values.len())?;
+                cover.values.extend(values);
+                cover.types_of_values.extend(values.iter().map(|value| -> &str { type_of(value) }));
+            } else if let Some(branches) = schema["anyOf"].as_array().or(schema["oneOf"].as_array()) {
+                stack.extend(branches);
+            } else if let Some(inner) = inner.filter(|_| declared.is_empty()) {
+                stack.push(inner);
+            } else {
+                let is_allowed = |kind: &&str| {
+                    declared.is_empty()
+                        || declared.contains(kind)
+                        || *kind == "number" && declared.contains(&"integer")
+                };
+                cover.open.push((schema, TYPES.into_iter().filter(is_allowed).collect()));
+            }
+        }
+        Ok(Rc::clone(self.covers.entry(part).or_insert(cover.into())))
+    }
+
+    /// Whether it is certain that no value is in both.
+    fn differ(&mut self, one: &Cover<'a>, other: &Cover<'a>, depth: usize) -> Outcome<bool> {
+        self.steps
+            .spend(1 + one.values.len().min(other.values.len()) / 2 + one.open.len() * other.open.len())?;
+        let has_values_of = |cover: &Cover, other: &Cover| {
+            !cover.values.is_empty()
+                && other.open.iter().any(|(_, types)| !types.is_disjoint(&cover.types_of_values))
+        };
+        if !one.values.is_disjoint(&other.values) || has_values_of(one, other) || has_values_of(other, one) {
+            return Ok(false);
+        }
+        for (ours, our_types) in &one.open {
+            for (theirs, their_types) in &other.open {
+                for &kind in our_types.intersection(their_types) {
+                    if kind != "object"
+                        || depth == 0
+                        || !self.differ_in_a_property(ours, theirs, depth - 1)?
+                    {
+                        return Ok(false);
+                    }
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    fn differ_in_a_property(&mut self, one: &'a Value, other: &'a Value, depth: usize) -> Outcome<bool> {
+        for name in required(one).chain(required(other)) {
+            let (ours, theirs) = (self.cover(property(one, name))?, self.cover(property(other, name))?);
+            if self.differ(&ours, &theirs, depth)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
 }
 
 /// pydantic leaves a tag out of `required` if it has a default. A union whose tags must be written is narrower.
-fn require_tags(root: &mut Value, pointers: &[String]) {
+fn require_tags(root: &mut Value, pointers: &[String], steps: &Steps) -> Outcome<()> {
     for pointer in pointers {
         let Some(branch) = root.pointer(pointer) else { continue };
         let (pointer, object) = target(root, branch).unwrap_or((pointer, branch));
-        let properties = object["properties"].as_object().into_iter().flat_map(Map::iter);
+        let known: HashSet<_> = required(object).collect();
+        steps.spend(known.len() + object["properties"].as_object().map_or(0, Map::len))?;
+        let properties = object["properties"].as_object().into_iter().flatten();
         let tags = properties.filter(|(_, schema)| values(resolve(root, schema)).is_some());
-        let mut names: Vec<_> = required(object).collect();
-        names.extend(
-            tags.map(|(name, _)| name.as_str()).filter(|name| required(object).all(|known| known != *name)),
-        );
-        let (pointer, names) = (pointer.to_owned(), json!(names));
+        let tags = tags.map(|(name, _)| name.as_str()).filter(|name| !known.contains(name));
+        let (pointer, names) = (pointer.to_owned(), json!(required(object).chain(tags).collect::<Vec<_>>()));
         if let Some(Value::Object(object)) = root.pointer_mut(&pointer) {
             object.insert("required".into(), names);
         }
     }
+    Ok(())
 }

@@ -9,7 +9,7 @@ use crate::error::brief;
 /// Every part keeps its own pointer, so long ones would multiply the size of a schema.
 const MAX_POINTER_BYTES: usize = 2048;
 const MAX_PARTS: usize = 50_000;
-const TYPES: [&str; 6] = ["null", "boolean", "number", "string", "array", "object"];
+pub const TYPES: [&str; 6] = ["null", "boolean", "number", "string", "array", "object"];
 /// The keywords that demand something of a value. Any other is an annotation.
 #[rustfmt::skip]
 const DEMANDING: [&str; 30] = [
@@ -128,6 +128,17 @@ pub fn required(schema: &Value) -> impl Iterator<Item = &str> {
     schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str)
 }
 
+/// The schema of a property of `object`, whether or not it is listed.
+pub fn property<'a>(object: &'a Value, name: &str) -> &'a Value {
+    let unlisted = object.get("additionalProperties").filter(|_| object.get("patternProperties").is_none());
+    object["properties"].get(name).or(unlisted).unwrap_or(&Value::Null)
+}
+
+/// zod writes `{"not": {}}` for the absence of an optional value.
+pub fn admits_nothing(schema: &Value) -> bool {
+    *schema == false || schema["not"] == true || schema["not"].as_object().is_some_and(Map::is_empty)
+}
+
 /// The values in the schema's `enum` or `const`.
 pub fn values(schema: &Value) -> Option<&[Value]> {
     schema.get("const").map(std::slice::from_ref).or(schema["enum"].as_array().map(Vec::as_slice))
@@ -154,7 +165,7 @@ pub fn type_of(value: &Value) -> &'static str {
 pub fn types<'a>(root: &'a Value, part: &'a Value) -> BTreeSet<&'a str> {
     let (mut found, mut seen, mut stack) = (BTreeSet::<&str>::new(), HashSet::new(), vec![part]);
     while let Some(schema) = stack.pop() {
-        if !seen.insert(std::ptr::from_ref(schema)) {
+        if !seen.insert(std::ptr::from_ref(schema)) || admits_nothing(schema) {
             continue;
         }
         let declared = declared_types(schema);
