@@ -5,6 +5,5 @@ pub mod files;
 pub mod log;
 mod refusal;
 pub mod shards;
-pub mod tokenizer;
 
 pub use refusal::{OrRefuse, Refusal};

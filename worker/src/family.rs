@@ -9,7 +9,7 @@ use pypto_common::files::read_object;
 use pypto_proto::LoadRequest;
 
 use crate::blueprint::Order;
-use crate::checkpoint::{Checkpoint, Marker, is_msmodelslim};
+use crate::checkpoint::{Checkpoint, Digest, Marker, is_msmodelslim};
 use crate::deepseek::{self, DeepseekBlueprint};
 use crate::dense::{self, DenseBlueprint};
 
@@ -21,6 +21,12 @@ enum Config {
 pub enum Family {
     Dense(Box<DenseBlueprint>),
     Deepseek(Box<DeepseekBlueprint>),
+}
+
+/// What tells a checkpoint from another.
+pub struct Identity {
+    pub fingerprint: u64,
+    pub digest: Digest,
 }
 
 /// Refuses a model by its config alone.
@@ -43,13 +49,13 @@ impl Config {
 }
 
 impl Family {
-    /// Checks every tensor from the headers. Also returns the checkpoint's fingerprint.
-    pub fn check(request: &LoadRequest, order: &Order, advancing: &dyn Fn()) -> Result<(Self, u64)> {
+    /// Checks every tensor from the headers.
+    pub fn check(request: &LoadRequest, order: &Order, advancing: &dyn Fn()) -> Result<(Self, Identity)> {
         let (began, dir) = (Instant::now(), Path::new(&request.model_dir));
         let config = Config::read(dir)?;
         let mut checkpoint = Checkpoint::open(dir, advancing)?;
         let tensors = checkpoint.leftovers().count();
-        let checked = match config {
+        let (family, fingerprint) = match config {
             Config::Dense(config) => {
                 ensure!(
                     !request.expert_parallel,
@@ -65,6 +71,6 @@ impl Family {
             }
         };
         tracing::info!("Checked the checkpoint in {:.2} s: {tensors} tensors", began.elapsed().as_secs_f64());
-        Ok(checked)
+        Ok((family, Identity { fingerprint, digest: checkpoint.digest() }))
     }
 }

@@ -7,8 +7,7 @@ use std::ffi::CString;
 use std::io;
 use std::os::fd::AsFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::thread;
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -16,6 +15,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
 use pypto_common::Refusal;
+use pypto_grammar::Vocabulary;
 use pypto_proto::load_event::Event;
 use pypto_proto::residence::Weights;
 use pypto_proto::worker_server::{Worker, WorkerServer};
@@ -83,6 +83,7 @@ enum Call {
 fn drive(calls: &mpsc::Receiver<Call>, health: &HealthReporter, runtime: &tokio::runtime::Handle) {
     let set_health = |status| runtime.block_on(health.set_service_status("", status));
     let mut executor: Option<Box<dyn Executor>> = None;
+    let vocabulary = Arc::<Vocabulary>::default();
     for call in calls {
         match call {
             Call::Load(request, replies) => {
@@ -95,7 +96,12 @@ fn drive(calls: &mpsc::Receiver<Call>, health: &HealthReporter, runtime: &tokio:
                     Ok(invitation.root_info)
                 };
                 match attempt(|| {
-                    startup::start(&request, &|progress| report(Event::Progress(progress)), &meet)
+                    startup::start(
+                        &request,
+                        Arc::clone(&vocabulary),
+                        &|progress| report(Event::Progress(progress)),
+                        &meet,
+                    )
                 }) {
                     Ok((loaded, description)) => {
                         executor = Some(loaded);
@@ -106,7 +112,11 @@ fn drive(calls: &mpsc::Receiver<Call>, health: &HealthReporter, runtime: &tokio:
                 }
             }
             Call::Meet(_) => tracing::warn!("The router ended a wait that had not begun"),
-            Call::Step(step, replies) => {
+            Call::Step(mut step, replies) => {
+                let tokens = std::mem::take(&mut step.vocabulary);
+                if !tokens.is_empty() {
+                    vocabulary.provide(|| Ok(tokens));
+                }
                 let is_last = step.residence.is_some_and(|residence| residence.weights() == Weights::Dropped);
                 let result = attempt(|| {
                     stopwatch::run_step(executor.as_deref_mut().context("no model is loaded")?, *step)

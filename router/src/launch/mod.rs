@@ -33,10 +33,11 @@ use crate::metrics::Metrics;
 use crate::progress::{Progress, Unit};
 use crate::request::{Intake, Options, Seeds};
 use crate::sleep::{Keeper, Sleep};
+use crate::structure::GrammarChecks;
 use crate::supervisor::{RankSettings, Replica, check_alike};
 
-/// Rendering and tokenizing run on these. A flood of requests queues for them.
-const BLOCKING_THREADS: usize = 8;
+/// There is one for each turn at reading a body, and for each request that may wait for its grammar.
+const BLOCKING_THREADS: usize = 64;
 const ASYNC_THREADS: usize = 4;
 
 pub struct Settings {
@@ -59,11 +60,7 @@ impl Settings {
     pub fn request(&self, dir: &Path) -> Result<LoadRequest> {
         let model_dir =
             dir.to_str().ok_or_else(|| anyhow!("the path {} is not UTF-8", dir.display())).or_refuse()?;
-        Ok(LoadRequest {
-            model_dir: model_dir.into(),
-            markup_tokens: Dialect::markup_tokens(),
-            ..self.worker.clone()
-        })
+        Ok(LoadRequest { model_dir: model_dir.into(), ..self.worker.clone() })
     }
 }
 
@@ -77,6 +74,8 @@ pub enum Fallback {
 
 /// A loaded model, as its callers use it.
 pub struct Service {
+    /// This is the folder that the model was loaded from.
+    pub dir: PathBuf,
     pub intake: Intake,
     pub engine: Engine,
     /// Absent without `--enable-sleep-mode`.
@@ -157,14 +156,8 @@ async fn run(
 
     let descriptions: Vec<_> = groups.iter().map(|group| &group.description).collect();
     let shortest = descriptions.iter().min_by_key(|description| description.max_sequence_tokens);
-    let mut intake = intake(
-        &dir,
-        files,
-        settings.defaults,
-        settings.seed,
-        fallback,
-        shortest.expect("there is a replica"),
-    );
+    let mut intake =
+        intake(files, settings.defaults, settings.seed, fallback, shortest.expect("there is a replica"));
     if let Some(limits) = intake.worker.adapters.clone() {
         let (lora, names) = (settings.lora, settings.source.names());
         intake.adapters =
@@ -173,13 +166,17 @@ async fn run(
     let (engine, mut driver) =
         Engine::new(settings.engine, &descriptions, Arc::clone(&intake.tokenizer), Arc::clone(&metrics));
     let (keeper, sleep, orders) = Keeper::new(replicas.len(), engine.door(), board.clone(), metrics);
-    let supervisors = replicas
-        .iter_mut()
-        .zip(groups)
-        .zip(orders)
-        .map(|((replica, group), orders)| replica.supervise(group, &request, engine.reporter(), orders));
+    let vocabulary = Arc::clone(&intake.vocabulary);
+    let supervisors = replicas.iter_mut().zip(groups).zip(orders).map(|((replica, group), orders)| {
+        replica.supervise(group, &request, &vocabulary, engine.reporter(), orders)
+    });
     let supervisors = join_all(supervisors);
-    let _ = loaded.send(Arc::new(Service { intake, engine, sleep: request.may_sleep.then_some(sleep) }));
+    let _ = loaded.send(Arc::new(Service {
+        dir: dir.clone(),
+        intake,
+        engine,
+        sleep: request.may_sleep.then_some(sleep),
+    }));
 
     let outcome = tokio::select! {
         outcome = driver.run() => outcome,
@@ -217,7 +214,6 @@ async fn show_progress(board: &Board) -> Result<()> {
 }
 
 fn intake(
-    dir: &Path,
     files: TextFiles,
     defaults: Options,
     seed: Option<u64>,
@@ -236,9 +232,13 @@ fn intake(
         worker.max_sequences,
         worker.max_step_tokens,
     );
+    let (tokenizer, vocabulary) = (Arc::new(files.tokenizer), Arc::<Vocabulary>::default());
+    let (source, count) = (Arc::clone(&tokenizer), worker.vocab_size);
+    vocabulary.provide(move || source.grammar_tokens(count, &Dialect::markup_tokens()));
     Intake {
-        tokenizer: Arc::new(files.tokenizer),
-        vocabulary: Vocabulary::new(dir, worker.vocab_size, &Dialect::markup_tokens()),
+        tokenizer,
+        grammar_checks: GrammarChecks::new(Arc::clone(&vocabulary)),
+        vocabulary,
         dialect: files.dialect,
         defaults: if is_served { defaults.or(&files.generation.sampling()) } else { defaults },
         chat_fills_context: is_served,

@@ -5,13 +5,12 @@ use std::path::Path;
 
 use anyhow::{Result, anyhow, bail};
 use pypto_common::files::{is_present, read_json, read_optional_json, read_text};
-use pypto_common::tokenizer::TokenizerFiles;
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::generation_config::{GenerationConfig, Ids};
 use crate::chat::{ChatSettings, ChatTemplate, Dialect, Prompter};
-use crate::text::Tokenizer;
+use crate::text::{Tokenizer, TokenizerFiles};
 
 /// The files in which transformers saves the templates that are used here, by the templates' names.
 pub const TEMPLATE_FILES: [(&str, &str); 2] =

@@ -3,6 +3,7 @@
 
 use std::collections::HashMap;
 
+use pypto_grammar::Vocabulary;
 use serde::Deserialize;
 use serde_json::Value;
 use tokenizers::{AddedToken, Decoder, Encoding, Model, OffsetType, PreTokenizer};
@@ -16,11 +17,10 @@ pub struct Tokenizer {
     byte_level: bool,
 }
 
-pub enum Encoded {
-    /// `offsets` are the characters at which the tokens start.
-    Tokens { ids: Vec<u32>, offsets: Vec<usize> },
-    /// The text was given up on, because its beginning alone is over the limit.
-    FarTooLong,
+pub struct Encoded {
+    pub ids: Vec<u32>,
+    /// The character at which each token starts.
+    pub offsets: Vec<usize>,
 }
 
 /// How a text is to be read.
@@ -43,18 +43,23 @@ impl Tokenizer {
         Ok(Self { inner, added, byte_level })
     }
 
-    /// The work spent on a text of more than `limit` tokens is bounded by `limit`, not by the text.
-    pub fn encode(&self, text: &str, writing: Writing, limit: usize) -> tokenizers::Result<Encoded> {
-        // A cut may split a word into a few more tokens than the whole word has.
-        const SLACK: usize = 256;
-        let mut probe = 8 * (limit + SLACK);
-        while probe < text.len() {
-            let start = &text[..text.floor_char_boundary(probe)];
-            if self.encoding(start, writing, OffsetType::None)?.len() > limit + SLACK {
-                return Ok(Encoded::FarTooLong);
-            }
-            probe *= 2;
+    /// Whether a text surely has more than `limit` tokens. The time that this takes is bounded by `limit`, and the
+    /// memory by a constant.
+    pub fn is_far_too_long(&self, text: &str, writing: Writing, limit: usize) -> tokenizers::Result<bool> {
+        const PIECE_BYTES: usize = 16 << 10;
+        // A cut may split a word or a marker into this many more tokens than the whole has.
+        const SLACK: usize = 32;
+        // A shorter text probably fits, and is not worth encoding twice.
+        let (mut rest, mut tokens) = (if text.len() > 6 * limit { text } else { "" }, 0);
+        while rest.len() > PIECE_BYTES && tokens <= limit {
+            let piece;
+            (piece, rest) = rest.split_at(rest.floor_char_boundary(PIECE_BYTES));
+            tokens += self.encoding(piece, writing, OffsetType::None)?.len().saturating_sub(SLACK);
         }
+        Ok(tokens > limit)
+    }
+
+    pub fn encode(&self, text: &str, writing: Writing) -> tokenizers::Result<Encoded> {
         let encoding = self.encoding(text, writing, OffsetType::Char)?;
         // A token starts no later than the last one ended, even if its offsets leave out a leading space.
         let mut reached = 0;
@@ -63,7 +68,7 @@ impl Tokenizer {
             reached = reached.max(end);
             offset
         });
-        Ok(Encoded::Tokens { offsets: offsets.collect(), ids: encoding.get_ids().to_vec() })
+        Ok(Encoded { offsets: offsets.collect(), ids: encoding.get_ids().to_vec() })
     }
 
     /// The tokens of a short text, with none added.
@@ -117,6 +122,22 @@ impl Tokenizer {
         self.inner.decode(ids, false).map_err(|error| error.to_string())
     }
 
+    /// The bytes of the first `count` tokens, as grammars see them. The `markup` tokens are text to grammars, even
+    /// where they are special.
+    pub fn grammar_tokens(&self, count: u32, markup: &[String]) -> anyhow::Result<Vec<Vec<u8>>> {
+        anyhow::ensure!(
+            self.byte_level || decode(&self.inner, &["<0x41>"]) == "A",
+            "grammars cannot use this model's tokenizer, whose decoder is neither ByteLevel nor ByteFallback"
+        );
+        let token = |id| match self.special(id) {
+            Some(text) if !markup.iter().any(|marker| marker == text) => {
+                [&[Vocabulary::SPECIAL_MARKER], text.as_bytes()].concat()
+            }
+            _ => self.bytes(id),
+        };
+        Ok((0..count).map(token).collect())
+    }
+
     /// What a token adds to a text. A model may have more ids than its tokenizer, and those add nothing.
     pub fn bytes(&self, id: u32) -> Vec<u8> {
         if let Some(token) = self.added.get(&id) {
@@ -158,11 +179,10 @@ fn byte_level_byte(character: char) -> Option<u8> {
 mod tests {
     use std::path::Path;
 
-    use pypto_common::tokenizer::TokenizerFiles;
     use serde_json::json;
 
     use super::*;
-    use crate::text::{ESCAPE, TurnMarkers};
+    use crate::text::{ESCAPE, TokenizerFiles, TurnMarkers};
 
     fn tiny() -> Tokenizer {
         let dir = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/qwen3-tiny");
@@ -170,10 +190,9 @@ mod tests {
     }
 
     fn ids(tokenizer: &Tokenizer, text: &str, limit: usize) -> Option<Vec<u32>> {
-        match tokenizer.encode(text, Writing { is_escaped: true, add_special_tokens: true }, limit).unwrap() {
-            Encoded::Tokens { ids, .. } => Some(ids),
-            Encoded::FarTooLong => None,
-        }
+        let writing = Writing { is_escaped: true, add_special_tokens: true };
+        (!tokenizer.is_far_too_long(text, writing, limit).unwrap())
+            .then(|| tokenizer.encode(text, writing).unwrap().ids)
     }
 
     #[test]

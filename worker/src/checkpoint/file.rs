@@ -14,6 +14,9 @@ use pypto_common::files::check_not_lfs_pointer;
 use pypto_kernels::{Element, Storage};
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
+use twox_hash::XxHash3_64;
+
+use super::Digest;
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
@@ -21,6 +24,7 @@ const MAX_HEADER_BYTES: u64 = 100_000_000;
 struct OpenFile {
     path: PathBuf,
     file: File,
+    digest: Digest,
 }
 
 /// Where a tensor lies, and what its header says about it.
@@ -30,6 +34,8 @@ pub struct Stored {
     pub shape: Vec<usize>,
     shard: Arc<OpenFile>,
     start: u64,
+    /// A hash of its name, type and shape, which decide what its bytes mean.
+    label: u64,
 }
 
 impl Stored {
@@ -92,11 +98,14 @@ impl Storage for Stored {
     fn read(&self, offset: usize, out: &mut [u8]) -> io::Result<()> {
         self.shard.file.read_exact_at(out, self.start + offset as u64).map_err(|error| {
             io::Error::new(error.kind(), format!("cannot read {}: {error}", self.path().display()))
-        })
+        })?;
+        self.shard.digest.add(self.label.wrapping_add(offset as u64), out);
+        Ok(())
     }
 }
 
-pub fn read_header(path: &Path) -> Result<Vec<(String, Stored)>> {
+/// Whatever is read from the tensors is added to `digest`.
+pub fn read_header(path: &Path, digest: &Digest) -> Result<Vec<(String, Stored)>> {
     let name = path.display();
     ensure!(path.is_file(), "the shard {name} is missing");
     let file = File::open(path).with_context(|| format!("cannot read {name}"))?;
@@ -121,10 +130,14 @@ pub fn read_header(path: &Path) -> Result<Vec<(String, Stored)>> {
     ensure!(size >= expected, cut_short(&format!("and its header describes {expected}")));
     ensure!(size == expected, "{name} is damaged: it has {size} bytes, and its header describes {expected}");
 
-    let shard = Arc::new(OpenFile { path: path.to_owned(), file });
+    let shard = Arc::new(OpenFile { path: path.to_owned(), file, digest: digest.clone() });
     let tensors = header.tensors().into_iter().map(|(name, info)| {
         let start = data_start + info.data_offsets.0 as u64;
-        (name, Stored { dtype: info.dtype, shape: info.shape.clone(), shard: Arc::clone(&shard), start })
+        let label = XxHash3_64::oneshot(format!("{name} {} {:?}", info.dtype, info.shape).as_bytes());
+        (
+            name,
+            Stored { dtype: info.dtype, shape: info.shape.clone(), shard: Arc::clone(&shard), start, label },
+        )
     });
     Ok(tensors.collect())
 }

@@ -1,14 +1,17 @@
 //! Numbers that tell checkpoints apart.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use anyhow::Result;
-use pypto_kernels::{Share, Storage};
+use pypto_kernels::Storage;
+use twox_hash::XxHash3_64;
 
 use super::Checkpoint;
 
 /// Each is a seek, so a checkpoint with many more is sampled.
 const SAMPLED_TENSORS: usize = 1024;
 const SAMPLE_BYTES: usize = 64;
-const READ_BYTES: usize = 1 << 20;
 
 impl Checkpoint {
     /// Of `config`, the tensors' names and sizes, and their first bytes. Call it before taking any.
@@ -27,25 +30,29 @@ impl Checkpoint {
                 advancing();
             }
         }
-        Ok(number(&hasher))
+        Ok(u64::from_le_bytes(*hasher.finalize().as_bytes().first_chunk().expect("a hash has 32 bytes")))
     }
 
-    /// Of one share of every tensor's bytes, so that a host's ranks read all of them once between them.
-    pub fn digest(&self, share: Share, advancing: impl Fn()) -> Result<u64> {
-        let (mut hasher, mut buffer) = (blake3::Hasher::new(), vec![0; READ_BYTES]);
-        for stored in self.tensors.values() {
-            let own = share.of(stored.bytes());
-            for start in own.clone().step_by(READ_BYTES) {
-                let bytes = &mut buffer[..READ_BYTES.min(own.end - start)];
-                stored.read(start, bytes)?;
-                hasher.update(bytes);
-            }
-            advancing();
-        }
-        Ok(number(&hasher))
+    /// It goes on growing as the tensors that were taken are read.
+    pub fn digest(&self) -> Digest {
+        self.digest.clone()
     }
 }
 
-fn number(hasher: &blake3::Hasher) -> u64 {
-    u64::from_le_bytes(*hasher.finalize().as_bytes().first_chunk().expect("a hash has 32 bytes"))
+/// A hash of every byte that has been read from a checkpoint, taken as it is read.
+///
+/// So it needs no second pass over the files, and describes the weights that were loaded even if the files change
+/// meanwhile. It is a sum over the reads, which makes it the same in whatever order threads make them.
+#[derive(Clone, Default)]
+pub struct Digest(Arc<AtomicU64>);
+
+impl Digest {
+    /// `place` tells these bytes from equal ones elsewhere.
+    pub(super) fn add(&self, place: u64, bytes: &[u8]) {
+        self.0.fetch_add(XxHash3_64::oneshot_with_seed(place, bytes), Ordering::Relaxed);
+    }
+
+    pub fn value(&self) -> u64 {
+        self.0.load(Ordering::Relaxed)
+    }
 }

@@ -25,6 +25,7 @@ use pypto_common::shards::{INDEX_FILE, read_index};
 use pypto_kernels::Element;
 
 pub use self::file::Stored;
+pub use self::fingerprint::Digest;
 pub use self::indices::Indices;
 pub use self::linear::LinearTensors;
 pub use self::marker::Marker;
@@ -42,21 +43,24 @@ pub struct Checkpoint {
     tensors: BTreeMap<String, Stored>,
     /// Of an msModelSlim checkpoint.
     description: Option<Description>,
+    digest: Digest,
 }
 
 impl Checkpoint {
     /// `advancing` is called for each file, since on slow storage even the headers take a while.
     pub fn open(dir: &Path, advancing: impl Fn()) -> Result<Self> {
-        let mut tensors = BTreeMap::new();
+        let (mut tensors, digest) = (BTreeMap::new(), Digest::default());
         for path in shard_paths(dir)? {
             advancing();
-            for (name, stored) in file::read_header(&path)? {
+            for (name, stored) in file::read_header(&path, &digest)? {
                 if let Some(other) = tensors.insert(name.clone(), stored) {
                     bail!("tensor {name} is in both {} and {}", other.path().display(), path.display());
                 }
             }
         }
-        Ok(Self { dir: dir.to_owned(), description: Description::read(dir, &tensors)?, tensors })
+        let description = Description::read(dir, &tensors)?;
+        digest.add(0, format!("{description:?}").as_bytes());
+        Ok(Self { dir: dir.to_owned(), description, tensors, digest })
     }
 
     /// What has not been taken yet.

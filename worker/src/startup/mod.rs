@@ -6,24 +6,24 @@ mod on_programs;
 mod rehearsal;
 
 use std::fmt;
-use std::path::Path;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use pypto_common::OrRefuse;
 use pypto_common::log::Bytes;
 use pypto_grammar::Vocabulary;
+use pypto_kernels::Device;
 use pypto_kernels::cpu::Isa;
-use pypto_kernels::{Device, Share};
 use pypto_proto::{AdapterLimits, Description, LoadRequest, Progress};
 
 use self::devices::Opened;
 pub use self::devices::fusion_names;
 use crate::blueprint::{Blueprint, Order, Outline, Pool};
 use crate::budget::{Limits, MemoryPlan, size_host_tier};
-use crate::checkpoint::{Checkpoint, refuse_bad_values};
+use crate::checkpoint::refuse_bad_values;
 use crate::executor::{Executor, Idle, Model, OnDevice};
-use crate::family::Family;
+use crate::family::{Family, Identity};
 use crate::sampler::Sampler;
 
 type Started = (Box<dyn Executor>, Description);
@@ -36,7 +36,9 @@ pub struct Start<'a> {
     pub report: &'a dyn Fn(Progress),
     pub order: Order,
     pub isa: Isa,
-    pub fingerprint: u64,
+    pub identity: Identity,
+    /// It stays empty until a step brings the tokens.
+    pub vocabulary: Arc<Vocabulary>,
 }
 
 #[derive(Clone)]
@@ -61,36 +63,33 @@ impl fmt::Display for Plan {
     }
 }
 
-pub fn start(request: &LoadRequest, report: &dyn Fn(Progress), meet: Meet) -> Result<Started> {
+pub fn start(
+    request: &LoadRequest,
+    vocabulary: Arc<Vocabulary>,
+    report: &dyn Fn(Progress),
+    meet: Meet,
+) -> Result<Started> {
     if let Some(ms) = request.idle_step_ms {
         report(Progress { done_bytes: 1, total_bytes: 1 });
         return Idle::new(request, Duration::from_millis(ms.into())).map(boxed);
     }
-    let (start, family) = check(request, report)?;
-    if let Some(flags) = &request.pypto {
-        return start.load_programs(flags, &family);
-    }
-    let digest = request.may_sleep.then(|| {
-        let advancing = || report(Progress::default());
-        let share = request.group.as_ref().map_or(Share::WHOLE, |group| Share {
-            rank: group.rank_on_host as usize,
-            ranks: group.ranks_on_host as usize,
-        });
-        Checkpoint::open(Path::new(&request.model_dir), advancing)?.digest(share, advancing)
-    });
-    let digest = digest.transpose().or_refuse()?.unwrap_or(0);
-    let (executor, description) = start.on_device(|start, device| match (device, family) {
-        (Opened::Cpu(cpu), Family::Dense(blueprint)) => start.load(*cpu, &*blueprint).map(boxed),
-        (Opened::Cpu(cpu), Family::Deepseek(blueprint)) => start.load(*cpu, &*blueprint).map(boxed),
-        (Opened::Npu(npu), Family::Dense(blueprint)) => start.load_on_card(*npu, &*blueprint, meet),
-        (Opened::Npu(npu), Family::Deepseek(blueprint)) => start.load_on_card(*npu, &*blueprint, meet),
-    })?;
-    Ok((executor, Description { digest, ..description }))
+    let (start, family) = check(request, vocabulary, report)?;
+    let digest = start.identity.digest.clone();
+    let (executor, description) = match &request.pypto {
+        Some(flags) => start.load_programs(flags, &family),
+        None => start.on_device(|start, device| match (device, family) {
+            (Opened::Cpu(cpu), Family::Dense(blueprint)) => start.load(*cpu, &*blueprint).map(boxed),
+            (Opened::Cpu(cpu), Family::Deepseek(blueprint)) => start.load(*cpu, &*blueprint).map(boxed),
+            (Opened::Npu(npu), Family::Dense(blueprint)) => start.load_on_card(*npu, &*blueprint, meet),
+            (Opened::Npu(npu), Family::Deepseek(blueprint)) => start.load_on_card(*npu, &*blueprint, meet),
+        }),
+    }?;
+    Ok((executor, Description { digest: digest.value(), ..description }))
 }
 
 /// Goes as far as a start can without reading weights.
 pub fn plan(request: &LoadRequest) -> Result<Plan> {
-    let (start, family) = check(request, &drop)?;
+    let (start, family) = check(request, Arc::default(), &drop)?;
     if let Some(flags) = &request.pypto {
         return start.plan_programs(flags, &family);
     }
@@ -105,13 +104,16 @@ pub fn plan(request: &LoadRequest) -> Result<Plan> {
 }
 
 /// Checks the checkpoint.
-fn check<'a>(request: &'a LoadRequest, report: &'a dyn Fn(Progress)) -> Result<(Start<'a>, Family)> {
+fn check<'a>(
+    request: &'a LoadRequest,
+    vocabulary: Arc<Vocabulary>,
+    report: &'a dyn Fn(Progress),
+) -> Result<(Start<'a>, Family)> {
     let order = Order::new(request);
-    let (family, fingerprint) =
-        Family::check(request, &order, &|| report(Progress::default())).or_refuse()?;
+    let (family, identity) = Family::check(request, &order, &|| report(Progress::default())).or_refuse()?;
     let isa = request.cpu_kernels.as_deref().map_or(Ok(Isa::best()), Isa::named);
     let isa = isa.context("--cpu-kernels").or_refuse()?;
-    Ok((Start { request, report, order, isa, fingerprint }, family))
+    Ok((Start { request, report, order, isa, identity, vocabulary }, family))
 }
 
 fn boxed((executor, description): (impl Executor + 'static, Description)) -> Started {
@@ -200,18 +202,14 @@ impl Start<'_> {
     }
 
     fn sampler(&self, plan: &Plan, follows_grammars: bool) -> Sampler {
-        let vocabulary = Vocabulary::new(
-            Path::new(&self.request.model_dir),
-            plan.outline.vocab as u32,
-            &self.request.markup_tokens,
-        );
-        Sampler::new(self.isa, plan.outline.vocab).with_grammars(follows_grammars.then_some(vocabulary))
+        let vocabulary = follows_grammars.then(|| Arc::clone(&self.vocabulary));
+        Sampler::new(self.isa, plan.outline.vocab).with_grammars(vocabulary)
     }
 
     fn describe(&self, Plan { outline, limits, pools, .. }: &Plan) -> Description {
         let lanes = self.request.group.as_ref().filter(|group| group.lanes);
         Description {
-            fingerprint: self.fingerprint,
+            fingerprint: self.identity.fingerprint,
             vocab_size: outline.vocab as u32,
             max_sequence_tokens: limits.sequence_tokens,
             max_sequences: limits.sequences,

@@ -20,7 +20,7 @@ impl Start<'_> {
         let plan = &prepared.plan;
         tracing::info!("Memory: {plan}");
         self.note_lowered_length(plan);
-        let fingerprint = self.fingerprint ^ prepared.fingerprint;
+        let fingerprint = self.identity.fingerprint ^ prepared.fingerprint;
         let description =
             Description { fingerprint, unmixed_steps: true, last_logits_only: true, ..self.describe(plan) };
         let sampler = self.sampler(plan, true);

@@ -1,15 +1,14 @@
 //! A checkpoint's tokenizer as transformers builds it, from tokenizer.json and the files beside it.
 //!
-//! The router encodes with it and the workers compute grammar masks over it, so both read it here.
+//! Only the router reads these files, once. Whatever the ranks need of them comes from it.
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use pypto_common::files::{read_optional_json, read_text};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
-
-use crate::files::{read_optional_json, read_text};
 
 const QWEN2_SPLIT: &str = concat!(
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*",
