@@ -281,7 +281,7 @@ pub trait Device: Offload {
     fn keep_wanted(&mut self, rows: &mut Self::Rows, batch: &Self::Batch) -> Result<()>;
     fn copy_rows(&mut self, from: &Self::Rows, range: Range<usize>, out: &mut Self::Rows) -> Result<()>;
 
-    /// A wait for the device or for other ranks fails at `deadline`.
+    /// A wait for the device or for other ranks fails at `deadline`, or as much later as the process is paused.
     /// All ranks call the same collectives in the same order. A rank alone is a group of one.
     fn set_deadline(&mut self, deadline: Instant);
     /// Replaces `rows` with their sum over the ranks.

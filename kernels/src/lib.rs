@@ -3,6 +3,7 @@
 
 pub mod ascend;
 pub mod cpu;
+mod deadline;
 pub mod deepseek;
 mod device;
 pub mod int8;

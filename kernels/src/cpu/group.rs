@@ -4,6 +4,7 @@
 //! what it needs. Rounds alternate between two sets of slots. A rank writes to a set again only after
 //! the barrier of the round in between, which the others reach after they have finished reading.
 
+use std::cell::Cell;
 use std::fs::File;
 use std::ops::Range;
 use std::sync::atomic::AtomicU32;
@@ -14,6 +15,7 @@ use memmap2::MmapRaw;
 
 use super::pool::{Pool, relax};
 use super::rows::Rows;
+use crate::deadline::Deadline;
 use crate::{Error, Result, Share};
 
 const SLOT_VALUES: usize = 128 << 10;
@@ -35,7 +37,7 @@ pub struct Group {
     round: u32,
     /// How long a rank polls for the others before it sleeps.
     spin: Duration,
-    pub(super) deadline: Instant,
+    deadline: Cell<Deadline>,
 }
 
 impl Group {
@@ -43,7 +45,12 @@ impl Group {
     pub(super) fn join(memory: &File, share: Share, spin: Duration) -> Result<Self> {
         let bytes = (FIRST_RANK + share.ranks) * size_of::<Counter>() + 2 * share.ranks * SLOT_VALUES * 4;
         memory.set_len(bytes as u64)?;
-        Ok(Self { map: MmapRaw::map_raw(memory)?, share, round: 0, spin, deadline: Instant::now() })
+        let deadline = Deadline::at(Instant::now()).into();
+        Ok(Self { map: MmapRaw::map_raw(memory)?, share, round: 0, spin, deadline })
+    }
+
+    pub(super) fn set_deadline(&mut self, due: Instant) {
+        self.deadline.set(Deadline::at(due));
     }
 
     /// Every rank adds the same terms in rank order, so all get the same bits.
@@ -164,15 +171,18 @@ impl Group {
         }
 
         let (began, mut polls) = (Instant::now(), 0);
+        self.next_sleep(began);
         while let seen = arrivals.load(SeqCst)
             && is_behind(seen, complete)
         {
             let now = Instant::now();
             if now - began < self.spin {
                 relax(&mut polls);
-            } else if now < self.deadline {
+            } else if let sleep = self.next_sleep(now)
+                && !sleep.is_zero()
+            {
                 sleepers.fetch_add(1, SeqCst);
-                futex(arrivals, libc::FUTEX_WAIT, seen, self.deadline - now);
+                futex(arrivals, libc::FUTEX_WAIT, seen, sleep);
                 sleepers.fetch_sub(1, SeqCst);
             } else {
                 let is_absent =
@@ -181,6 +191,14 @@ impl Group {
             }
         }
         Ok(())
+    }
+
+    /// Counts the time since the last call against the deadline. The result is zero once that has passed.
+    fn next_sleep(&self, now: Instant) -> Duration {
+        let mut deadline = self.deadline.get();
+        let sleep = deadline.left(now).min(deadline.slice());
+        self.deadline.set(deadline);
+        sleep
     }
 }
 

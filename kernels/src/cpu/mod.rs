@@ -273,7 +273,7 @@ impl Device for Cpu {
     }
 
     fn set_deadline(&mut self, deadline: Instant) {
-        self.group.iter_mut().chain(&mut self.lanes).for_each(|group| group.deadline = deadline);
+        self.group.iter_mut().chain(&mut self.lanes).for_each(|group| group.set_deadline(deadline));
     }
 
     fn all_reduce(&mut self, rows: &mut Rows) -> Result<()> {

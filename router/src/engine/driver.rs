@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use pypto_proto::{Step, StepResult};
-use tokio::sync::{OwnedSemaphorePermit, mpsc};
+use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 use tokio::time::Instant;
 
 use super::restarts::{Outage, RestartBudget};
@@ -33,14 +33,28 @@ pub enum Command {
 
 /// What a replica's supervisor tells the engine. Steps and results come one for each lane.
 pub enum Report {
-    /// It has a process for each rank again, and is loading.
-    Seated,
+    /// It has a process for each rank again, and is loading. If a request is accused of its last fault, it has to
+    /// pass a probe before it reports that it is up.
+    Seated {
+        has_accused: oneshot::Sender<bool>,
+    },
     /// It is ready for steps, with an empty cache.
     Up(mpsc::UnboundedSender<Vec<Step>>),
     Settled(Vec<StepResult>),
+    Paced(Pace),
     Down(Outage),
     /// It takes no steps until it is up again. No request is open.
     Asleep,
+}
+
+/// How well a replica that is up keeps going, best first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Pace {
+    Advancing,
+    /// Its step is taking far longer than any before.
+    Overdue,
+    /// One of its ranks does not even answer heartbeats.
+    Frozen,
 }
 
 pub struct Submission {
@@ -69,6 +83,7 @@ pub struct Driver {
     lanes: Vec<Scheduler>,
     /// Where each replica takes steps, while it is up.
     replicas: Vec<Option<mpsc::UnboundedSender<Vec<Step>>>>,
+    paces: Vec<Pace>,
     last_routed: usize,
     commands: mpsc::UnboundedReceiver<Command>,
     clients: HashMap<RequestId, Client>,
@@ -88,8 +103,19 @@ impl Driver {
         metrics: Arc<Metrics>,
     ) -> Self {
         let (last_routed, clients, updates) = (lanes.len() - 1, HashMap::new(), Vec::new());
-        let replicas = vec![None; replicas];
-        Self { lanes, replicas, last_routed, commands, clients, updates, restarts, metrics, draining: false }
+        let (paces, replicas) = (vec![Pace::Advancing; replicas], vec![None; replicas]);
+        Self {
+            lanes,
+            replicas,
+            paces,
+            last_routed,
+            commands,
+            clients,
+            updates,
+            restarts,
+            metrics,
+            draining: false,
+        }
     }
 
     /// Returns when drained, or when the restart budget is spent.
@@ -157,10 +183,18 @@ impl Driver {
                     self.updates.extend(self.lanes[lane].settle(result));
                 }
             }
-            Command::Replica(index, Report::Seated) => self.restarts.is_back(index),
+            Command::Replica(index, Report::Seated { has_accused }) => {
+                self.restarts.is_seated(index);
+                let _ = has_accused.send(self.lanes_of(index).iter().any(Scheduler::has_accused));
+            }
+            Command::Replica(index, Report::Paced(pace)) => {
+                self.paces[index] = pace;
+                self.reroute();
+            }
             Command::Replica(index, Report::Up(steps)) => {
-                self.restarts.is_back(index);
-                self.replicas[index] = Some(steps);
+                self.restarts.is_up(index);
+                (self.replicas[index], self.paces[index]) = (Some(steps), Pace::Advancing);
+                self.convict(index);
                 self.reroute();
             }
             Command::Replica(index, Report::Asleep) => {
@@ -169,7 +203,9 @@ impl Driver {
             }
             Command::Replica(index, Report::Down(outage)) => {
                 let fault = self.restarts.charge(index, outage, Instant::now());
-                self.replicas[index] = None;
+                if self.replicas[index].take().is_none() {
+                    self.lanes_of(index).iter_mut().for_each(Scheduler::release_accused);
+                }
                 self.lanes_of(index).iter_mut().for_each(|lane| lane.recover(fault));
                 self.reroute();
             }
@@ -181,18 +217,34 @@ impl Driver {
         &mut self.lanes[replica * count..][..count]
     }
 
-    fn is_up(&self, lane: usize) -> bool {
-        self.replicas[lane * self.replicas.len() / self.lanes.len()].is_some()
+    /// A lane has none while its replica is down.
+    fn pace(&self, lane: usize) -> Option<Pace> {
+        let replica = lane * self.replicas.len() / self.lanes.len();
+        self.replicas[replica].is_some().then_some(self.paces[replica])
     }
 
-    /// Finds a place for the requests of every replica that is down.
+    /// Shares out all waiting requests anew, after a replica has stopped or begun to advance.
     fn reroute(&mut self) {
-        let down: Vec<_> = (0..self.lanes.len()).filter(|&lane| !self.is_up(lane)).collect();
-        for job in Vec::from_iter(down.into_iter().flat_map(|lane| self.lanes[lane].take_waiting())) {
-            let Some(faults) = job.convicted_of() else {
-                self.route(job);
-                continue;
-            };
+        if self.lanes.len() == 1 {
+            return;
+        }
+        let any_advances = (0..self.lanes.len()).any(|lane| self.pace(lane) == Some(Pace::Advancing));
+        let mut jobs = Vec::new();
+        for lane in 0..self.lanes.len() {
+            // An overdue step may be some request's doing, so its requests stay to answer for it.
+            if any_advances && self.pace(lane) == Some(Pace::Frozen) {
+                self.lanes[lane].requeue_running();
+            }
+            jobs.extend(self.lanes[lane].take_movable());
+        }
+        jobs.sort_by_key(|job| job.id);
+        jobs.into_iter().for_each(|job| self.route(job));
+    }
+
+    /// Fails the requests that were accused of a replica's last fault, now that it has passed its probe.
+    fn convict(&mut self, replica: usize) {
+        for job in Vec::from_iter(self.lanes_of(replica).iter_mut().flat_map(Scheduler::take_accused)) {
+            let faults = job.suspected_of();
             self.restarts.refund(faults);
             tracing::error!(
                 "Request {:?} is the cause of the last {} faults, and fails alone",
@@ -206,16 +258,17 @@ impl Driver {
     }
 
     /// Queues a request where it has the fewest tokens to wait for, counting those of its own that are
-    /// not cached there. Lanes that are up come first, and equals take turns. The choices of one
+    /// not cached there. Lanes that are up and advancing come first, and equals take turns. The choices of one
     /// prompt stay together, to share its pages.
     fn route(&mut self, mut job: Job) {
         let count = self.lanes.len();
         let leader = job.leader.filter(|_| job.is_new()).and_then(|leader| self.clients.get(&leader));
-        if let Some(leader) = leader.filter(|leader| self.is_up(leader.lane)) {
+        if let Some(leader) = leader.filter(|leader| self.pace(leader.lane) == Some(Pace::Advancing)) {
             self.last_routed = leader.lane;
         } else if count > 1 {
             let in_turn = (1..=count).map(|offset| (self.last_routed + offset) % count);
-            let cost = |&lane: &usize| (!self.is_up(lane), self.lanes[lane].cost(&mut job));
+            let cost =
+                |&lane: &usize| (self.pace(lane).is_none(), self.pace(lane), self.lanes[lane].cost(&mut job));
             self.last_routed = in_turn.min_by_key(cost).expect("there is a lane");
         }
         let client = self.clients.get_mut(&job.id).expect("a queued request has a client");

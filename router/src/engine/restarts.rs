@@ -9,6 +9,9 @@ use crate::scheduler::FaultId;
 const WINDOW: Duration = Duration::from_secs(600);
 /// A host may hold ranks of many replicas, which all miss it within this time.
 const ONE_OUTAGE: Duration = Duration::from_secs(15);
+/// A replica that fails this many probes in a row is not expected back. The budget alone would never be spent by
+/// ranks that take minutes to load or to hang.
+const MOST_FAILED_PROBES: usize = 3;
 
 /// Why a replica has failed, or failed to come back.
 pub struct Outage {
@@ -19,6 +22,8 @@ pub struct Outage {
 #[derive(Clone, Copy, PartialEq)]
 pub enum OutageKind {
     RankFailed,
+    /// Its ranks have started, but cannot answer the server's own short request.
+    ProbeFailed,
     HostLost,
     /// It has come back, but its ranks cannot start yet.
     HostNotReady,
@@ -34,6 +39,8 @@ pub struct RestartBudget {
     last_host_charge: Option<Instant>,
     /// Why each replica is not expected back, if it is not.
     despaired_of: Vec<Option<String>>,
+    /// The probes that each replica has failed since it was last up.
+    failed_probes: Vec<usize>,
 }
 
 impl RestartBudget {
@@ -44,14 +51,19 @@ impl RestartBudget {
             next_fault: 0,
             last_host_charge: None,
             despaired_of: vec![None; replicas],
+            failed_probes: vec![0; replicas],
         }
     }
 
     pub fn charge(&mut self, replica: usize, Outage { cause, kind }: Outage, now: Instant) -> FaultId {
         self.next_fault += 1;
-        self.despaired_of[replica] = (kind == OutageKind::HostStillAway).then(|| cause.clone());
+        self.failed_probes[replica] += usize::from(kind == OutageKind::ProbeFailed);
+        self.despaired_of[replica] = match self.failed_probes[replica] >= MOST_FAILED_PROBES {
+            true => Some(format!("{cause}, and no request succeeds on that machine")),
+            false => (kind == OutageKind::HostStillAway).then(|| cause.clone()),
+        };
         let is_charged = match kind {
-            OutageKind::RankFailed => true,
+            OutageKind::RankFailed | OutageKind::ProbeFailed => true,
             OutageKind::HostLost if self.last_host_charge.is_none_or(|at| now - at >= ONE_OUTAGE) => {
                 self.last_host_charge = Some(now);
                 true
@@ -63,8 +75,13 @@ impl RestartBudget {
         FaultId(self.next_fault)
     }
 
-    pub fn is_back(&mut self, replica: usize) {
-        self.despaired_of[replica] = None;
+    /// Its hosts answer again.
+    pub fn is_seated(&mut self, replica: usize) {
+        self.despaired_of[replica].take_if(|_| self.failed_probes[replica] < MOST_FAILED_PROBES);
+    }
+
+    pub fn is_up(&mut self, replica: usize) {
+        (self.despaired_of[replica], self.failed_probes[replica]) = (None, 0);
     }
 
     /// For faults that turned out to be one request's doing.
@@ -106,13 +123,29 @@ mod tests {
         let (mut budget, start) = (RestartBudget::new(1, 3), Instant::now());
         (0..3).for_each(|replica| _ = budget.charge(replica, outage("lost", HostLost), start));
         (0..2).for_each(|replica| _ = budget.charge(replica, outage("away", HostStillAway), start));
-        budget.is_back(1);
+        budget.is_seated(1);
         budget.charge(2, outage("away", HostStillAway), start);
         assert!(budget.check(Vec::new).is_ok());
         budget.charge(1, outage("away", HostStillAway), start);
         assert_eq!(budget.check(Vec::new).unwrap_err().to_string(), "away");
         budget.charge(1, outage("again", HostLost), start + ONE_OUTAGE);
         assert!(budget.check(Vec::new).unwrap_err().to_string().starts_with("again, and --max-restarts"));
+    }
+
+    #[test]
+    fn failed_probes_end_the_server_however_slowly_they_come_once_every_replica_has_them() {
+        let (mut budget, start) = (RestartBudget::new(100, 2), Instant::now());
+        let mut fail = |replica, times| {
+            for time in 0..times {
+                budget.charge(replica, outage("broken", ProbeFailed), start + time * WINDOW);
+                budget.is_seated(replica);
+            }
+            budget.check(Vec::new).map_err(|error| error.to_string())
+        };
+        assert!(fail(0, 3).is_ok() && fail(1, 2).is_ok());
+        assert_eq!(fail(1, 1).unwrap_err(), "broken, and no request succeeds on that machine");
+        budget.is_up(0);
+        assert!(budget.check(Vec::new).is_ok());
     }
 
     #[test]

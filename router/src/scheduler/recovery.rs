@@ -2,19 +2,19 @@
 //!
 //! A fault is a *strike* against each request that was breaking new ground when it came. Getting any
 //! further clears a request's strikes. With two it is a *suspect*, and runs alone, with nothing else
-//! in flight. If it then kills the workers twice more, nothing else can have been the cause.
+//! in flight. After two more it is *accused*: either it or the machine is the cause. It then waits in its
+//! lane until the engine knows which.
 //!
 //! Replaying known tokens is no strike, but it makes larger steps than the decoding that produced them,
 //! and those may be what timed out. So each fault during a replay cuts the next one into smaller chunks.
 
-use std::mem::take;
-
 use pypto_proto::Step;
 
+use super::fill::Budget;
 use super::{Job, Scheduler, Sequence, Tiers, Turn};
 
 const SUSPECT_STRIKES: usize = 2;
-const GUILTY_STRIKES: usize = 4;
+const ACCUSED_STRIKES: usize = 4;
 const LEAST_REPLAY_CHUNK: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -54,9 +54,8 @@ impl Job {
         if self.record.is_suspect() { &self.record.strikes } else { &[] }
     }
 
-    /// The faults that this request caused, once that is certain.
-    pub fn convicted_of(&self) -> Option<&[FaultId]> {
-        (self.record.strikes.len() >= GUILTY_STRIKES).then_some(&self.record.strikes)
+    fn is_accused(&self) -> bool {
+        self.record.strikes.len() >= ACCUSED_STRIKES
     }
 }
 
@@ -85,8 +84,40 @@ impl Scheduler {
         self.steps_in_flight = 0;
     }
 
-    pub fn take_waiting(&mut self) -> impl Iterator<Item = Job> + use<> {
-        take(&mut self.parked).into_values().chain(take(&mut self.waiting).into_values())
+    /// Has the running requests wait again, so that they can leave a frozen worker. Those with strikes stay, since
+    /// they may have frozen it.
+    pub fn requeue_running(&mut self) {
+        let clean = self.running.iter().filter(|(_, sequence)| sequence.job.record.strikes.is_empty());
+        for id in Vec::from_iter(clean.map(|(&id, _)| id)) {
+            let job = self.retire(id);
+            self.enqueue(job);
+        }
+    }
+
+    /// Takes the waiting requests that may go to another lane.
+    pub fn take_movable(&mut self) -> Vec<Job> {
+        self.take_queued(|job| !job.is_accused())
+    }
+
+    pub fn has_accused(&self) -> bool {
+        self.queued().any(Job::is_accused)
+    }
+
+    pub fn take_accused(&mut self) -> Vec<Job> {
+        self.take_queued(Job::is_accused)
+    }
+
+    /// The workers have failed without the accused requests, so their last fault is not held against those.
+    pub fn release_accused(&mut self) {
+        for mut job in self.take_accused() {
+            job.record.strikes.pop();
+            self.enqueue(job);
+        }
+    }
+
+    fn take_queued(&mut self, is_wanted: impl Fn(&Job) -> bool) -> Vec<Job> {
+        let ids: Vec<_> = self.queued().filter(|job| is_wanted(job)).map(|job| job.id).collect();
+        ids.into_iter().filter_map(|id| self.abort(id)).collect()
     }
 
     pub fn suspected_faults(&self) -> impl Iterator<Item = FaultId> {
@@ -102,11 +133,16 @@ impl Scheduler {
 
     /// Gives `step` to one suspect, if one can run.
     pub(super) fn plan_suspect(&mut self, step: &mut Step) {
-        let mut budget = self.step_tokens;
+        let mut budget = Budget::new(self.step_tokens);
         self.continue_running(step, &mut budget, Turn::Suspects);
         let none_running = self.running.values().all(|sequence| !sequence.job.record.is_suspect());
-        if none_running {
-            self.admit_next(step, &mut budget, true);
+        let next = self.waiting.first().filter(|job| job.record.is_suspect() && self.is_ready(job));
+        if let Some(id) =
+            next.map(|job| job.id).filter(|_| none_running && self.running.len() < self.max_sequences)
+        {
+            // If it does not fit, it waits for the next plan.
+            let _ = self.admit(id, step, &mut budget);
         }
+        self.top_up(step, &mut budget);
     }
 }

@@ -1,20 +1,21 @@
 //! The step streams of one replica's loaded ranks. Every rank gets every step, and the first one answers.
 //! Lanes each get their own step, and all answer.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
 use anyhow::anyhow;
-use futures_util::future::select_all;
+use futures_util::future::{select_all, try_join_all};
 use futures_util::{StreamExt, stream};
-use pypto_proto::{
-    ABSENT_RANK, Admission, Description, NewPages, Residence, Sampling, Step, StepResult, Work, Workload,
-};
-use tokio::sync::mpsc;
-use tokio::time::{Instant, sleep_until};
+use pypto_grammar::Vocabulary;
+use pypto_proto::{ABSENT_RANK, Description, Residence, Step, StepResult};
+use tokio::sync::{mpsc, watch};
 use tonic::{Code, Status};
 
-use super::link::{Link, advancing, from_status, silence};
+use super::link::{Link, from_status, silence};
+use super::pace::{Alarm, StepTimer};
+use super::running_time::within;
+use crate::engine::{Pace, Report};
 
 /// The ranks' own deadline is this much earlier than ours, because they can tell whom they waited for.
 const REPORT_GRACE: Duration = Duration::from_millis(250);
@@ -51,32 +52,19 @@ impl Group {
         Self { links, description: Description { digest, ..least } }
     }
 
-    /// Runs one token through everything that a request will use, collectives included.
-    pub async fn warm_up(&mut self, limit: Duration) -> Result<(), Fault> {
-        let sampling = Some(Sampling::greedy());
-        let pages = (0..self.description.cache_groups.len() as u32).map(|group| NewPages {
-            group,
-            first_index: 0,
-            pages: vec![0],
+    /// Has every rank run `step`, with no other in flight. `slow` is the cause if one takes longer than `limit`.
+    pub(super) async fn step(
+        &mut self,
+        step: Step,
+        limit: Duration,
+        slow: impl Fn() -> anyhow::Error,
+    ) -> Result<Vec<StepResult>, Fault> {
+        send(self.links.iter().map(|link| &link.steps), vec![step], limit);
+        let answers = self.links.iter_mut().enumerate().map(async |(member, link)| {
+            let answer = within(limit + REPORT_GRACE, link.results.next()).await;
+            check(member, answer.ok_or_else(|| Fault { member, cause: slow() })?, &slow)
         });
-        let admit = Step {
-            admitted: vec![Admission { tokens: vec![0], prompt_tokens: 1, sampling, ..Admission::default() }],
-            work: vec![Work { tokens: 1, pages: pages.collect(), ..Work::default() }],
-            busiest: (self.description.lanes > 0).then_some(Workload { tokens: 1, sequences: 1 }),
-            ..Step::default()
-        };
-        for step in [admit, Step { released: vec![0], ..Step::default() }] {
-            send(self.links.iter().map(|link| &link.steps), vec![step], limit);
-            let answers = self.links.iter_mut().enumerate().map(async |(member, link)| {
-                let answer =
-                    advancing(limit + REPORT_GRACE, link.results.next()).await.map_err(Fault::of(member))?;
-                check(member, answer, || {
-                    anyhow!("its warm-up took over {limit:?}; --init-timeout raises the limit")
-                })
-            });
-            futures_util::future::try_join_all(answers).await?;
-        }
-        Ok(())
+        try_join_all(answers).await
     }
 
     /// Has every rank move its memory, within the first of `limits`. A rank may be silent for the second.
@@ -95,22 +83,23 @@ impl Group {
                 Ok(())
             };
             tokio::select! {
-                moved = moved => moved,
-                () = silence(channel.clone(), silent) => Err(Fault { member, cause: hang(silent) }),
-                () = tokio::time::sleep(limit + REPORT_GRACE) => Err(Fault { member, cause: slow() }),
+                moved = within(limit + REPORT_GRACE, moved) => moved.unwrap_or_else(|| Err(Fault { member, cause: slow() })),
+                () = silence(channel.clone(), silent, drop) => Err(Fault { member, cause: hang(silent) }),
             }
         });
-        futures_util::future::try_join_all(moves).await.map(drop)
+        try_join_all(moves).await.map(drop)
     }
 
-    /// Passes on steps and results until something goes wrong.
+    /// Passes on steps, and reports their results and the replica's pace, until something goes wrong.
     pub async fn run(
         &mut self,
         mut steps: mpsc::UnboundedReceiver<Vec<Step>>,
+        vocabulary: &Vocabulary,
         limit: Duration,
-        mut settled: impl FnMut(Vec<StepResult>),
+        mut report: impl FnMut(Report),
     ) -> Fault {
         let hung = || hang(limit);
+        let (note_late, mut late_ranks) = watch::channel(BTreeSet::new());
         let (mut outboxes, mut results, mut silences) = (Vec::new(), stream::SelectAll::new(), Vec::new());
         for (member, link) in self.links.iter_mut().enumerate() {
             outboxes.push(link.steps.clone());
@@ -121,38 +110,63 @@ impl Group {
                     .chain(stream::iter([None]))
                     .map(move |answer| (member, answer)),
             );
-            silences.push(Box::pin(silence(link.channel.clone(), limit)));
+            let note_late = note_late.clone();
+            silences.push(Box::pin(silence(link.channel.clone(), limit, move |is_late| {
+                note_late.send_if_modified(
+                    |late| if is_late { late.insert(member) } else { late.remove(&member) },
+                );
+            })));
         }
         let mut silences = select_all(silences);
-        let (mut in_flight, mut step_began) = (0_usize, Instant::now());
+        let (mut timer, mut pace) = (StepTimer::new(limit + REPORT_GRACE), Pace::Advancing);
         let mut answers = vec![VecDeque::new(); self.description.lanes.max(1) as usize];
+        let mut unsent = vec![Some(vocabulary); answers.len()];
         loop {
             tokio::select! {
-                Some(step) = steps.recv() => {
-                    send(outboxes.iter(), step, limit);
-                    if in_flight == 0 {
-                        step_began = Instant::now();
-                    }
-                    in_flight += 1;
+                Some(mut steps) = steps.recv() => {
+                    steps.iter_mut().zip(&mut unsent).for_each(|(step, unsent)| add_vocabulary(step, unsent));
+                    send(outboxes.iter(), steps, limit);
+                    timer.step_sent();
                 }
                 Some((member, answer)) = results.next() => match check(member, answer, hung) {
                     Ok(result) if member < answers.len() => {
                         answers[member].push_back(result);
                         if answers.iter().all(|lane| !lane.is_empty()) {
-                            (in_flight, step_began) = (in_flight - 1, Instant::now());
-                            settled(answers.iter_mut().filter_map(VecDeque::pop_front).collect());
+                            timer.step_answered();
+                            report(Report::Settled(answers.iter_mut().filter_map(VecDeque::pop_front).collect()));
                         }
                     }
                     Ok(_) => {}
                     Err(fault) => return fault,
                 },
+                _ = late_ranks.changed() => {}
                 ((), member, _) = &mut silences => return Fault { member, cause: hung() },
-                () = sleep_until(step_began + limit + REPORT_GRACE), if in_flight > 0 => {
-                    let member = answers.iter().position(VecDeque::is_empty).unwrap_or(0);
+                alarm = timer.alarm() => if let Alarm::Hung = alarm {
+                    let late = late_ranks.borrow().first().copied();
+                    let member = late.or(answers.iter().position(VecDeque::is_empty)).unwrap_or(0);
                     return Fault { member, cause: hung() };
-                }
+                },
+            }
+            let now = match late_ranks.borrow().is_empty() {
+                false => Pace::Frozen,
+                true if timer.is_overdue() => Pace::Overdue,
+                true => Pace::Advancing,
+            };
+            if std::mem::replace(&mut pace, now) != now {
+                report(Report::Paced(now));
             }
         }
+    }
+}
+
+/// Ranks never read the tokenizer. Each gets the router's tokens with the first request that needs them.
+fn add_vocabulary(step: &mut Step, unsent: &mut Option<&Vocabulary>) {
+    let mut samplings = step.admitted.iter().flat_map(|admission| &admission.sampling);
+    let is_needed =
+        samplings.any(|sampling| sampling.grammar.is_some() || sampling.thinking_budget.is_some());
+    if let Some(vocabulary) = unsent.take_if(|_| is_needed) {
+        // A tokenizer that grammars cannot use has had them refused already.
+        step.vocabulary = vocabulary.tokens().unwrap_or_default();
     }
 }
 
@@ -168,7 +182,13 @@ fn send<'a>(
     limit: Duration,
 ) {
     let (copies, timeout_ms) = (outboxes.len() / steps.len(), limit.as_millis() as u64);
-    let steps = steps.into_iter().flat_map(|step| std::iter::repeat_n(Step { timeout_ms, ..step }, copies));
+    let steps = steps.into_iter().flat_map(|mut step| {
+        // Only the first of the ranks that share a step follows grammars.
+        let vocabulary = std::mem::take(&mut step.vocabulary);
+        let mut copies = vec![Step { timeout_ms, ..step }; copies];
+        copies[0].vocabulary = vocabulary;
+        copies
+    });
     outboxes.zip(steps).for_each(|(outbox, step)| _ = outbox.send(step));
 }
 

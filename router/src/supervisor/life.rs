@@ -2,8 +2,9 @@
 
 use std::time::{Duration, Instant};
 
+use pypto_grammar::Vocabulary;
 use pypto_proto::{Description, LoadRequest};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 use tokio::time::sleep;
 
 use super::group::{Fault, Group};
@@ -17,6 +18,8 @@ const FIRST_PAUSE: Duration = Duration::from_millis(25);
 /// What keeps ranks from starting, such as storage that is away, takes longer to pass.
 const FAILED_START_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+/// After this many faults with no token between them, a replica must pass a probe before it serves again.
+const FAULTS_BEFORE_PROBE: usize = 2;
 
 enum Phase {
     Serving(Group),
@@ -28,17 +31,35 @@ enum Phase {
 struct Life<'a> {
     replica: &'a mut Replica,
     request: &'a LoadRequest,
+    vocabulary: &'a Vocabulary,
     description: Description,
     engine: Reporter,
     orders: Orders,
     pause: Duration,
+    faults_since_token: usize,
 }
 
 impl Replica {
     /// Runs `group`, and replaces it after each fault. The engine decides when that has to end.
-    pub async fn supervise(&mut self, group: Group, request: &LoadRequest, engine: Reporter, orders: Orders) {
+    pub async fn supervise(
+        &mut self,
+        group: Group,
+        request: &LoadRequest,
+        vocabulary: &Vocabulary,
+        engine: Reporter,
+        orders: Orders,
+    ) {
         let description = group.description.clone();
-        let mut life = Life { replica: self, request, description, engine, orders, pause: FIRST_PAUSE };
+        let mut life = Life {
+            replica: self,
+            request,
+            vocabulary,
+            description,
+            engine,
+            orders,
+            pause: FIRST_PAUSE,
+            faults_since_token: 0,
+        };
         let mut phase = Phase::Serving(group);
         loop {
             phase = match phase {
@@ -54,26 +75,38 @@ impl Life<'_> {
     async fn serve(&mut self, mut group: Group) -> Phase {
         let (steps, inbox) = mpsc::unbounded_channel();
         self.engine.report(self.replica.index, Report::Up(steps));
-        let settled = |result| {
-            self.pause = FIRST_PAUSE;
-            self.engine.report(self.replica.index, Report::Settled(result));
+        let pass_on = |report| {
+            if let Report::Settled(steps) = &report {
+                self.pause = FIRST_PAUSE;
+                if steps.iter().flat_map(|step| &step.results).any(|result| !result.sampled.is_empty()) {
+                    self.faults_since_token = 0;
+                }
+            }
+            self.engine.report(self.replica.index, report);
         };
         tokio::select! {
-            fault = group.run(inbox, self.replica.settings.step_timeout, settled) => Phase::Restarting(Some(fault)),
+            fault = group.run(inbox, self.vocabulary, self.replica.settings.step_timeout, pass_on) => {
+                self.faults_since_token += 1;
+                Phase::Restarting(Some(fault))
+            }
             order = next_order(&mut self.orders) => Phase::Sleeping(Some(group), order),
         }
     }
 
     async fn restart(&mut self, mut fault: Option<Fault>) -> Phase {
-        let Self { replica, request, description, engine, orders, pause } = self;
+        let Self { replica, request, description, engine, orders, pause, faults_since_token, .. } = self;
         let (began, index, patience) = (Instant::now(), replica.index, replica.settings.init_timeout);
-        let mut lacks_host = fault.is_none();
+        let (mut lacks_host, mut was_probing) = (fault.is_none(), false);
         replica.update(|rank| rank.state = RankState::Restarting);
         loop {
             if let Some(fault) = fault {
                 let mut outage = replica.investigate(fault, RankState::Restarting).await;
                 // After a reboot, a worker may answer before its host has a driver or its storage.
                 match outage.kind {
+                    OutageKind::RankFailed if was_probing => {
+                        tracing::error!("Replica {index} has failed a short request of the server's own");
+                        outage.kind = OutageKind::ProbeFailed
+                    }
                     OutageKind::RankFailed if !lacks_host => {}
                     OutageKind::RankFailed if began.elapsed() < patience => {
                         outage.kind = OutageKind::HostNotReady
@@ -83,13 +116,20 @@ impl Life<'_> {
                 }
                 engine.report(index, Report::Down(outage));
             }
+            was_probing = false;
             let attempt = async {
                 sleep(*pause).await;
                 *pause = LONGEST_PAUSE.min(2 * *pause);
                 replica.update(|rank| rank.restarts += 1);
                 replica.seat_ranks(patience).await?;
-                engine.report(index, Report::Seated);
-                replica.load(request, Some(description)).await
+                let (answer, has_accused) = oneshot::channel();
+                engine.report(index, Report::Seated { has_accused: answer });
+                let mut group = replica.load(request, Some(description)).await?;
+                if has_accused.await == Ok(true) || *faults_since_token >= FAULTS_BEFORE_PROBE {
+                    was_probing = true;
+                    group.probe(replica.settings.step_timeout).await?;
+                }
+                Ok(group)
             };
             let loaded = tokio::select! {
                 loaded = attempt => loaded,

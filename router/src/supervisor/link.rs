@@ -1,6 +1,7 @@
 //! The calls to one rank: its load, its step stream and its heartbeat.
 
 use std::ops::ControlFlow;
+use std::pin::pin;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
@@ -13,7 +14,7 @@ use pypto_proto::{
     Description, Invitation, LoadEvent, LoadRequest, MAX_MESSAGE_BYTES, Progress, Step, StepResult,
 };
 use tokio::sync::mpsc;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::transport::Channel;
 use tonic::{Code, Status};
@@ -21,8 +22,11 @@ use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_client::HealthClient;
 
 use super::meeting::Meeting;
+use super::running_time::within;
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
+/// A rank that has left a health check unanswered for this long is taken to be frozen, and loses its requests.
+const LATE_HEARTBEAT: Duration = Duration::from_secs(1);
 
 /// A loaded rank's connection.
 pub struct Link {
@@ -78,17 +82,26 @@ async fn follow_load(
 
 /// Returns once the worker has left a health check unanswered for `limit`. A worker answers from a
 /// thread that does no computing, so only one that is frozen whole fails this.
-pub async fn silence(channel: Channel, limit: Duration) {
+/// `late` is told when an answer becomes late, and when it has come after all.
+pub async fn silence(channel: Channel, limit: Duration, late: impl Fn(bool)) {
     let mut client = HealthClient::new(channel);
-    while timeout(limit, client.check(HealthCheckRequest::default())).await.is_ok() {
+    loop {
+        let mut answer = pin!(client.check(HealthCheckRequest::default()));
+        if within(LATE_HEARTBEAT.min(limit), &mut answer).await.is_none() {
+            late(true);
+            if within(limit.saturating_sub(LATE_HEARTBEAT), answer).await.is_none() {
+                return;
+            }
+            late(false);
+        }
         sleep(HEARTBEAT_INTERVAL).await;
     }
 }
 
-pub async fn advancing<T>(limit: Duration, next: impl Future<Output = T>) -> Result<T> {
-    timeout(limit, next)
+async fn advancing<T>(limit: Duration, next: impl Future<Output = T>) -> Result<T> {
+    within(limit, next)
         .await
-        .map_err(|_| anyhow!("start-up made no progress for {limit:?}; --init-timeout raises the limit"))
+        .with_context(|| format!("start-up made no progress for {limit:?}; --init-timeout raises the limit"))
 }
 
 pub fn from_status(status: Status) -> anyhow::Error {
@@ -102,9 +115,9 @@ pub fn from_status(status: Status) -> anyhow::Error {
 mod tests {
     use super::*;
 
-    /// A load of 163 shards that each take `seconds`, under a limit of ten minutes.
+    /// A load of 5 shards that each take `seconds`, under a limit of ten minutes.
     async fn load_at(seconds: u64) -> Result<()> {
-        let events = (0..163)
+        let events = (0..5)
             .map(|_| Event::Progress(Progress::default()))
             .chain([Event::Ready(Description::default())]);
         let events = futures_util::stream::iter(events).then(async |event| {

@@ -9,13 +9,16 @@ mod link;
 mod meeting;
 mod memory;
 mod output;
+mod pace;
 mod placement;
 mod process;
 mod rank;
 mod remote;
 mod replica;
+mod running_time;
 mod seating;
 mod sleep;
+mod trial;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -81,19 +84,7 @@ impl RankSettings {
     fn request(&self, common: &LoadRequest, number: usize, placement: Placement) -> LoadRequest {
         let (ranks, lanes, shared_memory) =
             (self.ranks_per_replica as u32, self.lanes, SHARED_MEMORY_PATH.into());
-        let first = number - number % self.ranks_per_replica;
-        let is_near = |other: &usize| {
-            self.workers.as_ref().is_none_or(|all| all.addresses[*other].host == all.addresses[number].host)
-        };
-        let near_before = |end| (first..end).filter(is_near).count() as u32;
-        let group = (ranks > 1).then(|| Group {
-            rank: (number - first) as u32,
-            ranks,
-            rank_on_host: near_before(number),
-            ranks_on_host: near_before(first + self.ranks_per_replica),
-            lanes,
-            shared_memory,
-        });
+        let group = (ranks > 1).then(|| Group { rank: number as u32 % ranks, ranks, lanes, shared_memory });
         // Only a listener can say whether it has a card.
         let npu = placement.card.and(common.npu.clone());
         LoadRequest { placement: Some(placement), group, npu, ..common.clone() }

@@ -97,7 +97,7 @@ impl Replica {
         let RankSettings { init_timeout, step_timeout, .. } = self.settings;
         let channels: Vec<_> = self.ranks.iter().map(|rank| rank.channel.clone()).collect();
         let silences =
-            select_all(channels.iter().map(|channel| Box::pin(silence(channel.clone(), step_timeout))));
+            select_all(channels.iter().map(|channel| Box::pin(silence(channel.clone(), step_timeout, drop))));
 
         let mut common = request.clone();
         if let Some(npu) = &mut common.npu {
@@ -210,7 +210,8 @@ fn other_checkpoint(first: &Seat) -> anyhow::Error {
 
 /// Refuses replicas that have loaded different checkpoints.
 pub fn check_alike(replicas: &[Replica], groups: &[Group]) -> Result<()> {
-    match groups.iter().position(|group| group.description.fingerprint != groups[0].description.fingerprint) {
+    let identity = |group: &Group| (group.description.fingerprint, group.description.digest);
+    match groups.iter().position(|group| identity(group) != identity(&groups[0])) {
         Some(index) => {
             Err(other_checkpoint(&replicas[0].seats[0]).context(replicas[index].seats[0].to_string()))
         }

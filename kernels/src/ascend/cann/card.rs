@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use super::acl::{self, Handle};
 use super::library::Library;
 use super::memory::{Allocation, Buffer};
+use crate::deadline::Deadline;
 use crate::{Error, Result};
 
 /// How long a wait may take when nobody has set a deadline.
@@ -108,7 +109,7 @@ pub struct Card {
     pub index: u32,
     /// The chip's name, such as `Ascend910B3`.
     pub soc: String,
-    deadline: Cell<Option<Instant>>,
+    deadline: Cell<Option<Deadline>>,
     /// A wait has failed. Giving anything back might hang now, so that is left to the end of the process.
     pub(super) is_lost: Cell<bool>,
     pub(super) is_capturing: Cell<bool>,
@@ -129,7 +130,7 @@ impl Card {
     }
 
     pub fn set_deadline(&self, deadline: Instant) {
-        self.deadline.set(Some(deadline));
+        self.deadline.set(Some(Deadline::at(deadline)));
     }
 
     /// After a step has broken off. What it queued may never end, so nothing waits for the card again.
@@ -138,10 +139,20 @@ impl Card {
     }
 
     pub(super) fn wait_for(&self, stream: Handle) -> Result<()> {
-        let left = self.deadline.get().map_or(PATIENCE, |end| end.saturating_duration_since(Instant::now()));
-        let ms = left.as_millis().clamp(1, i32::MAX as u128) as i32;
-        // SAFETY: a stream takes itself off the list before it is destroyed.
-        unsafe { acl::aclrtSynchronizeStreamWithTimeout(stream, ms) }.inspect_err(|_| self.is_lost.set(true))
+        let mut deadline = self.deadline.get().unwrap_or_else(|| Deadline::at(Instant::now() + PATIENCE));
+        loop {
+            let began = Instant::now();
+            let left = deadline.left(began);
+            self.deadline.update(|set| set.and(Some(deadline)));
+            let ms = left.as_millis().clamp(1, i32::MAX as u128) as i32;
+            // SAFETY: a stream takes itself off the list before it is destroyed.
+            let outcome = unsafe { acl::aclrtSynchronizeStreamWithTimeout(stream, ms) };
+            // The driver's own timer runs on through a pause, which shows in a return well after the limit.
+            let was_paused = !left.is_zero() && began.elapsed() > left + deadline.slice();
+            if outcome.is_ok() || !was_paused {
+                return outcome.inspect_err(|_| self.is_lost.set(true));
+            }
+        }
     }
 
     pub(super) fn wait_for_all(&self) -> Result<()> {

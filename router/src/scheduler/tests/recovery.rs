@@ -32,6 +32,23 @@ fn a_request_that_kills_the_workers_is_convicted_alone() {
 }
 
 #[test]
+fn an_accused_request_stays_in_its_lane_until_the_workers_fail_without_it() {
+    let mut rig = rig(100);
+    rig.add(request(0..30, 40));
+    for fault in 0..3 {
+        rig.plan();
+        assert!(rig.crash(FaultId(fault)).is_empty());
+    }
+    rig.plan();
+    rig.scheduler.recover(FaultId(3));
+    assert!(rig.scheduler.has_accused() && rig.scheduler.take_movable().is_empty());
+    rig.scheduler.release_accused();
+    assert_eq!(Vec::from_iter(rig.scheduler.suspected_faults()), [0, 1, 2].map(FaultId));
+    assert!(rig.crash(FaultId(4)).is_empty());
+    rig.finish();
+}
+
+#[test]
 fn faults_during_replay_or_between_tokens_convict_nobody() {
     let mut rig = rig(100);
     rig.add(request(0..30, 40));

@@ -31,7 +31,7 @@ const NOT_STARTED: &str = "it has not started its process";
 /// `HOST:PORT`. The host is what the worker's certificate must name, and is looked up anew for each try.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Address {
-    pub(crate) host: ServerName<'static>,
+    host: ServerName<'static>,
     port: u16,
 }
 
