@@ -5,23 +5,30 @@
 
 It starts the server itself. A round has streams, whole answers, long prompts, grammars, hang-ups, slow readers, a
 flood, and requests to any adapters that the server lists. Meanwhile three ranks are killed or frozen: in a prefill,
-in decoding, and while restarting. The seed picks them. The last third of a timed run has no faults, so that ranks
-live long enough to show a leak.
+in decoding, and while restarting. The seed picks them. A round also has one of three longer faults, in turn: the
+ranks are killed late in a long regex or grammar, which must be replayed; the whole process group is paused for longer
+than the step timeout; or a rank is killed while connections have asked for every descriptor. The last third of a timed
+run has no faults, so that ranks live long enough to show a leak.
 
-It fails if an accepted request is lost or differs, if cache pages stay held, or if memory, descriptors, threads or
-processes have grown between the idle moments after rounds. Only the standard library is needed.
+It fails if an accepted request is lost or differs, if a pause is taken for a fault, if a restart lacks descriptors, if
+cache pages stay held, or if memory, descriptors, threads or processes have grown between the idle moments after
+rounds. Only the standard library is needed.
 """
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import itertools
 import json
 import os
 import random
 import re
+import resource
 import signal
+import socket
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -30,13 +37,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from soak_traffic import PATIENCE_SECONDS, Json, Traffic, require
+from soak_traffic import PATIENCE_SECONDS, REPLAYED_TOKENS, Json, Traffic, require
 
 # A small queue, so that a flood fills it, and a small cache, so that requests are preempted and it is soon all used.
 SERVER_FLAGS = "--port 0 --max-restarts 100000 --max-num-batched-tokens 64 --max-num-seqs 8 --max-queued-requests 8"
 SERVER_FLAGS += " --num-kv-blocks 72"
 FLOOD = 40
 ALLOWED_GROWTH_KIB = 4096
+# This is the hard limit of the server, and how many connections then ask for one.
+DESCRIPTORS = 512
 
 
 class Plan(NamedTuple):
@@ -47,6 +56,8 @@ class Plan(NamedTuple):
     cores: float | None = None
     stall_seconds: float = 1.5
     long_prompt_tokens: int = 500
+    # Whether rounds have the long replays, the pauses and the full descriptors.
+    long_faults: bool = False
 
 
 class Footprint(NamedTuple):
@@ -86,10 +97,11 @@ class Soak:
     def __init__(self, server: subprocess.Popen[bytes], log: Path, plan: Plan) -> None:
         self.server, self.plan, self.rng = server, plan, random.Random(plan.seed)
         self.clients: list[Future[None]] = []
-        self.faults = 0
+        self.log, self.faults, self.rounds_with_faults = log, 0, 0
         self.wait(lambda: "Application startup complete" in log.read_text(), "start-up")
         port = int(re.findall(r"Listening on http://\S+:(\d+)", log.read_text())[0])
         self.traffic = Traffic(port, plan.seed, plan.long_prompt_tokens, FLOOD)
+        self.long_grammars = itertools.cycle(self.traffic.learn_long_grammars() if plan.long_faults else [])
         self.began, self.cpu_before, self.pacing = time.monotonic(), cpu_seconds(os.getpid()), threading.Lock()
 
     def elapsed(self) -> float:
@@ -140,8 +152,77 @@ class Soak:
         self.strike(in_decoding)
         self.strike(in_restart)
 
+    def follow_log(self) -> Callable[[], str]:
+        """The function that it returns gives what has been logged since this call."""
+        start = self.log.stat().st_size
+
+        def news() -> str:
+            with self.log.open("rb") as log:
+                log.seek(start)
+                return log.read().decode(errors="replace")
+
+        return news
+
+    def wait_serving(self) -> None:
+        self.wait(lambda: all(rank["state"] == "serving" for rank in self.ranks()), "every rank to serve")
+
+    def replay_long_grammar(self) -> None:
+        """Every rank is killed, since any replica may have the request. It is tried again if it had already ended."""
+        request, news, pids = next(self.long_grammars), self.follow_log(), list[int]()
+
+        def kill_all() -> None:
+            for pid in pids:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            self.wait(lambda: not {rank["pid"] for rank in self.ranks()}.intersection(pids), "the ranks to be missed")
+            self.faults += 1
+
+        for _ in range(10):
+            self.wait_serving()
+            pids[:] = [rank["pid"] for rank in self.ranks()]
+            self.traffic.long_grammar(request, kill_all)
+            if any(int(tokens) > REPLAYED_TOKENS for tokens in re.findall(r"Admitted .* with (\d+) tokens", news())):
+                self.traffic.counts["long replays"] += 1
+                return
+        require(False, "no long grammar was replayed")
+
+    def pause_group(self) -> None:
+        self.wait_serving()
+        before = self.ranks()
+        os.killpg(self.server.pid, signal.SIGSTOP)
+        time.sleep(self.plan.stall_seconds * 1.5)
+        os.killpg(self.server.pid, signal.SIGCONT)
+        self.traffic.stream()
+        require(self.ranks() == before, f"a pause was taken for a fault: {before}, then {self.ranks()}")
+        self.traffic.counts["pauses"] += 1
+
+    def fill_descriptors(self) -> None:
+        """Kills a rank while the server has more connections than it may have descriptors, and a stream is open."""
+        self.wait_serving()
+        pid, news = self.rng.choice(self.ranks())["pid"], self.follow_log()
+
+        def kill_when_full() -> None:
+            with contextlib.ExitStack() as stack:
+                for _ in range(DESCRIPTORS):
+                    connection = stack.enter_context(socket.socket())
+                    connection.setblocking(False)
+                    connection.connect_ex(("127.0.0.1", self.traffic.port))
+                # The server may hold back any number, so it is full when it takes no more.
+                held = 0
+                while held < (held := Footprint.of([self.server.pid]).descriptors):
+                    time.sleep(0.2)
+                os.kill(pid, signal.SIGKILL)
+                self.wait(lambda: re.search("is back|cannot be started", news()), "a restart")
+                require("cannot be started" not in news(), "connections took the descriptors that a restart needs")
+
+        self.traffic.long_prompt(queued=kill_when_full)
+        self.faults += 1
+        self.traffic.counts["restarts at full descriptors"] += 1
+
     def round(self, with_faults: bool) -> None:
         """Returns with the server idle."""
+        turn = self.rounds_with_faults % 3 if with_faults and self.plan.long_faults else None
+        self.rounds_with_faults += with_faults
         done, kinds = threading.Event(), self.traffic.kinds()
 
         def client(kind: Callable[[], None]) -> None:
@@ -154,6 +235,8 @@ class Soak:
         with ThreadPoolExecutor(len(kinds)) as pool:
             self.clients = [pool.submit(client, kind) for kind in kinds]
             try:
+                if turn == 0:
+                    self.pause_group()
                 if with_faults:
                     self.three_faults()
                 self.traffic.overload()
@@ -161,7 +244,12 @@ class Soak:
                 done.set()
         for finished in self.clients:
             finished.result()
-        self.wait(lambda: all(rank["state"] == "serving" for rank in self.ranks()), "every rank to serve")
+        # These two run alone. Other clients' long prompts would look like replays, and they need descriptors too.
+        if turn == 1:
+            self.replay_long_grammar()
+        if turn == 2:
+            self.fill_descriptors()
+        self.wait_serving()
         self.wait(lambda: not self.metric("num_requests_(?:running|waiting)"), "abandoned requests to end")
         self.wait(lambda: not self.metric("kv_cache_usage_perc"), "cache pages to be let go")
         require(not self.metric('request_success_total.*finished_reason="error"'), "a request ended in an error")
@@ -217,7 +305,12 @@ class Soak:
 def soak(command: list[str], plan: Plan) -> str:
     limits = ["--step-timeout", str(plan.stall_seconds), "--init-timeout", str(plan.stall_seconds * 4 / 3)]
     with tempfile.NamedTemporaryFile() as log:
-        server = subprocess.Popen([*command, *SERVER_FLAGS.split(), *limits], stderr=log)
+        server = subprocess.Popen(
+            [*command, *SERVER_FLAGS.split(), *limits],
+            stderr=log,
+            start_new_session=True,
+            preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (DESCRIPTORS, DESCRIPTORS)),
+        )
         try:
             return Soak(server, Path(log.name), plan).run()
         except BaseException:
@@ -240,7 +333,10 @@ def main() -> None:
     parser.add_argument("command", nargs="+", help="the server and its flags")
     args = parser.parse_args()
     faults = args.faults or (0 if args.minutes else 100)
-    print(soak(args.command, Plan(faults, args.seed, args.minutes, args.cores, args.stall_seconds, 2000)))
+    # The server has a process group of its own, so it ends only if this script lives to kill it.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: sys.exit("soak was stopped"))
+    print(soak(args.command, Plan(faults, args.seed, args.minutes, args.cores, args.stall_seconds, 2000, True)))
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import http.client
+import itertools
 import json
 import os
 import random
@@ -24,6 +25,13 @@ SCHEMA = {
     "required": ["n", "word"],
     "additionalProperties": False,
 }
+# Neither runs out before the answer does, and both cost the parser much for each token.
+LONG_FORMATS = (
+    {"regex": r"(\w+ ?){1,500}"},
+    {"grammar": 'root ::= item ("," item)*\nitem ::= [a-z]+ | "(" root ")"'},
+)
+LONG_ANSWER_TOKENS = 700
+REPLAYED_TOKENS = 525
 
 
 def require(holds: object, problem: str) -> None:
@@ -52,10 +60,21 @@ class Traffic:
 
         self.expected: dict[int, Answer] = {}
         for request in (*self.plain, self.long, self.brief, self.wordy, *self.grammars, *self.adapted):
-            with self.accepted(request) as response:
-                self.expected[id(request)] = list(self.read_stream(response))
+            self.learn(request)
         for adapted, base in zip(self.adapted, self.plain[2:4], strict=False):
             require(self.expected[id(adapted)] != self.expected[id(base)], "an adapter changes nothing")
+
+    def learn(self, request: Json) -> Json:
+        """Records the answer to a request. The server must be undisturbed."""
+        with self.accepted(request) as response:
+            self.expected[id(request)] = list(self.read_stream(response))
+        return request
+
+    def learn_long_grammars(self) -> list[Json]:
+        fields = [{"structured_outputs": format, "max_tokens": LONG_ANSWER_TOKENS} for format in LONG_FORMATS]
+        requests = [self.learn(self.make_request(3) | extra) for extra in fields]
+        require(all(len(self.expected[id(r)]) == LONG_ANSWER_TOKENS for r in requests), "a long grammar ends early")
+        return requests
 
     def make_request(self, length: int) -> Json:
         sampling = {"temperature": self.rng.choice([0, 1]), "seed": length, "presence_penalty": 0.5}
@@ -74,6 +93,14 @@ class Traffic:
 
     def grammar(self) -> None:
         self.check("grammars", self.rng.choice(self.grammars))
+
+    def long_grammar(self, request: Json, interrupt: Callable[[], None]) -> None:
+        """Calls `interrupt` once most of the answer has come."""
+        with self.accepted(request) as response:
+            stream = self.read_stream(response)
+            start = list(itertools.islice(stream, REPLAYED_TOKENS))
+            interrupt()
+            self.compare("long grammars", request, [*start, *stream])
 
     def whole(self) -> None:
         self.check_whole("whole answers", self.rng.choice(self.plain))

@@ -30,6 +30,12 @@ def test_seeded_kills_and_freezes_change_no_token(flags, seed):
     assert "none lost or changed" in soak([BINARY, "--model", str(TINY), *flags.split()], Plan(9, seed))
 
 
+@pytest.mark.full
+def test_long_replays_pauses_and_full_descriptors_change_no_token():
+    verdict = soak([BINARY, "--model", str(TINY), "--tp", "2", "--dp", "2"], Plan(18, long_faults=True))
+    assert all(words in verdict for words in ("long replays", "pauses", "restarts at full descriptors"))
+
+
 def test_a_killed_rank_is_named_with_its_last_lines_and_its_group_comes_back():
     with Server("--tp", 4) as server:
         before = server.workers()
