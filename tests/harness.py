@@ -108,8 +108,8 @@ class Process:
 
 
 class Server(Process):
-    def __init__(self, *args, model=TINY, env=None, ready=True):
-        super().__init__("--model", model, "--port", 0, *args, env=env)
+    def __init__(self, *args, model=TINY, env=None, ready=True, program=(BINARY,)):
+        super().__init__("--model", model, "--port", 0, *args, env=env, program=program)
         try:
             self.port = int(self.wait_log(r"Listening on http://[\d.]+:(\d+)\D")[1])
             self.url = f"http://127.0.0.1:{self.port}"

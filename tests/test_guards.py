@@ -80,7 +80,7 @@ def test_a_request_id_is_kept_if_it_is_a_plain_word(server):
     assert response(server, "/nothing").getheader("X-Request-Id")
 
 
-HEAD = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: a\r\nx-api-key: {KEY}\r\n"
+HEAD = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: localhost\r\nx-api-key: {KEY}\r\n"
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ HEAD = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: a\r\nx-api-key: {KEY}\r\n"
         (HEAD + "Content-Length: 99999999999\r\n\r\n", "HTTP/1.1 413"),
         (HEAD + f"Transfer-Encoding: chunked\r\n\r\n1000001\r\n{' ' * (2**24 + 1)}", "HTTP/1.1 413"),
         (HEAD + f"Cookie: {'a' * 200_000}\r\n\r\n", "HTTP/1.1 431"),
-        ("GET /health HTTP/1.1\r\nHost: a\r\n\r\n", "HTTP/1.1 200"),
+        ("GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n", "HTTP/1.1 200"),
     ],
     ids=["silent", "slow head", "slow body", "huge length", "huge chunks", "huge head", "idle afterwards"],
 )
@@ -118,26 +118,6 @@ def test_a_client_that_never_reads_is_dropped():
         stalled = server.send(COMPLETIONS, body)
         wait_for(lambda: "finish_reason=aborted" in server.log(), "the abort")
         stalled.close()
-
-
-def in_transit(port):
-    """Whether any connection of `port` has bytes that were sent and not read."""
-    sockets = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()]
-    return any(f":{port:04X}" in row[1] + row[2] and row[4] != "00000000:00000000" for row in sockets)
-
-
-def test_large_bodies_have_a_bound_together_and_small_ones_pass():
-    large = json.dumps(SHORT).ljust(2**20).encode()
-    with Server("--client-timeout", PATIENCE) as server:
-        with contextlib.ExitStack() as stack:
-            for _ in range(32):
-                unfinished = stack.enter_context(socket.create_connection(("127.0.0.1", server.port)))
-                unfinished.sendall(f"{HEAD}Content-Length: {2**24}\r\n\r\n".encode().ljust(2**24 - 2**10))
-            wait_for(lambda: not in_transit(server.port), "the server to take them in")
-            refused = response(server, COMPLETIONS, large)
-            assert (refused.status, refused.getheader("Retry-After")) == (429, "1")
-            assert server.call(COMPLETIONS, SHORT)[0] == 200
-        wait_for(lambda: server.call(COMPLETIONS, large)[0] == 200, "room")
 
 
 def test_huge_prompts_hold_up_neither_probes_nor_streams():

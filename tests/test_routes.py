@@ -1,6 +1,5 @@
 """Choices, priorities, and the routes beside generation."""
 
-
 import jsonschema
 
 from harness import CHAT, COMPLETIONS, ROOT, Server, run

@@ -1,150 +1,149 @@
-//! Follows one sequence through its grammar. Each has a thread of its own, so its next mask is computed
-//! during the forward pass, and one that is slow or panics takes no other with it.
+//! Follows one sequence through its grammar. Its next mask is computed on a shared thread during the forward
+//! pass. No time limit applies, so whether a grammar succeeds does not depend on the load.
 
-use std::sync::Arc;
-use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
-use std::thread;
-use std::time::Duration;
+use std::collections::VecDeque;
+use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
+use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
-use llguidance::Matcher;
-use llguidance::toktrie::SimpleVob;
 use pypto_proto::Grammar;
+use rustix::time::{ClockId, clock_gettime};
 
-use crate::Vocabulary;
+use crate::cache::{GrammarCache, lock};
+use crate::matcher::{Mask, Matcher};
+use crate::threads::{CHEAP_MASKS, COMPILING, COSTLY_MASKS, Threads};
 
-/// The compiler recurses through chains of rules. Only the part that it touches takes memory.
-const STACK_BYTES: usize = 256 << 20;
-const MAX_ERROR_CHARS: usize = 600;
-const DEAD_END: &str = "no token of the model can continue it";
+/// A grammar is costly while its last two masks each took more processor time than this. Those of a JSON schema
+/// usually take well under a millisecond.
+const COSTLY_MASK: Duration = Duration::from_millis(4);
 
-/// The tokens that may come next. There is at least one.
-pub struct Mask(SimpleVob);
+/// Work that is still queued for it is dropped with it.
+pub struct Guide(Arc<Shared>);
 
-impl Mask {
-    pub fn allows(&self, token: u32) -> bool {
-        self.0.is_allowed(token)
-    }
-
-    /// Rules out every other token.
-    pub fn apply(&self, logits: &mut [f32]) {
-        for (logits, &bits) in logits.chunks_mut(32).zip(self.0.as_slice()) {
-            match bits {
-                u32::MAX => {}
-                0 => logits.fill(f32::NEG_INFINITY),
-                _ => (0..logits.len())
-                    .filter(|bit| bits >> bit & 1 == 0)
-                    .for_each(|bit| logits[bit] = f32::NEG_INFINITY),
-            }
-        }
-    }
+struct Shared {
+    state: Mutex<State>,
+    is_ready: Condvar,
 }
 
-pub struct Guide {
-    tokens: Sender<u32>,
-    masks: Receiver<Result<Mask, String>>,
-    /// Masks that have been asked for and not received.
-    pending: usize,
-    /// An error is final.
-    latest: Option<Result<Mask, String>>,
+struct State {
+    /// It is absent while a thread has it, or is about to. An error is final.
+    matcher: Option<Result<Matcher, String>>,
+    /// The matcher has yet to pass these tokens.
+    backlog: VecDeque<u32>,
+    is_compiled: bool,
+    costly_masks_in_a_row: usize,
 }
 
 impl Guide {
-    /// Starts compiling `grammar`, and takes it past the tokens that were `generated` earlier.
-    pub fn start(vocabulary: Arc<Vocabulary>, grammar: Grammar, generated: Vec<u32>) -> Self {
-        let ((tokens, inbox), (outbox, masks)) = (channel(), channel());
-        let run = move || {
-            if let Err(error) = follow(&vocabulary, &grammar, &generated, &inbox, &outbox) {
-                let _ = outbox.send(Err(brief(&error)));
-            }
-        };
-        let spawned = thread::Builder::new().name("grammar".into()).stack_size(STACK_BYTES).spawn(run);
-        let latest = spawned.err().map(|error| Err(format!("its thread cannot start: {error}")));
-        Self { tokens, masks, pending: 1, latest }
+    /// Starts taking `grammar` past the tokens that were `generated` earlier.
+    pub fn start(cache: &GrammarCache, grammar: &Grammar, generated: &[u32]) -> Self {
+        let entry = cache.entry(grammar);
+        let (backlog, is_compiled) = (generated.iter().copied().collect(), entry.is_compiled());
+        let state = Mutex::new(State { matcher: None, backlog, is_compiled, costly_masks_in_a_row: 0 });
+        let shared = Arc::new(Shared { state, is_ready: Condvar::new() });
+        let threads = if is_compiled { &CHEAP_MASKS } else { &COMPILING };
+        shared.queue(&mut lock(&shared.state), threads, move || (entry.matcher(), Duration::ZERO));
+        Self(shared)
     }
 
     /// Moves on by one token, and starts on the next mask.
     pub fn record(&mut self, token: u32) {
-        // If the thread has ended, the reason is waiting with the masks.
-        let _ = self.tokens.send(token);
-        self.pending += 1;
+        let mut state = lock(&self.0.state);
+        state.backlog.push_back(token);
+        self.0.go_on(&mut state);
     }
 
-    /// Waits until its thread has stopped working, even if that is long after a mask was given up on.
-    pub fn end(self) {
-        drop(self.tokens);
-        while self.masks.recv().is_ok() {}
+    /// Whether its next mask can be expected about as soon as a forward pass ends.
+    pub fn keeps_pace(&self) -> bool {
+        let state = lock(&self.0.state);
+        state.is_compiled && state.backlog.is_empty() && !state.is_costly()
     }
 
-    /// Waits for the mask that follows the last token.
-    pub fn mask(&mut self, patience: Duration) -> Result<&Mask, &str> {
-        while self.pending > 0 && !matches!(self.latest, Some(Err(_))) {
-            self.pending -= 1;
-            self.latest = Some(self.masks.recv_timeout(patience).unwrap_or_else(|error| match error {
-                RecvTimeoutError::Timeout => Err(format!("it is too complex: it took over {patience:.1?}")),
-                RecvTimeoutError::Disconnected => Err("it broke the grammar engine".into()),
-            }));
-        }
-        self.latest.as_ref().expect("one was pending at the start").as_ref().map_err(String::as_str)
-    }
-}
-
-fn follow(
-    vocabulary: &Vocabulary,
-    grammar: &Grammar,
-    generated: &[u32],
-    tokens: &Receiver<u32>,
-    masks: &Sender<Result<Mask, String>>,
-) -> Result<()> {
-    let factory = vocabulary.factory()?;
-    let mut matcher = Matcher::new(factory.create_parser(serde_json::from_str(&grammar.source)?));
-    matcher.consume_tokens(generated)?;
-    loop {
-        let mut allowed = matcher.compute_mask_or_eos()?;
-        let own_end = factory.tok_env().eos_token();
-        let may_end = allowed.is_allowed(own_end);
-        allowed.disallow_token(own_end);
-        grammar.end_tokens.iter().for_each(|&token| allowed.set(token as usize, may_end));
-        ensure!(!allowed.is_zero(), DEAD_END);
-        let _ = masks.send(Ok(Mask(allowed)));
-
-        let Ok(token) = tokens.recv() else { return Ok(()) };
-        // Steps overlap, so a sequence may be sampled once more after its end.
-        if !grammar.end_tokens.contains(&token) {
-            matcher.consume_token(token)?;
-        }
+    /// The mask that follows the last token, or `None` if it is not ready by `deadline`.
+    pub fn mask(&self, deadline: Instant) -> Option<Result<Mask, String>> {
+        let patience = deadline.saturating_duration_since(Instant::now());
+        let waited = self
+            .0
+            .is_ready
+            .wait_timeout_while(lock(&self.0.state), patience, |state| state.matcher.is_none());
+        let (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        Some(state.matcher.as_ref()?.as_ref().map(|matcher| matcher.mask().clone()).map_err(String::clone))
     }
 }
 
-/// llguidance's messages go on with its state, and may quote the whole grammar.
-fn brief(error: &anyhow::Error) -> String {
-    let text = format!("{error:#}").replace("NoExtensionBias", DEAD_END);
-    text.split("\n<").next().unwrap_or_default().trim().chars().take(MAX_ERROR_CHARS).collect()
+impl State {
+    fn is_costly(&self) -> bool {
+        self.costly_masks_in_a_row >= 2
+    }
+}
+
+impl Shared {
+    /// Each token is a task of its own, so a long replay takes turns with the other sequences.
+    fn go_on(self: &Arc<Self>, state: &mut State) {
+        let has_work = !state.backlog.is_empty();
+        let Some(Ok(mut matcher)) = state.matcher.take_if(|matcher| has_work && matcher.is_ok()) else {
+            return self.is_ready.notify_one();
+        };
+        let token = state.backlog.pop_front().expect("it has work");
+        let threads = if state.is_costly() { &COSTLY_MASKS } else { &CHEAP_MASKS };
+        self.queue(state, threads, move || {
+            let began = processor_time();
+            (matcher.advance(token).map(|()| matcher), processor_time() - began)
+        });
+    }
+
+    /// `work` returns the matcher, and what its mask has cost.
+    fn queue(
+        self: &Arc<Self>,
+        state: &mut State,
+        threads: &Threads,
+        work: impl FnOnce() -> (Result<Matcher, String>, Duration) + Send + 'static,
+    ) {
+        let guide: Weak<Self> = Arc::downgrade(self);
+        let task = move || {
+            let Some((matcher, cost)) = (guide.strong_count() > 0).then(work) else { return };
+            let Some(shared) = guide.upgrade() else { return };
+            let mut state = lock(&shared.state);
+            state.costly_masks_in_a_row =
+                if cost > COSTLY_MASK { state.costly_masks_in_a_row + 1 } else { 0 };
+            (state.matcher, state.is_compiled) = (Some(matcher), true);
+            shared.go_on(&mut state);
+        };
+        if let Err(error) = threads.run(task) {
+            state.matcher = Some(Err(error));
+        }
+    }
+}
+
+/// The time that this thread has spent running, which other load does not add to.
+fn processor_time() -> Duration {
+    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
 }
 
 #[cfg(test)]
 mod tests {
-    use std::path::Path;
 
     use serde_json::json;
 
     use super::*;
+    use crate::Vocabulary;
 
     const END: u32 = 990;
     const THINK: u32 = 1012;
-    const PATIENCE: Duration = Duration::from_secs(200);
+
+    fn mask(guide: &Guide) -> Result<Mask, String> {
+        guide.mask(Instant::now() + Duration::from_secs(200)).unwrap()
+    }
 
     fn guide(lark: &str, generated: &[u32]) -> Guide {
-        let dir = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/qwen3-tiny");
         let source = json!({"grammars": [{"lark_grammar": lark}]}).to_string();
         let grammar = Grammar { source, end_tokens: vec![END], ..Grammar::default() };
-        Guide::start(Vocabulary::new(&dir, 1024, &[]), grammar, generated.into())
+        Guide::start(&GrammarCache::new(Vocabulary::tiny()), &grammar, generated)
     }
 
     /// Whether the marker and the end are allowed.
     fn choices(guide: &mut Guide) -> [bool; 2] {
         let mut logits = [0.0; 1024];
-        guide.mask(PATIENCE).unwrap().apply(&mut logits);
+        mask(guide).unwrap().apply(&mut logits);
         [THINK, END].map(|token| logits[token as usize].is_finite())
     }
 
@@ -161,15 +160,30 @@ mod tests {
     }
 
     #[test]
+    fn a_long_replay_has_the_allowance_that_the_first_run_had() {
+        let tokens = Vocabulary::tiny().tokens().unwrap();
+        let id = |text: &str| tokens.iter().position(|token| token == text.as_bytes()).unwrap() as u32;
+        let generated = [id("a"), id("b"), id(" ")].repeat(200);
+        assert!(mask(&guide(r"start: /(\w+ ?){1,500}/", &generated)).unwrap().allows(END));
+    }
+
+    #[test]
+    fn a_grammar_is_compiled_once() {
+        let cache = GrammarCache::new(Vocabulary::tiny());
+        let source = json!({"grammars": [{"lark_grammar": "start: /a/"}]}).to_string();
+        let grammar = Grammar { source, end_tokens: vec![END], ..Grammar::default() };
+        assert!(!cache.entry(&grammar).is_compiled());
+        mask(&Guide::start(&cache, &grammar, &[])).unwrap();
+        assert!(cache.entry(&grammar).is_compiled());
+    }
+
+    #[test]
     fn an_error_is_final() {
         let mut strayed = guide(r#"start: "a""#, &[]);
         for _ in 0..2 {
             strayed.record(THINK);
-            assert!(strayed.mask(PATIENCE).is_err());
+            assert!(mask(&strayed).is_err());
         }
-        assert!(guide("start: missing", &[]).mask(PATIENCE).is_err_and(|error| error.contains("missing")));
-        assert!(
-            guide("start: /a/", &[]).mask(Duration::ZERO).is_err_and(|error| error.contains("too complex"))
-        );
+        assert!(mask(&guide("start: missing", &[])).is_err_and(|error| error.contains("missing")));
     }
 }

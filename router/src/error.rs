@@ -25,6 +25,13 @@ pub enum RequestError {
     NeedsFlag(&'static str),
     #[error("the queue is full; try again shortly")]
     Overloaded,
+    #[error("the server's memory for requests is in use; try again shortly")]
+    OutOfMemory,
+    #[error(
+        "this request needs {needed_mib} MiB or more for its body and its answer, and one may have {limit_mib}; \
+         ask for less at once, or raise --request-memory-mib"
+    )]
+    TooLarge { needed_mib: usize, limit_mib: usize },
     #[error(
         "this request keeps crashing or hanging the model's workers, so it was stopped; do not retry it unchanged"
     )]

@@ -6,6 +6,7 @@
 //! http or offline → request (chat, structure, text) → engine → scheduler → supervisor → the ranks
 //! ```
 
+mod budget;
 mod chat;
 mod engine;
 mod error;

@@ -29,6 +29,7 @@ type Series<M> = Family<Labels, M>;
 pub struct Metrics {
     registry: Registry,
     pub lanes: Vec<LaneMetrics>,
+    pub request_memory: Gauge,
     adapters: Series<Gauge<f64, AtomicU64>>,
 }
 
@@ -103,7 +104,7 @@ impl Metrics {
             names.add("external_prefix_cache_hits", "Prompt tokens found in the host tier");
         let sleep_state: Series<_> = names.add("engine_sleep_state", "1 for the state that the engine is in");
         let preemptions: Series<_> =
-            names.add("num_preemptions", "Times a request gave its pages to an older one");
+            names.add("num_preemptions", "Times a request gave its place and pages to another");
         let drafts: Series<_> =
             names.add("spec_decode_num_drafts", "Runs of guessed tokens that were checked");
         let draft_tokens: Series<_> = names.add("spec_decode_num_draft_tokens", "Tokens in those runs");
@@ -118,6 +119,8 @@ impl Metrics {
         let latency = names.seconds("e2e_request_latency", "From joining the queue to the last token");
         let adapters =
             names.add("lora_requests_info", "The adapters that requests have, with the time as its value");
+        let request_memory =
+            names.add("request_memory_bytes", "What clients hold of the router's budget of memory");
 
         let lane = |index: usize| {
             let labels = vec![("engine", index.to_string())];
@@ -151,7 +154,7 @@ impl Metrics {
             metrics.set_residence(Residence::default());
             metrics
         };
-        Self { lanes: (0..lanes).map(lane).collect(), registry: names.registry, adapters }
+        Self { lanes: (0..lanes).map(lane).collect(), request_memory, registry: names.registry, adapters }
     }
 
     /// Gateways read the series with the latest time. There is one for all lanes, as they expect.

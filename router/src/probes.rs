@@ -1,14 +1,20 @@
 //! `grpc.health.v1` with reflection, and a client for it. Service `""` is the server, `rank-N` one rank.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use futures_util::StreamExt;
+use axum::serve::Listener;
 use futures_util::stream::BoxStream;
+use futures_util::{FutureExt, StreamExt};
+use hyper::server::conn::http2;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::service::TowerToHyperService;
 use pypto_common::OrRefuse;
 use tokio::net::TcpListener;
-use tokio_stream::wrappers::TcpListenerStream;
-use tonic::transport::{Endpoint, Server};
+use tokio::task::JoinHandle;
+use tonic::service::Routes;
+use tonic::transport::Endpoint;
 use tonic::{Request, Response, Status};
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::health_client::HealthClient;
@@ -18,25 +24,39 @@ use tonic_health::pb::{FILE_DESCRIPTOR_SET, HealthCheckRequest, HealthCheckRespo
 use crate::health::{Board, Health, RankState};
 use crate::launch::block_on;
 
-pub async fn serve(listener: TcpListener, board: Board) -> Result<()> {
+/// These bound the descriptors and the memory that probers can take.
+pub const MOST_CONNECTIONS: usize = 32;
+const MOST_STREAMS: u32 = 100;
+const MOST_HEADER_BYTES: u32 = 8 << 10;
+const MOST_MESSAGE_BYTES: usize = 1 << 10;
+
+pub async fn serve(mut listener: TcpListener, board: Board) -> Result<()> {
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(FILE_DESCRIPTOR_SET)
     };
-    // Without descriptors, accepting fails at once and for as long as it is tried.
-    let incoming = TcpListenerStream::new(listener).then(async |accepted| {
-        if accepted.is_err() {
-            tokio::time::sleep(Duration::from_millis(100)).await;
+    let routes =
+        Routes::new(HealthServer::new(Probes { board }).max_decoding_message_size(MOST_MESSAGE_BYTES))
+            .add_service(reflection().build_v1()?.max_decoding_message_size(MOST_MESSAGE_BYTES))
+            .add_service(reflection().build_v1alpha()?.max_decoding_message_size(MOST_MESSAGE_BYTES));
+    let mut connections = VecDeque::<JoinHandle<()>>::new();
+    loop {
+        let (stream, _) = Listener::accept(&mut listener).await;
+        let _ = stream.set_nodelay(true);
+        connections.retain(|connection| !connection.is_finished());
+        // A prober connects anew each time, so it is the oldest connection that gives way.
+        if connections.len() == MOST_CONNECTIONS
+            && let Some(oldest) = connections.pop_front()
+        {
+            oldest.abort();
+            let _ = oldest.await;
         }
-        accepted
-    });
-    Server::builder()
-        .add_service(HealthServer::new(Probes { board }))
-        .add_service(reflection().build_v1()?)
-        .add_service(reflection().build_v1alpha()?)
-        .serve_with_incoming(incoming)
-        .await?;
-    Ok(())
+        let mut http = http2::Builder::new(TokioExecutor::new());
+        http.max_concurrent_streams(MOST_STREAMS).max_header_list_size(MOST_HEADER_BYTES);
+        let connection =
+            http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes.clone()));
+        connections.push_back(tokio::spawn(connection.map(drop)));
+    }
 }
 
 /// Prints the status of `service`, and fails unless it is serving.

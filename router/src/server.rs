@@ -11,16 +11,18 @@ use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep_until};
 
+use crate::budget::return_freed_memory;
 use crate::health::{Board, Health, Phase};
-use crate::http::{self, Api, ApiSettings};
+use crate::http::{self, Api, ApiSettings, ConnectionLimits};
 use crate::launch::{Fallback, Launch, Settings, Signals, block_on};
 use crate::metrics::Metrics;
 use crate::{probes, profile, systemd};
 
 /// The least time that clients get to read their last bytes.
 const FAREWELL: Duration = Duration::from_millis(500);
-/// Descriptors beyond one for each open request: ranks, logs, probes and clients being turned away.
-const SPARE_DESCRIPTORS: u64 = 256;
+/// Connections cannot have these descriptors, which are for logs, adapters and starting ranks again.
+const SPARE_DESCRIPTORS: usize = 64;
+const SPARE_DESCRIPTORS_PER_RANK: usize = 16;
 
 pub struct ServerSettings {
     pub host: String,
@@ -37,6 +39,8 @@ pub fn serve(mut settings: Settings, server: ServerSettings) -> Result<()> {
     if server.port != 0 && server.grpc_port == Some(server.port) {
         refuse!("--grpc-port and --port are both {}", server.port);
     }
+    let spare = SPARE_DESCRIPTORS + SPARE_DESCRIPTORS_PER_RANK * settings.ranks.devices().len();
+    let descriptors = raise_descriptor_limit()?.saturating_sub(spare + probes::MOST_CONNECTIONS);
     block_on(async {
         let (mut signals, board) = (Signals::listen()?, Health::board(settings.ranks.devices()));
         let metrics =
@@ -69,8 +73,15 @@ pub fn serve(mut settings: Settings, server: ServerSettings) -> Result<()> {
             );
         }
         let (close, closing) = oneshot::channel::<()>();
-        let http =
-            tokio::spawn(http::serve(listener, Arc::clone(&api).routes(&settings), client_timeout, closing));
+        let limits = ConnectionLimits { descriptors, budget: Arc::clone(api.budget()), client_timeout };
+        if limits.most_connections() < settings.engine.max_queued {
+            tracing::warn!(
+                "Connections past {} will get a 429; raise the limit on open files or --request-memory-mib",
+                limits.most_connections()
+            );
+        }
+        tokio::spawn(return_freed_memory(Arc::clone(api.budget())));
+        let http = tokio::spawn(http::serve(listener, Arc::clone(&api).routes(&settings), limits, closing));
 
         let launch = Launch::begin(settings, Fallback::Checkpoint, board.clone(), metrics);
         let (outcome, deadline) = run(launch, &api, &board, &mut signals, server.drain_timeout).await;
@@ -107,7 +118,6 @@ async fn run(
         service = launch.loaded() => service,
     };
     let Some(service) = service else { return (launch.ended().await, began) };
-    allow_descriptors(service.engine.capacity() as u64);
     api.set_service(Arc::clone(&service));
     enter(Phase::Open);
     tracing::info!("Application startup complete in {:.2} s", began.elapsed().as_secs_f64());
@@ -140,14 +150,8 @@ fn in_background(on_failure: &'static str, work: impl Future<Output = Result<()>
     tokio::spawn(async move { work.await.inspect_err(|error| tracing::warn!("{on_failure}: {error:#}")) });
 }
 
-/// With the usual limit of 1024, connections would hang unaccepted before the queue could fill and refuse them.
-fn allow_descriptors(requests: u64) {
-    if let Ok((_, most)) = getrlimit(Resource::RLIMIT_NOFILE)
-        && setrlimit(Resource::RLIMIT_NOFILE, most, most).is_ok()
-        && most < requests + SPARE_DESCRIPTORS
-    {
-        tracing::warn!(
-            "The limit of {most} open files is too low for {requests} requests; raise it or lower --max-queued-requests"
-        );
-    }
+/// Returns the new limit. With the usual one of 1024, connections would be refused long before the queue was full.
+fn raise_descriptor_limit() -> Result<usize> {
+    let (usual, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    Ok(setrlimit(Resource::RLIMIT_NOFILE, most, most).map_or(usual, |()| most) as usize)
 }

@@ -118,7 +118,7 @@ struct SchedulingFlags {
     /// Tokens in one step [default: 512, or by the card]
     #[arg(long, alias = "chunked-prefill-size", value_name = "TOKENS", value_parser = value_parser!(u32).range(1..=MAX_COUNT))]
     max_num_batched_tokens: Option<u32>,
-    /// The most of one prompt in a step, so that others can pass it; 0 for no limit
+    /// The most of one prompt in a step; 0 for no limit
     #[arg(long, value_name = "TOKENS", default_value_t = 0)]
     long_prefill_token_threshold: usize,
     /// Tokens in a cache page, a multiple of 16 [default: 32, but 128 on cards and for DeepSeek]

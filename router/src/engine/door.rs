@@ -8,6 +8,8 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use crate::error::RequestError;
 use crate::health::ASLEEP;
 
+/// One place in this many is not given to calls with several prompts or choices, unless the queue is empty.
+const KEPT_FOR_SINGLE_REQUESTS: usize = 128;
 const NEVER_CLOSED: &str = "nothing closes the semaphore";
 
 #[derive(Clone)]
@@ -32,6 +34,11 @@ impl Door {
     }
 
     pub(super) fn enter(&self, requests: usize) -> Result<OwnedSemaphorePermit, RequestError> {
+        let free = self.places.available_permits();
+        if requests > 1 && free < self.capacity && free < requests + self.capacity / KEPT_FOR_SINGLE_REQUESTS
+        {
+            return Err(self.refusal());
+        }
         Arc::clone(&self.places).try_acquire_many_owned(requests as u32).map_err(|_| self.refusal())
     }
 

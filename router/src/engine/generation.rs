@@ -22,6 +22,15 @@ pub struct Usage {
     pub reasoning_tokens: usize,
 }
 
+impl std::ops::AddAssign for Usage {
+    fn add_assign(&mut self, more: Self) {
+        self.prompt_tokens += more.prompt_tokens;
+        self.cached_tokens += more.cached_tokens;
+        self.completion_tokens += more.completion_tokens;
+        self.reasoning_tokens += more.reasoning_tokens;
+    }
+}
+
 /// A choice that has not ended.
 struct Open {
     choice: Choice,
@@ -93,9 +102,18 @@ impl Generation {
 
     /// The whole answer to each prompt, in order.
     pub async fn collect(&mut self) -> Result<Vec<Delta>, RequestError> {
+        self.collect_with(|_| Ok(())).await
+    }
+
+    /// `admit` sees each delta before it is kept, and its error ends them all.
+    pub async fn collect_with(
+        &mut self,
+        mut admit: impl FnMut(&Delta) -> Result<(), RequestError>,
+    ) -> Result<Vec<Delta>, RequestError> {
         let mut answers: Vec<_> =
             (0..self.choices.len()).map(|index| Delta { index, ..Delta::default() }).collect();
         while let Some(delta) = self.next().await? {
+            admit(&delta)?;
             answers[delta.index].append(delta);
         }
         Ok(answers)
@@ -153,10 +171,7 @@ impl Generation {
         // The engine may not know yet: it sees neither stop strings nor clients that leave.
         let _ = self.commands.send(Command::Abort(choice.id));
         self.open -= 1;
-        self.usage.prompt_tokens += usage.prompt_tokens;
-        self.usage.cached_tokens += usage.cached_tokens;
-        self.usage.completion_tokens += usage.completion_tokens;
-        self.usage.reasoning_tokens += usage.reasoning_tokens;
+        self.usage += usage;
         self.metrics.lanes[lane].finished(reason).inc();
         if !choice.name.is_empty() {
             let Usage { prompt_tokens, cached_tokens, completion_tokens, .. } = usage;

@@ -20,14 +20,14 @@ use self::choice::Choice;
 pub use self::choice::{Delta, Finish, Placed};
 pub use self::door::Door;
 use self::driver::{Command, Submission};
-pub use self::driver::{Driver, Report};
+pub use self::driver::{Driver, Pace, Report};
 pub use self::generation::{Generation, Usage};
 use self::restarts::RestartBudget;
 pub use self::restarts::{Outage, OutageKind};
 use crate::error::{RequestError, invalid};
 use crate::metrics::Metrics;
 use crate::request::Prepared;
-use crate::scheduler::{AdaptersInUse, Policy, RequestId, Reset, Scheduler};
+use crate::scheduler::{AdaptersInUse, Policy, Request, RequestId, Reset, Scheduler};
 use crate::text::Tokenizer;
 
 #[derive(Clone, Copy, Debug)]
@@ -111,7 +111,8 @@ impl Engine {
 
         let (mut choices, mut submissions) = (Vec::new(), Vec::new());
         for (index, Prepared { request, text }) in prompts.into_iter().enumerate() {
-            let id = RequestId(first + index as u64);
+            let (id, request) =
+                (RequestId(first + index as u64), Request { index_in_call: index as u64, ..request });
             choices.push(Choice::new(index, id, &request, text));
             let place = places.split(1).expect("there is a place for each prompt");
             submissions.push(Submission { id, request, events: events.clone(), place });

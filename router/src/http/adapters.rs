@@ -77,7 +77,7 @@ async fn change<F: DeserializeOwned>(
     body: Body,
     work: impl FnOnce(&Adapters, F) -> Result<(String, &'static str), RequestError> + Send + 'static,
 ) -> Result<String, ApiError> {
-    let answer = api.with_json(body, |_, service, body| {
+    let answer = api.with_json(body, |_, service, body, _| {
         let adapters = service.intake.adapters.as_ref().ok_or(RequestError::NeedsFlag("--enable-lora"))?;
         let (name, done) = work(adapters, fields(body)?)?;
         service.engine.adapters_changed();

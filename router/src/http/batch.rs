@@ -73,9 +73,8 @@ impl BatchCall<'_> {
             tokenizer: Arc::clone(&self.intake.tokenizer),
             // Lines run in any order, so none can refer to the response of another.
             store: Arc::new(Store::new(0)),
-            account: Account::default(),
         };
-        let (ask, route) = R::read(self.body, call)?;
+        let (ask, route) = R::read(self.body, call, &Account::default())?;
         let prompts = prepare(ask).map_err(|error| error.renaming("messages", R::MESSAGES))?;
         let write = move |answers, usage| {
             // What the cache held depends on which lines ran before this one in the same process.

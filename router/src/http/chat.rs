@@ -1,16 +1,16 @@
 //! The answer of `/v1/chat/completions`.
 
-use axum::response::sse::Event;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
 use super::envelope::{Envelope, Head, ReplyFields, Usage};
 use super::error::ApiError;
-use super::fresh_id;
-use super::generate::{Call, Route, event};
+use super::generate::{Call, Route};
 use super::logprobs::{ChatLogprobs, PromptLogprobs};
 use super::openapi::{Fields, of};
+use super::reply::{Event, event};
+use crate::budget::Account;
 use crate::chat::Piece;
 use crate::engine::{self, Delta, Finish};
 use crate::error::RequestError;
@@ -108,7 +108,7 @@ impl Chat {
                 Piece::Text(text) => *said.content.get_or_insert_default() += &text,
                 Piece::Call { index, name } => said.tool_calls.push(ToolCall {
                     index: streamed.then_some(index),
-                    id: Some(fresh_id("call")),
+                    id: Some(self.envelope.call.ids.fresh("call")),
                     r#type: Some("function"),
                     function: FunctionCall { name: Some(name), arguments: String::new() },
                 }),
@@ -160,7 +160,7 @@ impl Route for Chat {
     ];
     type Whole = ChatCompletion;
 
-    fn read(body: &Value, call: Call) -> Result<(Ask, Self), RequestError> {
+    fn read(body: &Value, call: Call, _: &Account) -> Result<(Ask, Self), RequestError> {
         let ask = Ask::chat(body)?;
         let route = Self {
             envelope: Envelope::read(body, &ask, call)?,

@@ -1,15 +1,16 @@
 //! The answer of `/v1/completions`.
 
-use axum::response::sse::Event;
 use serde::Serialize;
 use serde_json::Value;
 use utoipa::ToSchema;
 
 use super::envelope::{Envelope, Head, ReplyFields, Usage};
 use super::error::ApiError;
-use super::generate::{Call, Route, event};
+use super::generate::{Call, Route};
 use super::logprobs::{CompletionLogprobs, PromptLogprobs};
 use super::openapi::{Fields, of};
+use super::reply::{Event, event};
+use crate::budget::Account;
 use crate::engine::{self, Delta, Finish};
 use crate::error::RequestError;
 use crate::request::Ask;
@@ -65,7 +66,7 @@ impl Route for Completions {
     const FIELDS: &[Fields] = &[of::<CompletionFields>, of::<ReplyFields>];
     type Whole = Completion;
 
-    fn read(body: &Value, call: Call) -> Result<(Ask, Self), RequestError> {
+    fn read(body: &Value, call: Call, _: &Account) -> Result<(Ask, Self), RequestError> {
         let ask = Ask::completion(body)?;
         let envelope = Envelope::read(body, &ask, call)?;
         Ok((ask, Self(envelope)))

@@ -1,111 +1,148 @@
-//! Accepts connections, and ends those whose client keeps the server waiting.
+//! Accepts connections within the limits of descriptors and memory, and ends those whose client keeps the server waiting.
+//!
+//! A few connections past the limits are served once and briefly. A probe is then answered, and anything else gets a 429.
 
-use std::io;
-use std::pin::{Pin, pin};
-use std::task::{Context, Poll, ready};
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use axum::Router;
+use axum::extract::ConnectInfo;
 use axum::serve::Listener;
 use hyper::server::conn::http1;
+use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::service::TowerToHyperService;
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
+use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::watch;
-use tokio::time::{Sleep, sleep, timeout};
+use tokio::sync::{Semaphore, watch};
+use tokio::time::timeout;
+use tower::ServiceExt;
+
+use super::socket::{CONNECTION_BYTES, Socket};
+use crate::budget::{Budget, Hold};
 
 /// A whole body, or a pause in reading the answer, may take this many client timeouts.
 pub const WHOLE_TIMEOUTS: u32 = 10;
 const MAX_HEADER_BYTES: usize = 64 << 10;
 const LINGER: Duration = Duration::from_secs(5);
+const SURPLUS_CONNECTIONS: usize = 32;
+/// A surplus connection has this long to send its request, and as long to read the answer.
+const SURPLUS_PATIENCE: Duration = Duration::from_millis(500);
+
+pub struct ConnectionLimits {
+    /// How many descriptors all connections together may have.
+    pub descriptors: usize,
+    pub budget: Arc<Budget>,
+    pub client_timeout: Duration,
+}
+
+/// A request has this if its connection is past the limits.
+#[derive(Clone)]
+pub struct Surplus;
+
+struct Connection {
+    stream: TcpStream,
+    peer: SocketAddr,
+    /// A surplus connection has none.
+    hold: Option<Hold>,
+}
+
+impl ConnectionLimits {
+    /// Connections that do nothing cannot make memory tight.
+    pub fn most_connections(&self) -> usize {
+        self.descriptors
+            .saturating_sub(SURPLUS_CONNECTIONS)
+            .min(self.budget.capacity() / 3 / CONNECTION_BYTES)
+            .max(1)
+    }
+}
 
 /// Serves until `closing` resolves, and then until the open requests have been answered.
 pub async fn serve(
     mut listener: TcpListener,
     routes: Router,
-    client_timeout: Duration,
+    limits: ConnectionLimits,
     closing: impl Future,
 ) {
     let (close, mut closing) = (watch::Sender::new(()), pin!(closing));
+    let [usual, surplus] =
+        [limits.most_connections(), SURPLUS_CONNECTIONS].map(|count| Arc::new(Semaphore::new(count)));
+    let limits = Arc::new(limits);
     loop {
-        let stream = tokio::select! {
-            (stream, _) = Listener::accept(&mut listener) => stream,
+        let accept = async {
+            let (stream, peer) = Listener::accept(&mut listener).await;
+            let admitted = Arc::clone(&usual)
+                .try_acquire_owned()
+                .ok()
+                .zip(limits.budget.account().hold(CONNECTION_BYTES).ok());
+            let (place, hold) = match admitted {
+                Some((place, hold)) => (Some(place), Some(hold)),
+                None => (Arc::clone(&surplus).acquire_owned().await.ok(), None),
+            };
+            (Connection { stream, peer, hold }, place)
+        };
+        let (connection, place) = tokio::select! {
+            accepted = accept => accepted,
             _ = &mut closing => break,
         };
-        tokio::spawn(converse(stream, routes.clone(), client_timeout, close.subscribe()));
+        let (routes, limits, close) = (routes.clone(), Arc::clone(&limits), close.subscribe());
+        tokio::spawn(async move {
+            connection.converse(routes, &limits, close).await;
+            drop(place);
+        });
     }
     drop(listener);
     close.send_replace(());
     close.closed().await;
 }
 
-async fn converse(
-    mut stream: TcpStream,
-    routes: Router,
-    client_timeout: Duration,
-    mut close: watch::Receiver<()>,
-) {
-    // Tokens are small writes, and none should wait for the next.
-    let _ = stream.set_nodelay(true);
-    {
-        let io = TokioIo::new(Impatient {
-            stream: &mut stream,
-            limit: client_timeout * WHOLE_TIMEOUTS,
-            stalled: None,
+impl Connection {
+    async fn converse(mut self, routes: Router, limits: &ConnectionLimits, mut close: watch::Receiver<()>) {
+        // Tokens are small writes, and none should wait for the next.
+        let _ = self.stream.set_nodelay(true);
+        let (is_surplus, is_in_body) = (self.hold.is_none(), Arc::new(AtomicBool::new(false)));
+        let (reading, writing, linger) = match is_surplus {
+            true => (SURPLUS_PATIENCE, SURPLUS_PATIENCE, SURPLUS_PATIENCE / 10),
+            false => (limits.client_timeout, limits.client_timeout * WHOLE_TIMEOUTS, LINGER),
+        };
+        let service = service_fn(|mut request: hyper::Request<_>| {
+            request.extensions_mut().insert(ConnectInfo(self.peer));
+            if is_surplus {
+                request.extensions_mut().insert(Surplus);
+            }
+            is_in_body.store(true, Ordering::Relaxed);
+            let (answer, is_in_body) = (routes.clone().oneshot(request), Arc::clone(&is_in_body));
+            async move {
+                let Ok(response) = answer.await;
+                is_in_body.store(false, Ordering::Relaxed);
+                Ok::<_, Infallible>(response)
+            }
         });
-        let mut http = http1::Builder::new();
-        // That timeout also runs while a connection is idle between requests.
-        http.timer(TokioTimer::new()).header_read_timeout(client_timeout).max_buf_size(MAX_HEADER_BYTES);
-        let mut connection = pin!(http.serve_connection(io, TowerToHyperService::new(routes)));
-        tokio::select! {
-            _ = connection.as_mut() => {}
-            _ = close.changed() => {
-                connection.as_mut().graceful_shutdown();
-                let _ = connection.await;
-                return;
+        {
+            let hold = self.hold.unwrap_or_default();
+            let socket = Socket::new(&mut self.stream, &limits.budget, hold, &is_in_body, writing);
+            let mut http = http1::Builder::new();
+            // That timeout also runs while a connection is idle between requests.
+            http.timer(TokioTimer::new())
+                .header_read_timeout(reading)
+                .max_buf_size(MAX_HEADER_BYTES)
+                .keep_alive(!is_surplus);
+            let mut connection = pin!(http.serve_connection(TokioIo::new(socket), service));
+            tokio::select! {
+                _ = connection.as_mut() => {}
+                _ = close.changed() => {
+                    connection.as_mut().graceful_shutdown();
+                    let _ = connection.await;
+                    return;
+                }
             }
         }
-    }
-    drop(close);
-    // Closing on a client that is still sending would reset the connection before it had read its refusal.
-    let _ = stream.shutdown().await;
-    let _ = timeout(LINGER, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await;
-}
-
-/// Fails a write that the client has made no room for within `limit`.
-struct Impatient<'a> {
-    stream: &'a mut TcpStream,
-    limit: Duration,
-    stalled: Option<Pin<Box<Sleep>>>,
-}
-
-impl AsyncRead for Impatient<'_> {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        context: &mut Context,
-        buffer: &mut ReadBuf,
-    ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_read(context, buffer)
-    }
-}
-
-impl AsyncWrite for Impatient<'_> {
-    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        let (written, limit) = (Pin::new(&mut self.stream).poll_write(context, bytes), self.limit);
-        if written.is_ready() {
-            self.stalled = None;
-            return written;
-        }
-        ready!(self.stalled.get_or_insert_with(|| Box::pin(sleep(limit))).as_mut().poll(context));
-        Poll::Ready(Err(io::ErrorKind::TimedOut.into()))
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(context)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(context)
+        drop(close);
+        // Closing on a client that is still sending would reset the connection before it had read its refusal.
+        let _ = self.stream.shutdown().await;
+        let _ = timeout(linger, tokio::io::copy(&mut self.stream, &mut tokio::io::sink())).await;
     }
 }

@@ -1,13 +1,13 @@
 //! What completions and chat completions have in common: the object around their choices.
 
-use axum::response::sse::Event;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
 use super::error::ApiError;
-use super::generate::{Call, event};
+use super::generate::Call;
 use super::logprobs::Labels;
+use super::reply::{Event, event};
 use crate::engine;
 use crate::error::RequestError;
 use crate::request::{Ask, fields};
@@ -72,7 +72,7 @@ impl Usage {
 
 /// How the client wants its answer written.
 pub struct Envelope {
-    call: Call,
+    pub call: Call,
     usage_in_stream: bool,
     pub token_ids: bool,
     /// Present if log-probabilities were asked for.
@@ -105,6 +105,6 @@ impl Envelope {
     pub fn last_events(&self, outcome: Result<impl Serialize, ApiError>) -> Vec<Event> {
         let last = outcome
             .map_or_else(|error| Some(event(error)), |chunk| self.usage_in_stream.then(|| event(chunk)));
-        last.into_iter().chain([Event::default().data("[DONE]")]).collect()
+        last.into_iter().chain([Event::DONE]).collect()
     }
 }

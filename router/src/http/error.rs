@@ -69,7 +69,10 @@ impl ApiError {
 
 impl From<RequestError> for ApiError {
     fn from(error: RequestError) -> Self {
-        let message = error.to_string();
+        let mut message = error.to_string();
+        if matches!(error, RequestError::TooLong { field: "input", .. }) {
+            message += " This server does not truncate a conversation, even with `truncation: \"auto\"`.";
+        }
         let anthropic_message = match &error {
             RequestError::TooLong { tokens, limit, .. } => {
                 let tokens: usize = tokens.parse().unwrap_or(limit + 1);
@@ -94,6 +97,8 @@ impl From<RequestError> for ApiError {
             }
             RequestError::NotFound(_) | RequestError::NeedsFlag(_) => (StatusCode::NOT_FOUND, None, None),
             RequestError::Overloaded => (StatusCode::TOO_MANY_REQUESTS, None, Some("queue_full")),
+            RequestError::OutOfMemory => (StatusCode::TOO_MANY_REQUESTS, None, Some("memory_full")),
+            RequestError::TooLarge { .. } => (StatusCode::PAYLOAD_TOO_LARGE, None, None),
             // Clients retry 408, 409, 429 and 5xx.
             RequestError::KillsWorkers => {
                 (StatusCode::UNPROCESSABLE_ENTITY, None, Some("request_kills_workers"))

@@ -8,11 +8,10 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::body::Body;
+use axum::Extension;
+use axum::body::{Body, Bytes};
 use axum::extract::State;
-use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
-use axum::{Extension, Json};
 use futures_util::StreamExt;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -24,17 +23,24 @@ use utoipa::ToSchema;
 use super::body::off_thread;
 use super::error::ApiError;
 use super::guard::CallId;
+use super::ids::Ids;
 use super::openapi::Fields;
+use super::reply::{Event, charged, json_reply, to_json};
 use super::responses::Store;
 use super::{Api, unix_time};
+use crate::budget::Account;
 use crate::engine::{Delta, Generation, Usage};
 use crate::error::RequestError;
 use crate::profile::{Kind, Span};
-use crate::request::{Ask, fields};
+use crate::request::{Ask, Echo, Prepared, fields};
 use crate::text::Tokenizer;
 
 /// Well inside the 60 s after which proxies usually cut an idle connection.
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
+
+/// A token of an answer takes this much while it is kept and written, and each of its log-probabilities that much.
+const TOKEN_BYTES: usize = 128;
+const LOGPROB_BYTES: usize = 256;
 
 /// One API's way of asking, and the writer of one answer in its shapes.
 pub trait Route: Sized + Send + 'static {
@@ -47,11 +53,17 @@ pub trait Route: Sized + Send + 'static {
     const FIELDS: &[Fields];
     type Whole: Serialize + ToSchema;
 
-    fn read(body: &Value, call: Call) -> Result<(Ask, Self), RequestError>;
+    /// `account` is for the work of reading, and must not be kept.
+    fn read(body: &Value, call: Call, account: &Account) -> Result<(Ask, Self), RequestError>;
     /// `answers` are the deltas of each choice, appended.
     fn whole(self, answers: Vec<Delta>, usage: Usage) -> Self::Whole;
     fn events(&mut self, delta: Delta) -> Vec<Event>;
     fn last_events(&mut self, outcome: Result<Usage, ApiError>) -> Vec<Event>;
+
+    /// The memory that it keeps of its request while the answer is made.
+    fn kept_bytes(&self) -> usize {
+        0
+    }
 
     /// For clients whose idle timers count events, and not the comments that keep proxies waiting.
     fn idle_events(&mut self) -> Vec<Event> {
@@ -62,6 +74,7 @@ pub trait Route: Sized + Send + 'static {
 /// What an answer says about itself.
 pub struct Call {
     pub id: String,
+    pub ids: Ids,
     pub created: u64,
     pub model: String,
     pub always_include_usage: bool,
@@ -89,10 +102,12 @@ pub async fn generate<R: Route>(
         span
     };
     let (mut span, preparing) = (begin(Kind::request(R::SPANS[0])), begin(Kind::PREPARE));
-    let read = api.with_json(body, move |api, service, body| {
+    let lasting = api.budget.account();
+    let read = api.with_json(body, move |api, service, body, account| {
         let (_span, streamed) = (preparing, fields::<StreamField>(body)?.stream == Some(true));
         let call = Call {
             id: id.clone(),
+            ids: Ids::random(),
             created: unix_time(),
             model: body["model"]
                 .as_str()
@@ -103,7 +118,8 @@ pub async fn generate<R: Route>(
             tokenizer: Arc::clone(&service.intake.tokenizer),
             store: Arc::clone(&api.responses),
         };
-        let (ask, route) = R::read(body, call)?;
+        let (ask, route) = R::read(body, call, account)?;
+        let ask = Ask { account: account.clone(), ..ask };
         let mut prompts =
             service.intake.prepare(ask).map_err(|error| error.renaming("messages", R::MESSAGES))?;
         let is_batch = prompts.len() > 1;
@@ -113,71 +129,105 @@ pub async fn generate<R: Route>(
         Ok((prompts, route, streamed))
     });
     let (prompts, route, streamed) = read.await?;
+    lasting.keep(route.kept_bytes() + prompts.iter().map(Prepared::bytes).sum::<usize>())?;
+    let logprobs =
+        prompts[0].request.sampling.top_logprobs.map_or(0, |alternatives| alternatives as usize + 1);
+    let token_bytes = TOKEN_BYTES + logprobs * LOGPROB_BYTES;
+    let mut answer = lasting
+        .hold(token_bytes * prompts.iter().map(|prompt| foreseen_tokens(prompt, streamed)).sum::<usize>())?;
+
     let mut generation = service.engine.submit(prompts)?;
     if streamed {
         let (outbox, events) = mpsc::unbounded_channel();
         span.rename(R::SPANS[1]);
-        tokio::spawn(stream(route, generation, outbox, span));
-        let events = UnboundedReceiverStream::new(events).map(Ok::<_, Infallible>);
-        let events = Sse::new(events).keep_alive(KeepAlive::new().interval(KEEP_ALIVE));
-        // Otherwise nginx holds events back until its buffer is full.
-        return Ok(([("x-accel-buffering", "no")], events).into_response());
+        tokio::spawn(async move {
+            stream(route, generation, Outbox { sender: outbox, account: lasting }, span).await;
+            drop(answer);
+        });
+        // Without the last of these, nginx holds events back until its buffer is full.
+        let headers = [
+            ("content-type", "text/event-stream"),
+            ("cache-control", "no-cache"),
+            ("x-accel-buffering", "no"),
+        ];
+        return Ok((
+            headers,
+            Body::from_stream(UnboundedReceiverStream::new(events).map(Ok::<_, Infallible>)),
+        )
+            .into_response());
     }
-    let (answers, usage) = (generation.collect().await?, generation.usage());
+    let mut tokens = 0;
+    let charge = |delta: &Delta| {
+        tokens += delta.echoed.len().max(delta.prompt_scores.len()) + delta.generated.len();
+        answer.grow_to(token_bytes * tokens)
+    };
+    let (answers, usage) = (generation.collect_with(charge).await?, generation.usage());
     // The log-probabilities of a batch of long prompts can be many megabytes.
-    Ok(off_thread(move || Json(route.whole(answers, usage)).into_response()).await?)
+    let write = move || {
+        let json = to_json(&route.whole(answers, usage));
+        drop(answer);
+        json_reply(json, &lasting)
+    };
+    Ok(off_thread(write).await??)
+}
+
+/// The tokens of an answer that are charged before it begins, so that a refusal comes at once. The others are charged
+/// as they come, since `max_tokens` is often far more than an answer will have.
+fn foreseen_tokens(Prepared { request, text }: &Prepared, streamed: bool) -> usize {
+    let has_the_prompt = request.score_prompt || !matches!(text.echo, Echo::Nothing);
+    let is_costly = request.sampling.top_logprobs.is_some() && !streamed && !text.ends_with_context;
+    usize::from(has_the_prompt) * request.prompt.len() + usize::from(is_costly) * request.max_tokens
+}
+
+/// The events that a client has yet to read.
+struct Outbox {
+    sender: mpsc::UnboundedSender<Bytes>,
+    account: Account,
+}
+
+impl Outbox {
+    fn send(&self, events: Vec<Event>) -> Result<(), RequestError> {
+        events.into_iter().try_for_each(|Event(bytes)| {
+            charged(bytes, &self.account).map(|bytes| _ = self.sender.send(bytes))
+        })
+    }
 }
 
 /// Keeps up with the model even if the client does not, so that a stop string always ends the work at once.
-async fn stream<R: Route>(
-    mut route: R,
-    mut generation: Generation,
-    outbox: mpsc::UnboundedSender<Event>,
-    span: Span,
-) {
-    let send = |events: Vec<Event>| events.into_iter().for_each(|event| _ = outbox.send(event));
+async fn stream<R: Route>(mut route: R, mut generation: Generation, outbox: Outbox, span: Span) {
     // These outlive the loop, since making them again for each token takes locks.
-    let (mut closed, mut quiet) = (pin!(outbox.closed()), pin!(sleep(KEEP_ALIVE)));
+    let (mut closed, mut quiet) = (pin!(outbox.sender.closed()), pin!(sleep(KEEP_ALIVE)));
     let outcome = loop {
-        quiet.as_mut().reset(Instant::now() + KEEP_ALIVE);
         let next = tokio::select! {
             biased;
-            next = generation.next() => next,
+            next = generation.next() => Some(next),
             () = &mut closed => return,
-            () = &mut quiet => {
-                send(route.idle_events());
-                continue;
-            }
+            () = &mut quiet => None,
         };
-        match next {
-            Ok(Some(delta)) if delta.echoed.is_empty() => send(route.events(delta)),
-            Ok(Some(large)) => {
+        let events = match next {
+            Some(Ok(Some(delta))) if delta.echoed.is_empty() => route.events(delta),
+            Some(Ok(Some(large))) => {
                 let Ok((events, back)) = off_thread(move || (route.events(large), route)).await else {
                     return;
                 };
                 route = back;
-                send(events);
+                events
             }
-            Ok(None) => break Ok(generation.usage()),
-            Err(error) => break Err(error.into()),
+            Some(Ok(None)) => break Ok(generation.usage()),
+            Some(Err(error)) => break Err(error),
+            None => [Event::COMMENT].into_iter().chain(route.idle_events()).collect(),
+        };
+        if !events.is_empty() {
+            quiet.as_mut().reset(Instant::now() + KEEP_ALIVE);
+        }
+        if let Err(error) = outbox.send(events) {
+            break Err(error);
         }
     };
-    // First, so that a client that has its answer also finds it in the trace.
-    drop(span);
-    send(route.last_events(outcome));
-}
-
-pub fn event(data: impl Serialize) -> Event {
-    Event::default().data(serde_json::to_string(&data).expect("replies are plain data"))
-}
-
-/// An event that has its name both in the stream and, as `type`, before its `fields`.
-pub fn named_event(name: &str, fields: Value) -> Event {
-    #[derive(Serialize)]
-    struct Typed<'a> {
-        r#type: &'a str,
-        #[serde(flatten)]
-        fields: Value,
+    // The span ends first, so that a client that has its answer also finds it in the trace.
+    drop((span, generation));
+    // The last events are sent whatever the budget says, since a stream that just stops looks like a lost connection.
+    for Event(bytes) in route.last_events(outcome.map_err(ApiError::from)) {
+        let _ = outbox.sender.send(charged(bytes.clone(), &outbox.account).unwrap_or(bytes));
     }
-    Event::default().event(name).json_data(Typed { r#type: name, fields }).expect("replies are plain data")
 }

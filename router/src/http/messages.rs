@@ -1,14 +1,15 @@
 //! The answer of Anthropic's `/v1/messages`. The whole message is built by writing its events.
 
-use axum::response::sse::Event;
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
 use super::error::ApiError;
-use super::fresh_id;
-use super::generate::{Call, Route, named_event};
+use super::generate::{Call, Route};
+use super::ids::Ids;
 use super::openapi::{Fields, of};
+use super::reply::{Event, named_event};
+use crate::budget::Account;
 use crate::chat::Piece;
 use crate::engine::{Delta, Finish, Usage};
 use crate::error::RequestError;
@@ -21,6 +22,7 @@ const SIGNATURE: &str = "unsigned";
 
 pub struct Messages {
     message: AnthropicMessage,
+    ids: Ids,
     /// Of the last block, if it is a tool's use.
     arguments: String,
     /// A thinking block has no text, and its signature stands for it.
@@ -95,7 +97,7 @@ impl Messages {
             }
             (Piece::Text(_), _) => Some(Block::Text { text: String::new() }),
             (Piece::Call { name, .. }, _) => {
-                Some(Block::ToolUse { id: fresh_id("toolu"), name: name.clone(), input: Map::new() })
+                Some(Block::ToolUse { id: self.ids.fresh("toolu"), name: name.clone(), input: Map::new() })
             }
         };
         if let Some(block) = opened {
@@ -154,7 +156,7 @@ impl Route for Messages {
     const FIELDS: &[Fields] = &[of::<MessagesFields>, of::<TemplateFields>];
     type Whole = AnthropicMessage;
 
-    fn read(body: &Value, call: Call) -> Result<(Ask, Self), RequestError> {
+    fn read(body: &Value, call: Call, _: &Account) -> Result<(Ask, Self), RequestError> {
         let message = AnthropicMessage {
             id: call.id,
             r#type: "message",
@@ -166,7 +168,7 @@ impl Route for Messages {
             usage: Usage::default().into(),
         };
         let omits_thinking = body["thinking"]["display"] == "omitted";
-        Ok((Ask::messages(body)?, Self { message, arguments: String::new(), omits_thinking }))
+        Ok((Ask::messages(body)?, Self { message, ids: call.ids, arguments: String::new(), omits_thinking }))
     }
 
     fn whole(mut self, answers: Vec<Delta>, usage: Usage) -> AnthropicMessage {

@@ -1,7 +1,9 @@
 //! The HTTP APIs. Each is a thin translation to an `Ask` and from a stream of `Delta`.
 
 mod adapters;
+mod batch;
 mod body;
+mod caller;
 mod chat;
 mod completions;
 mod connection;
@@ -9,12 +11,15 @@ mod envelope;
 mod error;
 mod generate;
 mod guard;
+mod ids;
 mod logprobs;
 mod memory;
 mod messages;
 mod openapi;
 mod profiling;
+mod reply;
 mod responses;
+mod socket;
 mod status;
 mod tokens;
 
@@ -24,13 +29,18 @@ use std::time::{Duration, SystemTime};
 use axum::Router;
 use axum::middleware::from_fn_with_state;
 
-use self::body::LargeBodies;
+pub use self::batch::{BatchCall, WriteBody};
+pub use self::body::ModelField;
+use self::body::Turns;
 use self::chat::Chat;
 use self::completions::Completions;
-pub use self::connection::serve;
+pub use self::connection::{ConnectionLimits, serve};
+pub use self::error::ApiError;
+pub use self::ids::Ids;
 use self::messages::Messages;
 use self::openapi::Routes;
 use self::responses::Store;
+use crate::budget::Budget;
 use crate::error::RequestError;
 use crate::health::Board;
 use crate::launch::{ModelNames, Service, Settings};
@@ -43,9 +53,17 @@ pub struct ApiSettings {
     pub key: Option<String>,
     /// The web pages that may call the API. `*` is all of them.
     pub allowed_origins: Vec<String>,
+    /// The names that requests may call the server by, in lower case, beside localhost and addresses. `None` is any.
+    pub allowed_hosts: Option<Vec<String>>,
     /// How long a client may keep the server waiting for its next bytes.
     pub client_timeout: Duration,
+    /// The router's budget of memory for its clients, with the stored responses.
+    pub memory_mib: usize,
     pub log_requests: bool,
+}
+
+impl ApiSettings {
+    pub const MEMORY_MIB: usize = 512;
 }
 
 pub struct Api {
@@ -53,7 +71,8 @@ pub struct Api {
     started: u64,
     metrics: Arc<Metrics>,
     board: Board,
-    large_bodies: LargeBodies,
+    budget: Arc<Budget>,
+    turns: Turns,
     responses: Arc<Store>,
     /// Set before the board says that requests are accepted.
     service: OnceLock<Arc<Service>>,
@@ -61,8 +80,14 @@ pub struct Api {
 
 impl Api {
     pub fn new(settings: ApiSettings, board: Board, metrics: Arc<Metrics>) -> Arc<Self> {
-        let (large_bodies, responses, service) = Default::default();
-        Arc::new(Self { settings, started: unix_time(), metrics, board, large_bodies, responses, service })
+        let bytes = settings.memory_mib << 20;
+        let (responses, budget) = (Arc::new(Store::new(bytes / 8)), Budget::new(bytes - bytes / 8));
+        let (turns, service) = Default::default();
+        Arc::new(Self { settings, started: unix_time(), metrics, board, budget, turns, responses, service })
+    }
+
+    pub fn budget(&self) -> &Arc<Budget> {
+        &self.budget
     }
 
     pub fn set_service(&self, service: Arc<Service>) {
@@ -113,9 +138,4 @@ impl Api {
 
 fn unix_time() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_secs())
-}
-
-/// An id that cannot be guessed, since whoever knows that of a stored response or item can read it.
-fn fresh_id(prefix: &str) -> String {
-    format!("{prefix}_{:024x}", rand::random::<u128>() >> 32)
 }

@@ -136,6 +136,7 @@ async fn metrics(State(api): State<Arc<Api>>) -> impl IntoResponse {
     if let Some((service, adapters)) = api.loaded_service().zip(api.adapters()) {
         api.metrics.set_adapters(adapters.slots(), &service.engine.adapters_in_use().await);
     }
+    api.metrics.request_memory.set(api.budget.used() as i64);
     ([(header::CONTENT_TYPE, OPEN_METRICS)], api.metrics.encode())
 }
 

@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use utoipa::ToSchema;
@@ -14,10 +13,14 @@ use super::Api;
 use super::body::ModelField;
 use super::error::ApiError;
 use super::openapi::{Fields, Routes, of};
+use super::reply::{json_reply, to_json};
+use crate::budget::Account;
 use crate::error::{RequestError, invalid};
 use crate::request::chat::{ConversationFields, TemplateFields};
 use crate::request::messages::MessagesFields;
 use crate::request::{Ask, Intake, check_token, fields};
+
+const DECODING_BYTES_PER_TOKEN: usize = 256;
 
 pub fn add_routes(routes: &mut Routes) {
     let if_no_prompt: Fields = |routes| json!({"properties": of::<ConversationFields>(routes)["properties"]});
@@ -33,11 +36,13 @@ fn add<Out: Serialize + ToSchema + 'static>(
     path: &'static str,
     summary: &str,
     body: &[Fields],
-    answer: fn(&Intake, &Value) -> Result<Out, RequestError>,
+    answer: fn(&Intake, &Value, &Account) -> Result<Out, RequestError>,
 ) {
     let handler = async move |State(api): State<Arc<Api>>, body: Body| -> Result<Response, ApiError> {
-        api.with_json(body, move |_, service, body| Ok(Json(answer(&service.intake, body)?).into_response()))
-            .await
+        let reply = api.with_json(body, move |api, service, body, account| {
+            json_reply(to_json(&answer(&service.intake, body, account)?), &api.budget.account())
+        });
+        reply.await
     };
     routes.post::<Out, _>(path, summary, &[body, &[of::<ModelField>]].concat(), handler);
 }
@@ -58,7 +63,7 @@ struct Tokenized {
     token_strs: Option<Vec<String>>,
 }
 
-fn tokenize(intake: &Intake, body: &Value) -> Result<Tokenized, RequestError> {
+fn tokenize(intake: &Intake, body: &Value, account: &Account) -> Result<Tokenized, RequestError> {
     let own: TokenizeFields = fields(body)?;
     let ask = match (own.prompt, body["messages"].is_null()) {
         (Some(text), true) => {
@@ -67,7 +72,7 @@ fn tokenize(intake: &Intake, body: &Value) -> Result<Tokenized, RequestError> {
         (None, false) => Ask::chat(body)?,
         _ => return Err(invalid("prompt", "expected either it or `messages`")),
     };
-    let tokens = intake.tokens(&ask)?;
+    let tokens = intake.tokens(&Ask { account: account.clone(), ..ask })?;
     let spellings = || tokens.iter().map(|&id| intake.tokenizer.spelling(id)).collect();
     let token_strs = (own.return_token_strs == Some(true)).then(spellings);
     Ok(Tokenized {
@@ -88,11 +93,12 @@ struct Detokenized {
     prompt: String,
 }
 
-fn detokenize(intake: &Intake, body: &Value) -> Result<Detokenized, RequestError> {
+fn detokenize(intake: &Intake, body: &Value, account: &Account) -> Result<Detokenized, RequestError> {
     let DetokenizeFields { tokens } = fields(body)?;
     if tokens.len() > intake.most_counted() {
         return Err(invalid("tokens", format!("expected at most {}", intake.most_counted())));
     }
+    account.keep(tokens.len() * DECODING_BYTES_PER_TOKEN)?;
     check_token("tokens", tokens.iter().copied().max().unwrap_or(0), intake.worker.vocab_size)?;
     Ok(Detokenized { prompt: intake.tokenizer.decode(&tokens).map_err(|error| invalid("tokens", error))? })
 }
@@ -102,6 +108,8 @@ struct TokenCount {
     input_tokens: usize,
 }
 
-fn count_tokens(intake: &Intake, body: &Value) -> Result<TokenCount, RequestError> {
-    Ok(TokenCount { input_tokens: intake.tokens(&Ask::messages(body)?)?.len() })
+fn count_tokens(intake: &Intake, body: &Value, account: &Account) -> Result<TokenCount, RequestError> {
+    Ok(TokenCount {
+        input_tokens: intake.tokens(&Ask { account: account.clone(), ..Ask::messages(body)? })?.len(),
+    })
 }

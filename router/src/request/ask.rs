@@ -10,6 +10,7 @@ use utoipa::ToSchema;
 use super::format::FormatFields;
 use super::options::Options;
 use super::unsupported::{refuse_unless, refuse_unsupported};
+use crate::budget::Account;
 use crate::chat::Conversation;
 use crate::error::{RequestError, brief, invalid};
 use crate::structure::Format;
@@ -40,6 +41,8 @@ pub struct Ask {
     pub add_special_tokens: bool,
     /// Whether the answer to a conversation is split into thinking, text and calls.
     pub parse: bool,
+    /// The memory that the request takes is charged to this.
+    pub account: Account,
 }
 
 /// Reads the fields of `T` from a request body.
@@ -86,6 +89,7 @@ impl Ask {
             echo: false,
             add_special_tokens,
             parse: true,
+            account: Account::default(),
         }
     }
 

@@ -13,14 +13,16 @@ use crate::chat::{Dialect, Ending, Layout, Thinking, Tools, compile_grammar};
 use crate::error::{RequestError, brief, invalid};
 use crate::lora::Adapters;
 use crate::scheduler::{Adapter, Request};
-use crate::structure::{Compiler, Format};
+use crate::structure::{Compiler, Format, GrammarChecks};
 use crate::text::{Encoded, Tokenizer, Writing};
 
 const DEFAULT_MAX_TOKENS: u64 = 256;
 /// This many of a prompt's last tokens show whether it has opened or closed the thinking.
 const TAIL_TOKENS: usize = 32;
-/// Each choice has its own copy of the grammar and of the lists of tokens.
-const MAX_COPIES_BYTES: usize = 128 << 20;
+/// While a text is encoded, each byte has its offsets and each token its spelling.
+const ENCODING_BYTES_PER_BYTE: usize = 128;
+/// This allows for a request's job, parser and channels.
+const REQUEST_BYTES: usize = 4 << 10;
 /// Clients count tokens to learn that a prompt does not fit, so counting goes well past the context.
 const LEAST_COUNTED_TOKENS: usize = 1 << 18;
 /// Odd and far from any small number, so that choices do not repeat those of neighbouring seeds.
@@ -31,6 +33,20 @@ const SEED_STRIDE: u64 = 0xd1b5_4a32_d192_ed03;
 pub struct Prepared {
     pub request: Request,
     pub text: TextOptions,
+}
+
+impl Prepared {
+    /// The memory that it takes until it ends, without its answer. The engine copies its tokens and settings.
+    pub fn bytes(&self) -> usize {
+        let echo = if let Echo::Text { text, offsets } = &self.text.echo {
+            text.len() + size_of_val(&offsets[..])
+        } else {
+            0
+        };
+        REQUEST_BYTES
+            + 3 * (size_of_val(&self.request.prompt[..]) + self.request.sampling.encoded_len())
+            + echo
+    }
 }
 
 /// How tokens become the answer.
@@ -74,6 +90,7 @@ pub struct CheckpointRules {
 pub struct Intake {
     pub tokenizer: Arc<Tokenizer>,
     pub vocabulary: Arc<Vocabulary>,
+    pub grammar_checks: Arc<GrammarChecks>,
     pub dialect: Dialect,
     pub defaults: Options,
     /// Whether a chat without `max_tokens` may go on to the end of the context.
@@ -106,7 +123,12 @@ impl Intake {
             let tail = String::from_utf8_lossy(&tail.collect::<Vec<_>>()).into_owned();
             let conversation =
                 if let Prompt::Chat(conversation) = prompt { Some(conversation) } else { None };
-            let layout = conversation.map(|chat| self.dialect.layout(chat, &tail, ask.format.is_some()));
+            let layout = conversation.map(|chat| Layout {
+                has_thinking_budget: options
+                    .thinking_token_budget
+                    .is_some_and(|budget| (0..max_tokens as i64).contains(&budget)),
+                ..self.dialect.layout(chat, &tail, ask.format.is_some())
+            });
 
             let mut sampling = match &shared {
                 None => shared.insert(self.sampling(&ask, &options, layout.as_ref())?).clone(),
@@ -128,6 +150,7 @@ impl Intake {
                 adapter: adapter.clone(),
                 priority: options.priority.unwrap_or(0),
                 choice: 0,
+                index_in_call: 0,
             };
             let starts_a_message = conversation.is_some_and(|chat| chat.ending != Ending::Continue);
             let text = TextOptions {
@@ -142,9 +165,9 @@ impl Intake {
                     && self.tokenizer.strips_first_space(),
                 ends_with_context: wanted > room as u64,
             };
-            for (choice, mut copy) in
-                (0..).zip(std::iter::repeat_n(Prepared { request, text }, options.choices()))
-            {
+            let first = Prepared { request, text };
+            ask.account.keep(first.bytes() * options.choices())?;
+            for (choice, mut copy) in (0..).zip(std::iter::repeat_n(first, options.choices())) {
                 copy.request.choice = choice;
                 copy.request.sampling.seed =
                     copy.request.sampling.seed.wrapping_add(choice.wrapping_mul(SEED_STRIDE));
@@ -222,11 +245,6 @@ impl Intake {
             sampling.stop_tokens.extend(&grammar.end_tokens);
             sampling.grammar = Some(Grammar { ignore_eos: options.ignore_eos == Some(true), ..grammar });
         }
-        let copies = ask.prompts.len() * options.choices();
-        if copies * sampling.encoded_len() > MAX_COPIES_BYTES {
-            let problem = format!("{copies} answers are too many for so large a grammar or list of tokens");
-            return Err(invalid(ask.prompts[0].field(), problem));
-        }
         Ok(sampling)
     }
 
@@ -255,8 +273,8 @@ impl Intake {
         if ask.format.is_none() && !tools.need_a_grammar() {
             return Ok(None);
         }
-        let compiler = Compiler::new(&self.vocabulary, &self.eos_tokens)?;
-        compile_grammar(&compiler, layout, tools, ask.format.as_ref()).map(Some)
+        let write = |compiler: &Compiler| compile_grammar(compiler, layout, tools, ask.format.as_ref());
+        Compiler::with(&self.grammar_checks, &self.eos_tokens, &ask.account, write).map(Some)
     }
 
     /// There is none where the model cannot think, or where the answer ends before the budget does.
@@ -282,6 +300,8 @@ impl Intake {
             closing.iter().copied().max().unwrap_or(0),
             self.worker.vocab_size,
         )?;
+        // The rank needs the vocabulary for this too, and building it later would hold up a step.
+        let _ = self.vocabulary.load();
         Ok(Some(ThinkingBudget { tokens, begun: thinking == Thinking::Begun, closing }))
     }
 
@@ -328,17 +348,15 @@ impl Intake {
             }
         };
         let (field, is_escaped) = (prompt.field(), matches!(prompt, Prompt::Chat(_)));
-        match self.tokenizer.encode(
-            &text,
-            Writing { is_escaped, add_special_tokens: ask.add_special_tokens },
-            limit,
-        ) {
-            Ok(Encoded::Tokens { ids, offsets }) => Ok((ids, Echo::Text { text, offsets })),
-            Ok(Encoded::FarTooLong) => {
-                Err(RequestError::TooLong { field, tokens: format!("more than {limit}"), limit })
-            }
-            Err(error) => Err(invalid(field, format!("it cannot be tokenized: {error}"))),
+        let writing = Writing { is_escaped, add_special_tokens: ask.add_special_tokens };
+        let failure = |error| invalid(field, format!("it cannot be tokenized: {error}"));
+        let _rendered = ask.account.hold(text.len())?;
+        if self.tokenizer.is_far_too_long(&text, writing, limit).map_err(failure)? {
+            return Err(RequestError::TooLong { field, tokens: format!("more than {limit}"), limit });
         }
+        let _encoding = ask.account.hold(text.len() * ENCODING_BYTES_PER_BYTE)?;
+        let Encoded { ids, offsets } = self.tokenizer.encode(&text, writing).map_err(failure)?;
+        Ok((ids, Echo::Text { text, offsets }))
     }
 }
 

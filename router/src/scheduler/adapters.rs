@@ -161,12 +161,16 @@ impl Scheduler {
             self.parked.pass_first_to(&mut self.waiting);
         }
         while let Some(head) = self.waiting.first() {
-            let follows_parked = self.parked.first().is_some_and(|first| first.order() < head.order());
-            if self.slots.has_room_for(head) && !(follows_parked && self.slots.competes(head)) {
+            if self.slots.has_room_for(head) && !self.must_yield_a_slot(head) {
                 break;
             }
             self.waiting.pass_first_to(&mut self.parked);
         }
+    }
+
+    /// Whether `job` would take a slot that an earlier, parked job is waiting for.
+    pub(super) fn must_yield_a_slot(&self, job: &Job) -> bool {
+        self.parked.first().is_some_and(|first| first.order() < job.order()) && self.slots.competes(job)
     }
 
     pub fn sweep_adapters(&mut self) {

@@ -1,22 +1,25 @@
 //! Which tokens go into a step.
 //!
-//! There is no prefill or decode phase. A sequence is a count of planned tokens chasing its length,
-//! and a step shares a token budget among sequences, by priority and then oldest first. Planning runs
-//! ahead of results. When pages run out the last in that order goes back to the queue, so the first
-//! always advances.
+//! There is no prefill or decode phase. A sequence is a count of planned tokens chasing its length, and planning
+//! runs ahead of results. A step's token budget goes first to the sequences that need one token, and then to the
+//! prompts in order of standing. The first prompt that does not fit is the step's *long prompt*. It is sure of half
+//! of what is left, so it cannot starve. Shorter prompts may pass it with the other half, and it gets what they leave.
+//!
+//! When pages run out, the sequence of the lowest standing goes back to the queue, so the first always advances.
 //!
 //! A decoding sequence may be allowed *drafts*. They count as planned until the result says how many were
 //! right, so planning need not wait for that either. For a worker that cannot mix prompts and generated tokens
 //! in a step, the two take turns.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 
-use pypto_proto::{Admission, Step, Work};
+use pypto_proto::{Step, Work};
 
-use super::cache::{STEP_FETCH_BYTES, Tiers};
+use super::admit::{Gate, Standing};
+use super::cache::STEP_FETCH_BYTES;
 use super::job::SequenceId;
 use super::tally::Tally;
-use super::{Scheduler, Sequence};
+use super::{Chunking, Planned, Scheduler, Sequence};
 
 /// The running sequences that a step is for.
 #[derive(Clone, Copy, PartialEq)]
@@ -30,7 +33,7 @@ pub(super) enum Turn {
 impl Turn {
     fn includes(self, sequence: &Sequence) -> bool {
         match self {
-            _ if sequence.tables.is_fetching() => false,
+            _ if sequence.tables.is_fetching() || sequence.rest_steps > 0 => false,
             _ if sequence.job.record.is_suspect() => self == Self::Suspects,
             Self::Everyone => true,
             Self::Prompts => sequence.planned < sequence.admitted_len,
@@ -40,17 +43,70 @@ impl Turn {
     }
 }
 
+/// The tokens of a step that have not been given out yet.
+pub(super) struct Budget {
+    pub left: usize,
+    pub long_prompt: Option<LongPrompt>,
+    /// The best standing among the sequences that have been preempted for lack of pages, or are waiting for them.
+    pub short_of_pages: Option<Standing>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct LongPrompt {
+    sequence: SequenceId,
+    /// How many more tokens it would take in this step.
+    wanted: usize,
+    pub gate: Gate,
+}
+
+impl Budget {
+    pub fn new(tokens: usize) -> Self {
+        Self { left: tokens, long_prompt: None, short_of_pages: None }
+    }
+
+    /// How many of its `pending` tokens a prompt may have. Nothing is taken yet.
+    pub fn share(&self, pending: usize, chunking: Chunking) -> usize {
+        let is_first_long = self.long_prompt.is_none() && chunking.cut(pending, usize::MAX) > self.left;
+        chunking.cut(pending, if is_first_long { self.left.div_ceil(2) } else { self.left })
+    }
+
+    /// `sequence` has `pending` tokens, and is given its share of them.
+    pub fn take(&mut self, id: SequenceId, sequence: &Sequence, pending: usize, chunking: Chunking) -> usize {
+        let (tokens, wanted) = (self.share(pending, chunking), chunking.cut(pending, usize::MAX));
+        if tokens < wanted && self.long_prompt.is_none() {
+            let gate = Gate { priority: sequence.job.priority, tokens: pending };
+            self.long_prompt = Some(LongPrompt { sequence: id, wanted: wanted - tokens, gate });
+        }
+        self.left -= tokens;
+        tokens
+    }
+}
+
 impl Scheduler {
     pub(super) fn fill(&mut self, step: &mut Step) {
         for _ in 0..self.turns.len() {
-            let (turn, mut budget) = (self.turns[0], self.step_tokens);
+            let (turn, mut budget) = (self.turns[0], Budget::new(self.step_tokens));
             self.turns.rotate_left(1);
-            let admits = self.continue_running(step, &mut budget, turn) && turn != Turn::Generating;
-            while admits && self.admit_next(step, &mut budget, false) {}
+            self.continue_running(step, &mut budget, turn);
+            if turn != Turn::Generating {
+                self.admit_waiting(step, &mut budget);
+            }
+            self.top_up(step, &mut budget);
             if is_taken(step) {
-                self.allow_drafts(step, budget);
+                self.allow_drafts(step, budget.left);
                 break;
             }
+        }
+    }
+
+    /// Gives the long prompt the tokens that no other has taken.
+    pub(super) fn top_up(&mut self, step: &mut Step, budget: &mut Budget) {
+        let Some(LongPrompt { sequence: id, wanted, .. }) = budget.long_prompt else { return };
+        let Some(work) = step.work.iter_mut().find(|work| work.sequence == id.0) else { return };
+        let (sequence, more) = (self.running.get_mut(&id).expect("it has work"), wanted.min(budget.left));
+        if self.cache.reserve(&mut sequence.tables, sequence.planned + more, sequence.job.len()) {
+            sequence.extend(work, more, &mut self.tally);
+            budget.left -= more;
         }
     }
 
@@ -58,87 +114,93 @@ impl Scheduler {
     fn allow_drafts(&mut self, step: &mut Step, mut budget: usize) {
         for work in &mut step.work {
             let sequence = self.running.get_mut(&SequenceId(work.sequence)).expect("the sequence is running");
-            let Sequence { job, tables, planned, drafts, admitted_len, .. } = sequence;
+            let Sequence { job, tables, planned, in_flight, admitted_len, .. } = sequence;
             let count = job.room(*planned).min(self.max_drafts).min(budget);
             if count > 0 && planned > admitted_len && self.cache.reserve(tables, *planned + count, job.len())
             {
-                *drafts.back_mut().expect("it has work") = count;
+                in_flight.back_mut().expect("it has work").drafts = count;
                 (*planned, budget, work.drafts) = (*planned + count, budget - count, count as u32);
                 work.pages.extend(tables.take_news());
             }
         }
     }
 
-    /// Returns whether each sequence whose turn it is got its pages without preempting.
-    pub(super) fn continue_running(&mut self, step: &mut Step, budget: &mut usize, turn: Turn) -> bool {
-        let mut pages_to_spare = true;
-        let mut order: VecDeque<_> =
-            self.running.iter().map(|(&id, sequence)| (sequence.job.priority, id)).collect();
-        order.make_contiguous().sort_unstable();
-        while let Some((priority, id)) = order.pop_front() {
-            let sequence = self.running.get_mut(&id).expect("the sequence is running");
-            let tokens = self.policy.chunking.cut(sequence.job.pending(sequence.planned), *budget);
-            if tokens == 0 || !turn.includes(sequence) {
-                continue;
-            }
-            if self.cache.reserve(&mut sequence.tables, sequence.planned + tokens, sequence.job.len()) {
-                step.work.push(sequence.advance(id, tokens, &mut self.tally));
-                *budget -= tokens;
-            } else {
-                pages_to_spare = false;
-                // The last itself just waits, keeping what it has for as long as it can.
-                let Some((_, last)) = order.pop_back() else { break };
-                order.push_front((priority, id));
-                self.preempt(last);
-            }
+    /// Gives work to the running sequences whose turn it is.
+    pub(super) fn continue_running(&mut self, step: &mut Step, budget: &mut Budget, turn: Turn) {
+        let (mut standings, mut without, tokens) = (self.standings(), Vec::new(), budget.left);
+        // If the tokens have all gone to a sequence that then finds no pages, they are shared out again without it.
+        while let Some(waiting) = self.reserve_shares(standings.clone().into(), &without, step, budget, turn)
+            && step.work.is_empty()
+        {
+            standings.retain(|(_, id)| self.running.contains_key(id));
+            (budget.left, budget.long_prompt) = (tokens, None);
+            without.push(waiting);
         }
-        pages_to_spare
     }
 
-    /// Admits the head of the queue if it fits. Nothing overtakes it, so a long prompt cannot starve.
-    pub(super) fn admit_next(&mut self, step: &mut Step, budget: &mut usize, suspect: bool) -> bool {
-        let has_room = *budget > 0 && self.running.len() < self.max_sequences;
-        let head = self.waiting.first_mut().filter(|job| has_room && job.record.is_suspect() == suspect);
-        let Some(job) = head else { return false };
-        let reusable = job.reusable();
-        let shareable = self.cache.shareable(reusable);
-        let is_writing_its_pages =
-            |other: &Sequence| Some(other.job.id) == job.leader && other.computed < shareable && job.is_new();
-        if self.running.values().any(is_writing_its_pages) || !self.slots.can_seat(job) {
-            return false;
-        }
-        let (mut tables, cached) = self.cache.attach(&mut job.history, reusable);
-        let tokens = self.policy.chunking.cut(job.pending(cached), *budget);
-        if tokens == 0 || !self.cache.reserve(&mut tables, cached + tokens, job.len()) {
-            self.cache.release(tables);
-            return false;
-        }
-
-        let mut job = self.waiting.pop().expect("it is the head");
-        if job.is_new() && self.policy.prefix_caching {
-            let is_all = !tables.is_fetching();
-            let on_device =
-                if is_all { cached } else { self.cache.longest_hit(&mut job.history, cached, Tiers::Device) };
-            self.tally.prefix_queries += job.len() as u64;
-            self.tally.prefix_hits += on_device as u64;
-            if self.cache.has_host_tier() {
-                self.tally.host_queries += (job.len() - on_device) as u64;
-                self.tally.host_hits += (cached - on_device) as u64;
+    /// Returns the sequence that waits for pages, if one does.
+    fn reserve_shares(
+        &mut self,
+        mut order: VecDeque<(Standing, SequenceId)>,
+        without: &[SequenceId],
+        step: &mut Step,
+        budget: &mut Budget,
+        turn: Turn,
+    ) -> Option<SequenceId> {
+        let shares =
+            self.share_out(order.iter().map(|&(_, id)| id).filter(|id| !without.contains(id)), budget, turn);
+        while let Some(&(_, id)) = order.front() {
+            let tokens = shares.get(&id).copied().unwrap_or(0);
+            let sequence = self.running.get_mut(&id).expect("the sequence is running");
+            if tokens == 0
+                || self.cache.reserve(&mut sequence.tables, sequence.planned + tokens, sequence.job.len())
+            {
+                step.work.extend((tokens > 0).then(|| sequence.advance(id, tokens, &mut self.tally)));
+                order.pop_front();
+                continue;
             }
+            let (worst, last) = order.pop_back().expect("it has a front");
+            budget.short_of_pages = Some(worst);
+            budget.left += shares.get(&last).unwrap_or(&0);
+            // The last itself just waits, keeping what it has for as long as it can.
+            if last == id {
+                return Some(id);
+            }
+            self.preempt(last);
         }
-        let id = SequenceId(self.next_sequence);
-        self.next_sequence += 1;
-        let adapter_slot = self.slots.seat(&job);
-        step.admitted.push(Admission { adapter_slot, ..job.admit(id, cached) });
-        let (admitted_len, drafts) = (job.len(), VecDeque::new());
-        let mut sequence = Sequence { job, tables, planned: cached, drafts, computed: cached, admitted_len };
-        if !sequence.tables.is_fetching() {
-            step.work.push(sequence.advance(id, tokens, &mut self.tally));
-            *budget -= tokens;
+        None
+    }
+
+    /// `order` has the running sequences by their standing.
+    fn share_out(
+        &self,
+        order: impl Iterator<Item = SequenceId>,
+        budget: &mut Budget,
+        turn: Turn,
+    ) -> HashMap<SequenceId, usize> {
+        let included =
+            order.map(|id| (id, &self.running[&id])).filter(|(_, sequence)| turn.includes(sequence));
+        let pending = included.map(|(id, sequence)| (id, sequence, sequence.job.pending(sequence.planned)));
+        let (decoding, mut prompts): (Vec<_>, Vec<_>) = pending.partition(|&(.., pending)| pending <= 1);
+        let mut shares = HashMap::new();
+        for (id, _, pending) in decoding {
+            shares.insert(id, pending.min(budget.left));
+            budget.left -= shares[&id];
         }
-        self.running.insert(id, sequence);
-        self.park_for_slots();
-        true
+        prompts.reverse();
+        while budget.long_prompt.is_none()
+            && let Some((id, sequence, pending)) = prompts.pop()
+        {
+            shares.insert(id, budget.take(id, sequence, pending, self.policy.chunking));
+        }
+        prompts.retain(|&(_, sequence, pending)| {
+            budget.long_prompt.is_some_and(|long| long.gate.lets_pass(sequence.job.priority, pending))
+        });
+        prompts.sort_by_key(|&(id, _, pending)| (pending, id));
+        for (id, sequence, pending) in prompts {
+            shares.insert(id, budget.take(id, sequence, pending, self.policy.chunking));
+        }
+        shares
     }
 
     /// Brings more of their prefixes back from the host tier, for the oldest sequences first.
@@ -158,10 +220,19 @@ pub(super) fn is_taken(step: &Step) -> bool {
 }
 
 impl Sequence {
-    fn advance(&mut self, id: SequenceId, tokens: usize, tally: &mut Tally) -> Work {
+    pub(super) fn advance(&mut self, id: SequenceId, tokens: usize, tally: &mut Tally) -> Work {
+        self.in_flight.push_back(Planned { tokens: 0, drafts: 0 });
+        let mut work = Work { sequence: id.0, ..Work::default() };
+        self.extend(&mut work, tokens, tally);
+        work
+    }
+
+    /// Adds tokens to its `work` in the step that is being planned.
+    fn extend(&mut self, work: &mut Work, tokens: usize, tally: &mut Tally) {
         tally.prefilled += tokens.min(self.admitted_len.saturating_sub(self.planned)) as u64;
         self.planned += tokens;
-        self.drafts.push_back(0);
-        Work { sequence: id.0, tokens: tokens as u32, drafts: 0, pages: self.tables.take_news() }
+        self.in_flight.back_mut().expect("it has work").tokens += tokens;
+        work.tokens += tokens as u32;
+        work.pages.extend(self.tables.take_news());
     }
 }

@@ -17,8 +17,11 @@ const EXPECTED_TOKENS: usize = 128;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RequestId(pub u64);
 
+/// The place of a job in the queue: its priority, its call and its own id.
+pub type Order = (i64, RequestId, RequestId);
+
 /// One admission of a request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SequenceId(pub u64);
 
 /// One prompt to continue. It has been checked against the worker's description.
@@ -37,6 +40,8 @@ pub struct Request {
     pub priority: i64,
     /// Which of its prompt's `n` choices this is. Their ids are consecutive.
     pub choice: u64,
+    /// Which of its call's requests this is. Their ids are consecutive too.
+    pub index_in_call: u64,
 }
 
 /// What a step did for a request.
@@ -65,7 +70,13 @@ pub enum End {
 
 pub struct Job {
     pub id: RequestId,
+    /// The first request of its call, which stands for the call.
+    pub(super) call: RequestId,
     pub(super) history: History,
+    /// How many of its tokens the prefix cache lacked when it joined the queue.
+    pub(super) uncached: usize,
+    /// The id of the next sequence at the time when it first found too few pages.
+    pub(super) blocked_since: Option<SequenceId>,
     /// The first choice for the same prompt, whose pages this one will share.
     pub leader: Option<RequestId>,
     pub(super) adapter: Option<Arc<Adapter>>,
@@ -93,9 +104,13 @@ impl Job {
             adapter,
             priority,
             choice,
+            index_in_call,
         } = request;
         Self {
             id,
+            call: RequestId(id.0 - index_in_call),
+            uncached: prompt.len(),
+            blocked_since: None,
             leader: (choice > 0).then(|| RequestId(id.0 - choice)),
             priority,
             name,
@@ -115,9 +130,8 @@ impl Job {
         self.history.tokens.len()
     }
 
-    /// Its place in the queue.
-    pub(super) fn order(&self) -> (i64, RequestId) {
-        (self.priority, self.id)
+    pub(super) fn order(&self) -> Order {
+        (self.priority, self.call, self.id)
     }
 
     pub fn name(&self) -> &str {
@@ -162,7 +176,7 @@ impl Job {
         if let Some(prefill) = self.prefill.as_mut().filter(|_| !self.admitted_before) {
             prefill.cached_tokens = cached;
         }
-        self.admitted_before = true;
+        (self.admitted_before, self.blocked_since) = (true, None);
         Admission {
             sequence: sequence.0,
             tokens: self.history.tokens.clone(),

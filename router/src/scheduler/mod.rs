@@ -1,9 +1,11 @@
 //! Decides what each step computes. It is a pure state machine: requests and results go in, steps
 //! and updates come out.
 //!
-//! This file has its state, and what comes in. `fill` makes one lane's step, and `lanes` those of a replica.
+//! This file has its state, and what comes in. `fill` makes one lane's step, `admit` decides who joins it, and
+//! `lanes` makes the steps of a replica.
 
 mod adapters;
+mod admit;
 mod cache;
 mod fill;
 mod job;
@@ -31,6 +33,9 @@ pub use self::lanes::plan;
 use self::queue::Queue;
 pub use self::recovery::FaultId;
 use self::tally::Tally;
+
+/// The longest that a sequence with a slow grammar is left out.
+const MOST_REST_STEPS: usize = 16;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Policy {
@@ -69,11 +74,21 @@ struct Sequence {
     tables: Tables,
     /// Tokens in the steps planned so far, including those that are still running.
     planned: usize,
-    /// The drafts that each running step allows, oldest first.
-    drafts: VecDeque<usize>,
+    /// The work of each running step, oldest first.
+    in_flight: VecDeque<Planned>,
     computed: usize,
     /// How long it was when admitted. Up to there, computing is prefill.
     admitted_len: usize,
+    /// How many steps in a row it has sat out, because its grammar's mask was late.
+    late_steps: usize,
+    /// It is left out of this many more steps, which would only run its last token again.
+    rest_steps: usize,
+}
+
+#[derive(Clone, Copy)]
+struct Planned {
+    tokens: usize,
+    drafts: usize,
 }
 
 pub struct Scheduler {
@@ -149,7 +164,10 @@ impl Scheduler {
         Job::new(id, request, &self.cache)
     }
 
-    pub fn enqueue(&mut self, job: Job) {
+    pub fn enqueue(&mut self, mut job: Job) {
+        let reusable = job.reusable();
+        job.uncached = job.len() - self.cache.longest_hit(&mut job.history, reusable, Tiers::Both);
+        job.blocked_since = None;
         self.waiting.push(job);
     }
 
@@ -185,10 +203,13 @@ impl Scheduler {
             let id = SequenceId(result.sequence);
             // An unknown sequence ended, was aborted or was preempted after the step was planned.
             let Some(sequence) = self.running.get_mut(&id) else { continue };
-            let (allowed, accepted) = (sequence.drafts.pop_front(), result.sampled.len().saturating_sub(1));
-            sequence.planned -= allowed.expect("a result has its work") - accepted;
-            sequence.computed = result.computed_tokens as usize;
-            self.tally.count_drafts(result.drafted as usize, accepted);
+            let Planned { tokens, drafts } = sequence.in_flight.pop_front().expect("a result has its work");
+            let computed = result.computed_tokens as usize;
+            let advanced = computed - std::mem::replace(&mut sequence.computed, computed);
+            sequence.planned -= tokens + drafts - advanced;
+            sequence.late_steps = if advanced < tokens { sequence.late_steps + 1 } else { 0 };
+            sequence.rest_steps = sequence.late_steps.min(MOST_REST_STEPS);
+            self.tally.count_drafts(result.drafted as usize, result.sampled.len().saturating_sub(1));
             let (failed, update) = (result.error.is_some(), sequence.job.absorb(result));
             if !failed {
                 self.cache.commit(&mut sequence.tables, &mut sequence.job.history, sequence.computed);
@@ -200,6 +221,11 @@ impl Scheduler {
                 updates.push(update);
             }
         }
+        // With no step in flight, nothing else would bring the next plan.
+        let passed = if self.steps_in_flight == 0 { usize::MAX } else { 1 };
+        self.running
+            .values_mut()
+            .for_each(|sequence| sequence.rest_steps = sequence.rest_steps.saturating_sub(passed));
         updates
     }
 

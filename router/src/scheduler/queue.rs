@@ -1,14 +1,15 @@
-//! Jobs that wait their turn. Nothing here looks at them all, so a long queue slows no step and no routing.
+//! Jobs that wait their turn.
 
 use std::collections::{BTreeMap, HashMap};
 
+use super::job::Order;
 use super::{Job, RequestId};
 
-/// By priority, and then oldest first.
+/// The jobs are in order of priority, and then oldest first. So those of one call lie together.
 #[derive(Default)]
 pub struct Queue {
-    jobs: BTreeMap<(i64, RequestId), Job>,
-    priorities: HashMap<RequestId, i64>,
+    jobs: BTreeMap<Order, Job>,
+    orders: HashMap<RequestId, Order>,
     /// A job's does not change while it waits.
     workload: usize,
 }
@@ -25,7 +26,7 @@ impl Queue {
 
     pub fn push(&mut self, job: Job) {
         self.workload += job.workload(0);
-        self.priorities.insert(job.id, job.priority);
+        self.orders.insert(job.id, job.order());
         self.jobs.insert(job.order(), job);
     }
 
@@ -33,29 +34,29 @@ impl Queue {
         self.jobs.values().next()
     }
 
-    pub fn first_mut(&mut self) -> Option<&mut Job> {
-        self.jobs.values_mut().next()
+    /// The next job of each call, in order. It does not look at their other jobs.
+    pub fn first_of_each_call(&self) -> impl Iterator<Item = &Job> {
+        std::iter::successors(self.first(), |job| {
+            self.jobs.range((job.priority, job.call, RequestId(u64::MAX))..).next().map(|(_, job)| job)
+        })
     }
 
-    pub fn pop(&mut self) -> Option<Job> {
-        self.remove(self.first()?.id)
+    pub fn get_mut(&mut self, id: RequestId) -> Option<&mut Job> {
+        self.jobs.get_mut(self.orders.get(&id)?)
     }
 
     pub fn pass_first_to(&mut self, other: &mut Self) {
-        self.pop().into_iter().for_each(|job| other.push(job));
+        let first = self.first().map(|job| job.id);
+        first.and_then(|id| self.remove(id)).into_iter().for_each(|job| other.push(job));
     }
 
     pub fn remove(&mut self, id: RequestId) -> Option<Job> {
-        let job = self.jobs.remove(&(self.priorities.remove(&id)?, id))?;
+        let job = self.jobs.remove(&self.orders.remove(&id)?)?;
         self.workload -= job.workload(0);
         Some(job)
     }
 
     pub fn values(&self) -> impl Iterator<Item = &Job> {
         self.jobs.values()
-    }
-
-    pub fn into_values(self) -> impl Iterator<Item = Job> {
-        self.jobs.into_values()
     }
 }

@@ -46,7 +46,9 @@ pub fn chat_with_model(settings: Settings, session: Session) -> Result<()> {
         always_include_usage: false,
         key: None,
         allowed_origins: Vec::new(),
+        allowed_hosts: None,
         client_timeout: Duration::from_secs(30),
+        memory_mib: ApiSettings::MEMORY_MIB,
         log_requests: false,
     };
     let api = Api::new(api, board.clone(), Arc::clone(&metrics));

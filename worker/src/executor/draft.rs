@@ -39,7 +39,7 @@ impl<D: Device, M: Model<D>> OnDevice<D, M> {
         let (mut spans, mut wanted, mut guessing, mut first_row) = (Vec::new(), Vec::new(), Vec::new(), 0);
         for (run, tokens) in runs.iter().zip(&next_tokens) {
             let sequence = &self.sequences[run.sequence];
-            if sequence.is_decoding() {
+            if sequence.is_decoding() && sequence.computed() > run.positions.start {
                 wanted.push(first_row + sequence.computed() - 1 - run.positions.start);
                 guessing.push(run.sequence);
             }

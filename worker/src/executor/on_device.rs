@@ -132,9 +132,8 @@ impl<D: Device, M: Model<D>> OnDevice<D, M> {
     }
 
     fn compute(&mut self, step: Step) -> Result<StepResult> {
-        self.sampler.begin_step(Duration::from_millis(step.timeout_ms));
         let (busiest, timed) = (step.busiest, step.timed());
-        let work = self.sequences.apply(step, &self.limits, &self.sampler)?;
+        let work = self.sequences.apply(step, &self.limits, &mut self.sampler)?;
         let runs: Vec<_> = work.iter().map(|work| self.begin(work)).collect();
         if runs.is_empty() && busiest.is_none_or(|busiest| busiest.tokens == 0) {
             return Ok(StepResult::default());

@@ -40,7 +40,11 @@ impl<D: Device, M: Model<D>> OnDevice<D, M> {
                 choose(&mut self.sampler, sequence, position, logits, result);
             }
         })?;
-        if first_decides { self.share_sampled(results) } else { Ok(()) }
+        if first_decides {
+            self.share_sampled(results)?;
+        }
+        results.iter().for_each(|result| self.sequences[result.sequence].end_step());
+        Ok(())
     }
 
     /// Every rank needs the sampled tokens for its next step, which may be waiting already.
@@ -102,10 +106,15 @@ pub fn choose(
         sampler.logits_mut().copy_from_slice(all);
         match given {
             Some(token) => sampler.score(&sequence.chooser, token),
-            None => sampler.sample(&mut sequence.chooser, position).unwrap_or_else(|error| {
-                result.error = Some(error);
-                Token::default()
-            }),
+            None => match sampler.sample(&sequence.chooser, position) {
+                Ok(Some(token)) => token,
+                // Its mask is late. The rows after this one are beyond the cursor, so they are not used either.
+                Ok(None) => return,
+                Err(error) => {
+                    result.error = Some(error);
+                    Token::default()
+                }
+            },
         }
     } else if let Some(id) = given {
         Token { id, ..Token::default() }

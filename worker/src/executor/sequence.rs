@@ -119,6 +119,15 @@ impl Sequence {
         self.chooser.record(token);
     }
 
+    /// A sequence that has run its last token and got no new one sits the step out. Its next step runs that token
+    /// again, which writes the same cache entries, as after a wrong draft.
+    pub fn end_step(&mut self) {
+        if self.computed == self.known {
+            self.computed -= 1;
+            self.tokens.truncate(self.known);
+        }
+    }
+
     /// Whether only its last token is left to run.
     pub fn is_decoding(&self) -> bool {
         self.computed + 1 == self.known

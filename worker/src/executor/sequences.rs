@@ -15,7 +15,7 @@ pub struct Sequences(HashMap<u64, Sequence>);
 
 impl Sequences {
     /// Takes in a step's changes, and returns its work once that has been checked.
-    pub fn apply(&mut self, step: Step, limits: &Description, sampler: &Sampler) -> Result<Vec<Work>> {
+    pub fn apply(&mut self, step: Step, limits: &Description, sampler: &mut Sampler) -> Result<Vec<Work>> {
         for id in step.released {
             self.0.remove(&id).with_context(|| format!("cannot release the unknown sequence {id}"))?;
         }
@@ -39,6 +39,7 @@ impl Sequences {
         }
         let tokens: u64 = step.work.iter().map(|work| u64::from(work.tokens) + u64::from(work.drafts)).sum();
         ensure!(tokens <= limits.max_step_tokens.into(), "a step of {tokens} tokens is over the limit");
+        sampler.begin_step(step.work.iter().map(|work| &self[work.sequence].chooser));
         Ok(step.work)
     }
 

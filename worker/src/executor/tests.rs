@@ -52,11 +52,11 @@ impl Rig {
             ..LoadRequest::default()
         };
         let (order, isa) = (Order::new(&request), Isa::best());
-        let (Family::Deepseek(blueprint), fingerprint) = Family::check(&request, &order, &|| ()).unwrap()
-        else {
+        let (Family::Deepseek(blueprint), identity) = Family::check(&request, &order, &|| ()).unwrap() else {
             panic!("the fixture is DeepSeek")
         };
-        let start = Start { request: &request, report: &drop, order, isa, fingerprint };
+        let start =
+            Start { request: &request, report: &drop, order, isa, identity, vocabulary: Default::default() };
         Self(start.load(Cpu::new(isa, 1).unwrap(), &*blueprint).unwrap().0)
     }
 

@@ -1,7 +1,6 @@
 //! Turns a step into runs of a program, and their logits into tokens.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use pypto_kernels::cpu::Isa;
@@ -108,6 +107,8 @@ impl OnPrograms {
             let sequence = &mut self.sequences[result.sequence];
             let position = sequence.computed();
             choose(&mut self.sampler, sequence, position, Logits { best, all }, result);
+            sequence.end_step();
+            result.computed_tokens = sequence.computed() as u32;
         }
         Ok(())
     }
@@ -122,9 +123,8 @@ fn check_sound(logit: f32) -> Result<()> {
 
 impl Executor for OnPrograms {
     fn step(&mut self, step: Step) -> Result<StepResult> {
-        self.sampler.begin_step(Duration::from_millis(step.timeout_ms));
         let mut watch = Stopwatch::start(step.timed());
-        let work = self.sequences.apply(step, &self.limits, &self.sampler)?;
+        let work = self.sequences.apply(step, &self.limits, &mut self.sampler)?;
         // Prefill computes as many windows for every row as the longest has, so only equals run together.
         let mut groups = BTreeMap::<usize, Vec<usize>>::new();
         for (index, work) in work.iter().enumerate() {

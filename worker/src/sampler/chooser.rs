@@ -1,9 +1,8 @@
 //! One sequence's sampling settings, and what they need to remember of its tokens.
 
 use std::collections::{HashMap, VecDeque};
-use std::time::Duration;
 
-use pypto_grammar::{FAILED, Guide};
+use pypto_grammar::{FAILED, Guide, Mask};
 use pypto_kernels::Want;
 use pypto_proto::Sampling;
 
@@ -87,8 +86,8 @@ impl Chooser {
         }
     }
 
-    /// Applies the bias, the penalties, the lists of tokens, the grammar and `min_tokens`. It waits for the grammar's mask.
-    pub(super) fn adjust(&mut self, logits: &mut [f32], patience: Duration) -> Result<(), String> {
+    /// Applies the bias, the penalties, the lists of tokens, the grammar's `mask` and `min_tokens`.
+    pub(super) fn adjust(&self, logits: &mut [f32], mask: Option<Mask>) -> Result<(), String> {
         let Sampling { repetition_penalty, presence_penalty, frequency_penalty, .. } = self.settings;
         for entry in &self.settings.logit_bias {
             logits[entry.token as usize] += entry.bias;
@@ -103,8 +102,7 @@ impl Chooser {
         self.apply_lists(logits);
         let mut too_early = &[][..];
         if let Some(grammar) = &self.settings.grammar {
-            let mask = self.guide.as_mut().ok_or("this worker cannot follow grammars")?.mask(patience);
-            mask.map_err(|error| format!("{FAILED}: {error}"))?.apply(logits);
+            mask.ok_or("this worker cannot follow grammars")?.apply(logits);
             if grammar.ignore_eos {
                 too_early = &grammar.end_tokens;
             }

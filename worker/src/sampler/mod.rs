@@ -10,7 +10,7 @@ mod thinking;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use pypto_grammar::{Guide, Vocabulary};
+use pypto_grammar::{FAILED, GrammarCache, Guide, Vocabulary};
 use pypto_kernels::cpu::Isa;
 use pypto_proto::{Alternative, Sampling, Token};
 
@@ -18,8 +18,8 @@ pub use self::chooser::Chooser;
 use self::select::{Candidate, best_first, top_k, top_p, total};
 use self::thinking::ThinkingLimit;
 
-/// The longest that a step waits for one mask. llguidance's own limits end most slow grammars far sooner.
-const MASK_PATIENCE: Duration = Duration::from_secs(10);
+/// The longest that a step waits for masks, all together. A sequence whose mask is later sits the step out.
+const MASK_PATIENCE: Duration = Duration::from_millis(25);
 
 /// Buffers that all sequences share.
 pub struct Sampler {
@@ -30,39 +30,52 @@ pub struct Sampler {
     candidates: Vec<Candidate>,
     scratch: Vec<Candidate>,
     /// Only on the rank that samples.
-    vocabulary: Option<Arc<Vocabulary>>,
+    grammars: Option<GrammarCache>,
+    /// When this step's patience with masks ends. It starts with the first wait.
     masks_due: Option<Instant>,
+    /// Whether any sequence of this step can go on without a slow grammar.
+    has_quick_sequences: bool,
 }
 
 impl Sampler {
     pub fn new(isa: Isa, vocab: usize) -> Self {
         let [logits, adjusted, weights] = [(); 3].map(|()| vec![0.0; vocab]);
-        let (candidates, scratch, vocabulary, masks_due) = Default::default();
-        Self { isa, logits, adjusted, weights, candidates, scratch, vocabulary, masks_due }
+        let (candidates, scratch, grammars, masks_due) = Default::default();
+        Self {
+            isa,
+            logits,
+            adjusted,
+            weights,
+            candidates,
+            scratch,
+            grammars,
+            masks_due,
+            has_quick_sequences: false,
+        }
     }
 
     /// Lets it follow grammars, which only the rank that samples should do.
     pub fn with_grammars(self, vocabulary: Option<Arc<Vocabulary>>) -> Self {
-        Self { vocabulary, ..self }
+        Self { grammars: vocabulary.map(GrammarCache::new), ..self }
     }
 
-    /// Late masks fail their own sequences, well before the step's `limit` would fail the worker.
-    pub fn begin_step(&mut self, limit: Duration) {
-        self.masks_due = Some(Instant::now() + limit / 2);
+    /// `choosers` are those of the step's sequences.
+    pub fn begin_step<'a>(&mut self, mut choosers: impl Iterator<Item = &'a Chooser>) {
+        self.masks_due = None;
+        self.has_quick_sequences =
+            choosers.any(|chooser| chooser.guide.as_ref().is_none_or(Guide::keeps_pace));
     }
 
     /// What follows the prompt in `tokens` was generated before a preemption.
     pub fn chooser(&self, settings: Sampling, tokens: &[u32], prompt_len: usize) -> Chooser {
         let mut chooser = Chooser::new(settings, tokens, prompt_len);
-        if let Some(vocabulary) = &self.vocabulary {
+        if let Some(grammars) = &self.grammars {
             let (Sampling { grammar, thinking_budget, .. }, generated) =
                 (&chooser.settings, &tokens[prompt_len..]);
-            chooser.guide = grammar
-                .clone()
-                .map(|grammar| Guide::start(Arc::clone(vocabulary), grammar, generated.into()));
+            chooser.guide = grammar.as_ref().map(|grammar| Guide::start(grammars, grammar, generated));
             chooser.thinking = thinking_budget
                 .clone()
-                .map(|budget| ThinkingLimit::new(budget, Arc::clone(vocabulary), generated));
+                .map(|budget| ThinkingLimit::new(budget, Arc::clone(grammars.vocabulary()), generated));
         }
         chooser
     }
@@ -72,15 +85,23 @@ impl Sampler {
         &mut self.logits
     }
 
-    /// An error is the failure of this sequence's grammar, and of nothing else.
-    pub fn sample(&mut self, chooser: &mut Chooser, position: usize) -> Result<Token, String> {
+    /// There is no token if the sequence's mask is late. An error is the failure of this sequence alone.
+    pub fn sample(&mut self, chooser: &Chooser, position: usize) -> Result<Option<Token>, String> {
+        let mut mask = None;
+        if let Some(guide) = &chooser.guide {
+            let is_worth_a_wait = guide.keeps_pace() || !self.has_quick_sequences;
+            let now = Instant::now();
+            let deadline =
+                if is_worth_a_wait { *self.masks_due.get_or_insert(now + MASK_PATIENCE) } else { now };
+            let Some(ready) = guide.mask(deadline) else { return Ok(None) };
+            mask = Some(ready.map_err(|error| format!("{FAILED}: {error}"))?);
+        }
         self.adjusted.clone_from(&self.logits);
-        let left = self.masks_due.map_or(MASK_PATIENCE, |due| due.saturating_duration_since(Instant::now()));
-        chooser.adjust(&mut self.adjusted, left.clamp(MASK_PATIENCE / 100, MASK_PATIENCE))?;
+        chooser.adjust(&mut self.adjusted, mask)?;
         let (best, peak) = self.isa.argmax(&self.adjusted);
         let drawn =
             (chooser.settings.temperature > 0.0).then(|| self.draw(&chooser.settings, peak, position));
-        Ok(self.score(chooser, drawn.flatten().unwrap_or(best as u32)))
+        Ok(Some(self.score(chooser, drawn.flatten().unwrap_or(best as u32))))
     }
 
     /// Draws what [`Self::sample`] would, from the `best` logits that [`Chooser::want`] asked for.
@@ -170,9 +191,9 @@ mod tests {
         for (seed_step, position_step) in [(0, 1), (1, 0)] {
             let mut shares = [0.0; 4];
             for draw in 0..DRAWS {
-                let mut chooser =
+                let chooser =
                     Chooser::new(Sampling { seed: (draw * seed_step) as u64, ..settings.clone() }, &[], 0);
-                shares[sampler.sample(&mut chooser, draw * position_step).unwrap().id as usize] +=
+                shares[sampler.sample(&chooser, draw * position_step).unwrap().unwrap().id as usize] +=
                     1.0 / DRAWS as f32;
             }
             for (share, weight) in shares.iter().zip(weights) {
@@ -200,11 +221,11 @@ mod tests {
         let mut best: Vec<_> = (0..).zip(logits.iter().copied()).collect();
         best.sort_by(|a, b| b.1.total_cmp(&a.1));
         let settings = Sampling { temperature: 0.7, top_k: 20, top_p: 0.9, ..Sampling::greedy() };
-        let (mut sampler, mut chooser) = (sampler(&logits), Chooser::new(settings, &[], 0));
+        let (mut sampler, chooser) = (sampler(&logits), Chooser::new(settings, &[], 0));
         assert_eq!(chooser.want(), pypto_kernels::Want::Best(20));
         for position in 0..200 {
             let among = sampler.sample_among(&best[..20], &chooser, position);
-            assert_eq!(among, sampler.sample(&mut chooser, position).unwrap());
+            assert_eq!(among, sampler.sample(&chooser, position).unwrap().unwrap());
         }
     }
 
@@ -218,7 +239,7 @@ mod tests {
             ..Sampling::greedy()
         };
         let mut logits = [4.0, -4.0, 4.0, 4.0];
-        Chooser::new(settings, &[0, 2, 1, 2, 2], 2).adjust(&mut logits, MASK_PATIENCE).unwrap();
+        Chooser::new(settings, &[0, 2, 1, 2, 2], 2).adjust(&mut logits, None).unwrap();
         assert_eq!(logits, [2.0, -8.75, 1.0, 3.0]);
     }
 
@@ -228,7 +249,7 @@ mod tests {
         let settings = Sampling { bad_words, allowed_tokens: vec![0, 1, 2], ..Sampling::greedy() };
         let open = |tokens: &[u32]| {
             let mut logits = [0.0_f32; 4];
-            Chooser::new(settings.clone(), tokens, 2).adjust(&mut logits, MASK_PATIENCE).unwrap();
+            Chooser::new(settings.clone(), tokens, 2).adjust(&mut logits, None).unwrap();
             logits.map(f32::is_finite)
         };
         assert_eq!(open(&[1, 3, 2]), [false, false, true, false]);
@@ -241,10 +262,10 @@ mod tests {
             Sampling { stop_tokens: vec![1], min_tokens: 1, top_logprobs: Some(2), ..Sampling::greedy() };
         let mut chooser = Chooser::new(settings, &[], 0);
         let mut sampler = sampler(&PROBABILITIES.map(|p| p.ln() + 7.0));
-        let token = sampler.sample(&mut chooser, 0).unwrap();
+        let token = sampler.sample(&chooser, 0).unwrap().unwrap();
         assert_eq!((token.id, token.top[0].id, token.top[1].id), (3, 1, 3));
         assert!((token.logprob() - 0.3_f32.ln()).abs() < 1e-6);
         chooser.record(token.id);
-        assert_eq!(sampler.sample(&mut chooser, 1).unwrap().id, 1);
+        assert_eq!(sampler.sample(&chooser, 1).unwrap().unwrap().id, 1);
     }
 }

@@ -3,24 +3,26 @@
 use std::mem::take;
 use std::sync::Arc;
 
-use axum::response::sse::Event;
 use serde_json::{Value, json};
 
 use super::object::{Item, ItemKind, OutputPart, ResponseObject, Status, settings};
 use super::store::{Store, Transcript};
+use crate::budget::{Account, tree_bytes};
 use crate::chat::Piece;
 use crate::engine::{Delta, Finish, Usage};
 use crate::error::RequestError;
 use crate::http::error::ApiError;
-use crate::http::fresh_id;
-use crate::http::generate::{Call, Route, named_event};
+use crate::http::generate::{Call, Route};
+use crate::http::ids::Ids;
 use crate::http::openapi::{Fields, of};
+use crate::http::reply::{Event, named_event};
 use crate::request::chat::TemplateFields;
 use crate::request::responses::{InputFields, Offered, ResponsesFields, ToolName};
 use crate::request::{Ask, fields};
 
 pub struct Responses {
     response: ResponseObject,
+    ids: Ids,
     offered: Offered,
     /// The model writes a custom tool's input as a function's arguments. They are kept here until they are whole.
     custom_arguments: String,
@@ -81,7 +83,7 @@ impl Responses {
             }
             (Piece::Call { name, .. }, _) => {
                 let (ToolName { namespace, name, is_custom }, call_id) =
-                    (self.offered.find(name), fresh_id("call"));
+                    (self.offered.find(name), self.ids.fresh("call"));
                 match is_custom {
                     true => self.open(
                         "ctc",
@@ -113,7 +115,7 @@ impl Responses {
 
     fn open(&mut self, prefix: &str, kind: ItemKind, part: Option<OutputPart>) {
         self.close(Status::Completed);
-        self.response.output.push(Item { id: fresh_id(prefix), status: Status::InProgress, kind });
+        self.response.output.push(Item { id: self.ids.fresh(prefix), status: Status::InProgress, kind });
         self.emit_for_item("output_item.added", json!({}));
         if let Some(part) = part {
             self.emit_for_item("content_part.added", json!({"content_index": 0, "part": part}));
@@ -172,14 +174,15 @@ impl Route for Responses {
     const FIELDS: &[Fields] = &[of::<InputFields>, of::<ResponsesFields>, of::<TemplateFields>];
     type Whole = ResponseObject;
 
-    fn read(body: &Value, call: Call) -> Result<(Ask, Self), RequestError> {
+    fn read(body: &Value, call: Call, account: &Account) -> Result<(Ask, Self), RequestError> {
         let mut given: InputFields = fields(body)?;
         let mut input = given.take_items()?;
-        let (transcript, earlier) = call.store.expand(given.previous_response_id.as_deref(), &mut input)?;
+        let (transcript, earlier) =
+            call.store.expand(given.previous_response_id.as_deref(), &mut input, account)?;
         let (ask, offered) = Ask::responses(body, &earlier, &input)?;
         let response = ResponseObject {
             // The call's id will not do, since the client chooses it and logs show it.
-            id: fresh_id("resp"),
+            id: call.ids.fresh("resp"),
             object: "response",
             created_at: call.created,
             model: call.model,
@@ -195,6 +198,7 @@ impl Route for Responses {
             ask,
             Self {
                 response,
+                ids: call.ids,
                 offered,
                 custom_arguments: String::new(),
                 storing,
@@ -202,6 +206,12 @@ impl Route for Responses {
                 sequence_number: 0,
             },
         ))
+    }
+
+    /// Its settings are copied once more for each event that holds the whole response.
+    fn kept_bytes(&self) -> usize {
+        let transcript = self.storing.as_ref().map_or(0, |(_, transcript)| transcript.bytes());
+        transcript + 3 * self.response.settings.values().map(tree_bytes).sum::<usize>()
     }
 
     fn whole(mut self, answers: Vec<Delta>, usage: Usage) -> ResponseObject {

@@ -9,16 +9,16 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, RawQuery, State};
-use axum::http::header;
 use axum::response::IntoResponse;
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use self::answer::Responses;
+pub use self::answer::Responses;
 use self::object::ResponseObject;
 pub use self::store::Store;
 use super::Api;
 use super::openapi::Routes;
+use super::reply::json_reply;
 use crate::error::{RequestError, invalid};
 
 type Id = Result<Path<String>, PathRejection>;
@@ -44,7 +44,7 @@ async fn retrieve(
     if query.is_some_and(|query| query.split('&').any(|pair| pair == "stream=true")) {
         return Err(invalid("stream", "a stored response can only be read whole"));
     }
-    Ok(([(header::CONTENT_TYPE, "application/json")], api.responses.response(&text_of(id)?)?))
+    json_reply(api.responses.response(&text_of(id)?)?, &api.budget.account())
 }
 
 async fn delete(State(api): State<Arc<Api>>, id: Id) -> Result<Json<Deleted>, RequestError> {

@@ -9,10 +9,10 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use axum::body::Bytes;
 use serde_json::Value;
 
+use crate::budget::{Account, parsing_bytes};
 use crate::error::{RequestError, brief, invalid};
-use crate::http::body::MAX_BODY_BYTES;
+use crate::http::body::{MAX_BODY_BYTES, TREE_COPIES};
 
-const CAPACITY_BYTES: usize = 64 << 20;
 /// This allows for the ids and table entries of a response or an item.
 const OVERHEAD_BYTES: usize = 256;
 
@@ -51,13 +51,11 @@ struct Stored {
     last_use: u64,
 }
 
-impl Default for Store {
-    fn default() -> Self {
-        Self { capacity_bytes: CAPACITY_BYTES, tables: Mutex::default() }
-    }
-}
-
 impl Store {
+    pub fn new(capacity_bytes: usize) -> Self {
+        Self { capacity_bytes, tables: Mutex::default() }
+    }
+
     pub fn response(&self, id: &str) -> Result<Bytes, RequestError> {
         Ok(self.lock().touch(id).ok_or_else(|| not_stored("response_id", id))?.json.clone())
     }
@@ -72,6 +70,7 @@ impl Store {
         &self,
         previous: Option<&str>,
         input: &mut [Value],
+        account: &Account,
     ) -> Result<(Transcript, Vec<Value>), RequestError> {
         let mut transcript = Transcript::default();
         if let Some(id) = previous {
@@ -79,7 +78,7 @@ impl Store {
                 self.lock().touch(id).ok_or_else(|| not_stored("previous_response_id", id))?.items.clone();
             items.into_iter().try_for_each(|item| transcript.push(item))?;
         }
-        let earlier = transcript.items.iter().map(|item| parse(item)).collect::<Result<_, _>>()?;
+        let earlier = transcript.items.iter().map(|item| parse(item, account)).collect::<Result<_, _>>()?;
         for (index, item) in input.iter_mut().enumerate() {
             let is_reference =
                 item["type"] == "item_reference" || item["type"].is_null() && item["role"].is_null();
@@ -91,7 +90,7 @@ impl Store {
                         .output(id)
                         .ok_or_else(|| not_stored(&format!("input[{index}].id"), id))?;
                     transcript.push(Arc::clone(&stored))?;
-                    *item = parse(&stored)?;
+                    *item = parse(&stored, account)?;
                 }
             }
         }
@@ -131,6 +130,10 @@ impl Store {
 }
 
 impl Transcript {
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
     /// A few references could otherwise stand for gigabytes.
     fn push(&mut self, item: Item) -> Result<(), RequestError> {
         self.bytes += item.len();
@@ -194,7 +197,8 @@ impl Stored {
     }
 }
 
-fn parse(item: &str) -> Result<Value, RequestError> {
+fn parse(item: &str, account: &Account) -> Result<Value, RequestError> {
+    account.keep(TREE_COPIES * parsing_bytes(item.as_bytes()))?;
     item.parse().map_err(|error| RequestError::Failed(format!("a stored item cannot be read: {error}")))
 }
 
@@ -209,29 +213,34 @@ mod tests {
     use super::*;
 
     fn add_turn(store: &Store, id: &str, previous: Option<&str>, bytes: usize) {
-        let (transcript, _) =
-            store.expand(previous, &mut [json!({"role": "user", "content": "a".repeat(bytes)})]).unwrap();
+        let (transcript, _) = store
+            .expand(
+                previous,
+                &mut [json!({"role": "user", "content": "a".repeat(bytes)})],
+                &Account::default(),
+            )
+            .unwrap();
         store.insert(id, "{}".into(), transcript, vec![(format!("{id}-output"), "{}".into())]);
     }
 
     #[test]
     fn the_response_used_longest_ago_makes_room() {
-        let store = Store { capacity_bytes: 25_000, ..Store::default() };
+        let store = Store::new(25_000);
         add_turn(&store, "first", None, 10_000);
         add_turn(&store, "second", None, 10_000);
-        store.expand(None, &mut [json!({"id": "first-output"})]).unwrap();
+        store.expand(None, &mut [json!({"id": "first-output"})], &Account::default()).unwrap();
         add_turn(&store, "third", None, 10_000);
         assert_eq!(["first", "second", "third"].map(|id| store.response(id).is_ok()), [true, false, true]);
-        assert!(store.expand(None, &mut [json!({"id": "second-output"})]).is_err());
+        assert!(store.expand(None, &mut [json!({"id": "second-output"})], &Account::default()).is_err());
     }
 
     #[test]
     fn a_conversation_counts_once_and_outlives_its_first_response() {
-        let store = Store { capacity_bytes: 25_000, ..Store::default() };
+        let store = Store::new(25_000);
         add_turn(&store, "0", None, 15_000);
         (1..5).for_each(|turn| add_turn(&store, &turn.to_string(), Some(&(turn - 1).to_string()), 1));
         (0..4).for_each(|turn| store.delete(&turn.to_string()).unwrap());
-        assert_eq!(store.expand(Some("4"), &mut []).unwrap().1.len(), 10);
+        assert_eq!(store.expand(Some("4"), &mut [], &Account::default()).unwrap().1.len(), 10);
         store.delete("4").unwrap();
         assert_eq!(store.lock().bytes, 0);
     }

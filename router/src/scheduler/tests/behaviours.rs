@@ -137,7 +137,7 @@ fn a_failed_sequence_ends_alone_and_publishes_nothing() {
 #[test]
 fn choices_wait_for_the_first_ones_pages_and_share_them() {
     let mut rig = rig(100);
-    (0..3).for_each(|choice| rig.add(Request { choice, ..request(0..26, 2) }));
+    rig.add_choices(&request(0..26, 2), 3);
     rig.finish();
     assert_eq!(rig.clients.iter().map(|client| client.cached_tokens).collect::<Vec<_>>(), [0, 24, 24]);
 }

@@ -2,6 +2,7 @@
 
 mod adapters;
 mod behaviours;
+mod fairness;
 mod host_tier;
 mod lanes;
 mod properties;
@@ -14,7 +15,7 @@ use std::sync::Arc;
 use pypto_proto::{AdapterLimits, AdapterWeights, CacheGroup, Description, Sampling, Step};
 
 use self::worker::{Worker, next_token};
-use super::{Adapter, End, FaultId, Policy, Request, RequestId, Scheduler, plan};
+use super::{Adapter, End, FaultId, Job, Policy, Request, RequestId, Scheduler, plan};
 
 fn request(prompt: impl IntoIterator<Item = u32>, max_tokens: usize) -> Request {
     let prompt = prompt.into_iter().collect();
@@ -28,6 +29,7 @@ fn request(prompt: impl IntoIterator<Item = u32>, max_tokens: usize) -> Request 
         adapter: None,
         priority: 0,
         choice: 0,
+        index_in_call: 0,
     }
 }
 
@@ -98,6 +100,12 @@ impl Rig {
         self.clients.push(Client { request, answer: Answer::default(), cached_tokens: 0, aborted: false });
     }
 
+    /// Adds one call with this many choices.
+    fn add_choices(&mut self, request: &Request, choices: u64) {
+        (0..choices)
+            .for_each(|choice| self.add(Request { choice, index_in_call: choice, ..request.clone() }));
+    }
+
     fn abort(&mut self, client: usize) {
         self.scheduler.abort(RequestId(client as u64));
         self.clients[client].aborted = true;
@@ -109,9 +117,7 @@ impl Rig {
         self.worker.restart();
         self.in_flight.clear();
         self.scheduler.recover(fault);
-        let (convicted, others): (Vec<_>, Vec<_>) =
-            self.scheduler.take_waiting().partition(|job| job.convicted_of().is_some());
-        others.into_iter().for_each(|job| self.scheduler.enqueue(job));
+        let convicted = self.scheduler.take_accused();
         convicted.iter().map(|job| job.id.0 as usize).inspect(|&client| self.abort(client)).collect()
     }
 
@@ -142,7 +148,7 @@ impl Rig {
     /// Runs until nothing is left. Every client must have its own answer, and every page be free.
     fn finish(&mut self) {
         for steps in 0.. {
-            assert!(steps < 100_000, "the scheduler is going round in circles");
+            assert!(steps < 20_000, "the scheduler is going round in circles");
             while self.in_flight.len() < 2 && self.plan().is_some() {}
             if !self.settle() {
                 break;
@@ -152,16 +158,22 @@ impl Rig {
                 self.settle();
             }
         }
+        let describe =
+            |job: &Job| (job.id.0, job.order().0, job.len(), job.record.is_suspect(), job.blocked_since);
+        let running = self
+            .scheduler
+            .running
+            .iter()
+            .map(|(id, sequence)| (id.0, describe(&sequence.job), sequence.planned));
+        let stuck = (Vec::from_iter(running), Vec::from_iter(self.scheduler.queued().map(describe)));
+        assert!(stuck.0.is_empty() && stuck.1.is_empty(), "these are stuck, running and queued: {stuck:?}");
         for client in &self.clients {
             let alone = Answer::alone(&client.request);
             assert!(
                 client.aborted && alone.tokens.starts_with(&client.answer.tokens) || client.answer == alone
             );
         }
-        assert_eq!(
-            (self.scheduler.running(), self.scheduler.waiting(), self.scheduler.cache_usage()),
-            (0, 0, 0.0)
-        );
+        assert_eq!(self.scheduler.cache_usage(), 0.0);
         assert!(self.worker.is_empty());
     }
 

@@ -34,8 +34,12 @@ fn requests() -> impl Strategy<Value = Request> {
     let prompt = (0..3_u32, 0..MAX_PROMPT - 4, vec(0..VOCAB, 1..=4)).prop_map(|(stem, len, tail)| {
         (0..len).map(|index| (index + stem) % VOCAB).chain(tail).collect::<Vec<_>>()
     });
-    let flags =
-        (prop::bool::weighted(0.2), prop::option::weighted(0.2, "[ab]"), prop_oneof![Just(0), -1..2_i64]);
+    let flags = (
+        prop::bool::weighted(0.2),
+        prop::option::weighted(0.2, "[ab]"),
+        prop_oneof![Just(0), -1..2_i64],
+        prop::bool::weighted(0.2),
+    );
     (prompt, 0..=MAX_NEW as usize, vec(0..VOCAB, 0..2), flags).prop_map(
         |(prompt, max_tokens, stops, flags)| {
             let mut request = Request {
@@ -45,6 +49,7 @@ fn requests() -> impl Strategy<Value = Request> {
                 ..request(prompt, max_tokens)
             };
             request.sampling.stop_tokens = stops;
+            request.sampling.grammar = flags.3.then(Default::default);
             request
         },
     )
@@ -116,7 +121,7 @@ proptest! {
             match event {
                 Event::Add(request, n, index) => {
                     let adapter = index.filter(|_| adapter_slots > 0).map(|index| adapters[index].clone());
-                    (0..n).for_each(|choice| rig.add(Request { choice, adapter: adapter.clone(), ..*request.clone() }));
+                    rig.add_choices(&Request { adapter, ..*request }, n);
                 }
                 Event::ResetPrefixCache(reset) => rig.scheduler.reset_prefix_cache(reset),
                 Event::Replace(index) => {

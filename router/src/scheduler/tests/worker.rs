@@ -29,10 +29,16 @@ fn slot_digest(limits: &Description, adapter: Option<u64>, tokens: &[u32], posit
     digest(adapter, &tokens[..=position + usize::from(limits.caches_next_token)])
 }
 
+fn has_grammar(admission: &Admission) -> bool {
+    admission.sampling.as_ref().unwrap().grammar.is_some()
+}
+
 struct Sequence {
     admission: Admission,
     admitted_len: usize,
     computed: usize,
+    /// The step from which its grammar's mask is ready.
+    mask_ready: usize,
     /// By group and index.
     pages: HashMap<(usize, usize), u32>,
 }
@@ -43,6 +49,7 @@ pub struct Worker {
     /// By group, page and offset.
     slots: HashMap<(usize, u32, usize), u64>,
     host_slots: HashMap<(usize, u32, usize), u64>,
+    steps: usize,
     pub adapters: HashSet<u64>,
     /// By adapter slot.
     pub seated: HashMap<u32, u64>,
@@ -50,8 +57,8 @@ pub struct Worker {
 
 impl Worker {
     pub fn new(limits: Description) -> Self {
-        let (sequences, slots, host_slots, adapters, seated) = Default::default();
-        Self { limits, sequences, slots, host_slots, adapters, seated }
+        let (sequences, slots, host_slots, steps, adapters, seated) = Default::default();
+        Self { limits, sequences, slots, host_slots, steps, adapters, seated }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -97,14 +104,20 @@ impl Worker {
     }
 
     pub fn run(&mut self, step: Step) -> StepResult {
+        self.steps += 1;
         step.released.iter().for_each(|id| assert!(self.sequences.remove(id).is_some()));
         self.change_adapters(step.adapters.unwrap_or_default());
         let PageCopies { urgent, others } = step.copies.unwrap_or_default();
         urgent.into_iter().for_each(|copy| self.copy(copy));
         for admission in step.admitted {
             let (id, computed) = (admission.sequence, admission.cached_tokens as usize);
-            let sequence =
-                Sequence { admitted_len: admission.tokens.len(), admission, computed, pages: HashMap::new() };
+            let sequence = Sequence {
+                admitted_len: admission.tokens.len(),
+                admission,
+                computed,
+                mask_ready: 0,
+                pages: HashMap::new(),
+            };
             assert!(self.sequences.insert(id, sequence).is_none());
         }
         assert!(self.sequences.len() <= self.limits.max_sequences as usize);
@@ -112,14 +125,17 @@ impl Worker {
             step.work.iter().map(|work| work.tokens + work.drafts).sum::<u32>()
                 <= self.limits.max_step_tokens
         );
+        // A sequence that has sat a step out runs its last token in whichever step comes next.
         let sequences = step.work.iter().map(|work| &self.sequences[&work.sequence]);
-        let prompts = sequences.filter(|sequence| sequence.computed < sequence.admitted_len).count();
-        assert!(!self.limits.unmixed_steps || prompts == 0 || prompts == step.work.len(), "a mixed step");
+        let sequences: Vec<_> = sequences.filter(|sequence| !has_grammar(&sequence.admission)).collect();
+        let prompts = sequences.iter().filter(|sequence| sequence.computed < sequence.admitted_len).count();
+        assert!(!self.limits.unmixed_steps || prompts == 0 || prompts == sequences.len(), "a mixed step");
 
         // As on a device, all of a step's writes come before its reads.
         let (mut results, mut reads) = (Vec::new(), Vec::new());
         for work in step.work {
-            let Sequence { admission, computed, pages, .. } = self.sequences.get_mut(&work.sequence).unwrap();
+            let Sequence { admission, computed, mask_ready, pages, .. } =
+                self.sequences.get_mut(&work.sequence).unwrap();
             let adapter = admission.adapter_slot.map(|slot| self.seated[&slot]);
             for new in work.pages {
                 assert!(
@@ -133,12 +149,18 @@ impl Worker {
                 (*computed, *computed + work.tokens as usize, admission.tokens.len());
             assert!(work.drafts <= self.limits.max_drafts && (work.drafts == 0 || end == known));
             let written = end + work.drafts as usize;
-            if end == known {
+            // A grammar's mask takes four steps.
+            let is_late = end == known && has_grammar(admission) && self.steps < *mask_ready;
+            if is_late {
+                end -= 1;
+            } else if end == known {
+                *mask_ready = self.steps + 4;
                 admission.tokens.push(next_token(adapter, &admission.tokens));
             }
             // Two guesses in three are right, and none is checked after a stop token.
             let stops = &admission.sampling.as_ref().unwrap().stop_tokens;
             while end < written
+                && !is_late
                 && digest(adapter, &admission.tokens) % 36 < 24
                 && !stops.contains(&admission.tokens[end])
             {

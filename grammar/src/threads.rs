@@ -1,0 +1,51 @@
+//! The threads that all of a process's grammars share. Each kind of work has its own, so a compilation or a
+//! costly grammar delays no cheap one.
+
+use std::sync::mpsc::{Sender, channel};
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+use std::thread;
+
+use rustix::process::{getpriority_process, setpriority_process};
+
+/// The compiler recurses through chains of rules. Only the part that it touches takes memory.
+pub const STACK_BYTES: usize = 256 << 20;
+const MASK_STACK_BYTES: usize = 32 << 20;
+/// With this, a thread gets about a tenth of a core that the model wants too, and all of one that is idle.
+const LOW_PRIORITY: i32 = 10;
+
+type Task = Box<dyn FnOnce() + Send>;
+
+pub static COMPILING: LazyLock<Threads> = LazyLock::new(|| Threads::start(2, STACK_BYTES, 0));
+pub static CHEAP_MASKS: LazyLock<Threads> =
+    LazyLock::new(|| Threads::start(mask_threads(), MASK_STACK_BYTES, 0));
+pub static COSTLY_MASKS: LazyLock<Threads> =
+    LazyLock::new(|| Threads::start(mask_threads().div_ceil(2), MASK_STACK_BYTES, LOW_PRIORITY));
+
+fn mask_threads() -> usize {
+    thread::available_parallelism().map_or(1, usize::from).clamp(2, 8)
+}
+
+pub struct Threads(Sender<Task>);
+
+impl Threads {
+    fn start(count: usize, stack_bytes: usize, niceness: i32) -> Self {
+        let (tasks, inbox) = channel::<Task>();
+        let inbox = Arc::new(Mutex::new(inbox));
+        for inbox in std::iter::repeat_n(inbox, count) {
+            let work = move || {
+                // On Linux a priority is one thread's own.
+                let _ = getpriority_process(None).and_then(|own| setpriority_process(None, own + niceness));
+                let next = || inbox.lock().unwrap_or_else(PoisonError::into_inner).recv().ok();
+                std::iter::from_fn(next).for_each(|task| task());
+            };
+            // If none starts, the channel is closed, and `run` says so.
+            let _ = thread::Builder::new().name("grammar".into()).stack_size(stack_bytes).spawn(work);
+        }
+        Self(tasks)
+    }
+
+    /// Tasks begin in order of arrival.
+    pub fn run(&self, task: impl FnOnce() + Send + 'static) -> Result<(), String> {
+        self.0.send(Box::new(task)).map_err(|_| "no thread could be started for it".into())
+    }
+}

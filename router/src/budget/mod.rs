@@ -1,0 +1,177 @@
+//! The router's one budget of memory for its clients: connections, bodies, parsed trees, tokenizing, queued
+//! prompts and unread answers. Each is charged before it is allocated, by an estimate that errs on the high side.
+//!
+//! The more an [`Account`] holds, the sooner it is refused, so there is always room for a small request.
+
+mod allocator;
+mod estimate;
+
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use tokio::sync::OwnedSemaphorePermit;
+
+pub use self::allocator::return_freed_memory;
+pub use self::estimate::{parsing_bytes, tree_bytes};
+use crate::error::RequestError;
+
+/// An account that holds up to this many bytes may fill the budget to this many eighths. Any other has six.
+const CEILINGS: [(usize, usize); 2] = [(128 << 10, 8), (16 << 20, 7)];
+const LOWEST_CEILING: usize = 6;
+
+pub struct Budget {
+    capacity: usize,
+    used: AtomicUsize,
+    /// The bytes that have been released since the allocator was last asked to return memory.
+    released: AtomicUsize,
+}
+
+/// What one call holds. The default is for offline work, and is never refused.
+#[derive(Clone, Default)]
+pub struct Account(Option<Arc<Ledger>>);
+
+struct Ledger {
+    budget: Arc<Budget>,
+    held: AtomicUsize,
+    has_lost_its_client: AtomicBool,
+    turn: Mutex<Option<OwnedSemaphorePermit>>,
+}
+
+/// Bytes that are charged to an account until this is dropped.
+#[derive(Default)]
+#[must_use]
+pub struct Hold {
+    account: Account,
+    bytes: usize,
+}
+
+impl Budget {
+    pub fn new(capacity: usize) -> Arc<Self> {
+        Arc::new(Self { capacity, used: 0.into(), released: 0.into() })
+    }
+
+    pub fn account(self: &Arc<Self>) -> Account {
+        let (held, has_lost_its_client, turn) = Default::default();
+        Account(Some(Arc::new(Ledger { budget: Arc::clone(self), held, has_lost_its_client, turn })))
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    pub fn used(&self) -> usize {
+        self.used.load(Relaxed)
+    }
+
+    /// While this holds, clients that keep memory and make no progress are dropped.
+    pub fn is_tight(&self) -> bool {
+        self.used() > self.capacity / 2
+    }
+
+    fn ceiling(&self, held: usize) -> usize {
+        let eighths =
+            CEILINGS.iter().find(|&&(most, _)| held <= most).map_or(LOWEST_CEILING, |&(_, eighths)| eighths);
+        self.capacity / 8 * eighths
+    }
+}
+
+impl Account {
+    /// It fails too if the client has gone, so each costly stage of a request begins with it.
+    pub fn hold(&self, bytes: usize) -> Result<Hold, RequestError> {
+        self.keep(bytes).map(|()| Hold { account: self.clone(), bytes })
+    }
+
+    /// Charges `bytes` for as long as the account lives.
+    pub fn keep(&self, bytes: usize) -> Result<(), RequestError> {
+        self.check_client()?;
+        let Some(Ledger { budget, held, .. }) = self.0.as_deref() else { return Ok(()) };
+        let needed = held.load(Relaxed).saturating_add(bytes);
+        let ceiling = budget.ceiling(needed);
+        if needed > ceiling {
+            return Err(RequestError::TooLarge {
+                needed_mib: needed.div_ceil(1 << 20),
+                limit_mib: ceiling >> 20,
+            });
+        }
+        let fits = |used: usize| Some(used + bytes).filter(|&used| used <= ceiling || bytes == 0);
+        budget.used.fetch_update(Relaxed, Relaxed, fits).map_err(|_| RequestError::OutOfMemory)?;
+        held.fetch_add(bytes, Relaxed);
+        Ok(())
+    }
+
+    pub fn check_client(&self) -> Result<(), RequestError> {
+        match self.0.as_ref().is_some_and(|ledger| ledger.has_lost_its_client.load(Relaxed)) {
+            true => Err(RequestError::Failed("the client has gone".into())),
+            false => Ok(()),
+        }
+    }
+
+    pub fn lose_client(&self) {
+        self.0.iter().for_each(|ledger| ledger.has_lost_its_client.store(true, Relaxed));
+    }
+
+    /// `turn` is its leave to work on a blocking thread.
+    pub fn begin_turn(&self, turn: OwnedSemaphorePermit) {
+        self.set_turn(Some(turn));
+    }
+
+    /// It has done its work, or is about to wait for something else.
+    pub fn end_turn(&self) {
+        self.set_turn(None);
+    }
+
+    fn set_turn(&self, turn: Option<OwnedSemaphorePermit>) {
+        if let Some(ledger) = &self.0 {
+            *ledger.turn.lock().unwrap_or_else(PoisonError::into_inner) = turn;
+        }
+    }
+}
+
+impl Hold {
+    /// Charges what it lacks of `bytes`.
+    pub fn grow_to(&mut self, bytes: usize) -> Result<(), RequestError> {
+        self.account.keep(bytes.saturating_sub(self.bytes))?;
+        self.bytes = self.bytes.max(bytes);
+        Ok(())
+    }
+}
+
+impl Ledger {
+    fn release(&self, bytes: usize) {
+        self.held.fetch_sub(bytes, Relaxed);
+        self.budget.used.fetch_sub(bytes, Relaxed);
+        self.budget.released.fetch_add(bytes, Relaxed);
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        self.account.0.iter().for_each(|ledger| ledger.release(self.bytes));
+    }
+}
+
+impl Drop for Ledger {
+    fn drop(&mut self) {
+        self.release(self.held.load(Relaxed));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: usize = 1 << 20;
+
+    #[test]
+    fn large_accounts_leave_room_for_small_ones_and_everything_comes_back() {
+        let budget = Budget::new(80 * MIB);
+        assert!(matches!(budget.account().keep(61 * MIB), Err(RequestError::TooLarge { .. })));
+        let large = budget.account();
+        large.keep(60 * MIB).unwrap();
+        assert!(matches!(budget.account().keep(17 * MIB), Err(RequestError::OutOfMemory)));
+        let medium = budget.account().hold(10 * MIB).unwrap();
+        assert!(budget.account().keep(2 * MIB).is_err() && budget.account().keep(MIB / 8).is_ok());
+        drop((large, medium));
+        assert_eq!(budget.used(), 0);
+    }
+}
