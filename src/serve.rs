@@ -104,7 +104,7 @@ impl Serve {
                 allowed_origins: self.allowed_origins.map_or(Vec::new(), |Origins(origins)| origins),
                 allowed_hosts,
                 client_timeout: self.client_timeout.map_or(CLIENT_TIMEOUT, |Seconds(limit)| limit),
-                memory_mib: self.request_memory_mib.map_or(ApiSettings::MEMORY_MIB, |mib| mib as usize),
+                memory_mib: self.request_memory_mib.map(|mib| mib as usize),
                 log_requests: true,
             },
             metrics_prefix: self.metrics_prefix.unwrap_or("pypto".into()),

@@ -44,7 +44,9 @@ def test_calls_with_many_prompts_leave_some_of_the_queue():
         held = [server.send(COMPLETIONS, SHORT | {"n": 128})]
         server.wait_open(128)
         assert server.call(COMPLETIONS, SHORT | {"n": 128})[0] == 429
-        held += [server.send(COMPLETIONS, SHORT | {"n": 126}), server.send(COMPLETIONS, SHORT)]
+        held.append(server.send(COMPLETIONS, SHORT | {"n": 126}))
+        server.wait_open(254)
+        held.append(server.send(COMPLETIONS, SHORT))
         server.wait_open(255)
 
 
@@ -70,6 +72,13 @@ def test_a_long_regular_expression_is_replayed_to_the_same_tokens():
         seen = list(islice(tokens, 525))
         server.kill_and_wait(0)
         assert seen + list(tokens) == server.post(COMPLETIONS, body)["choices"][0]["token_ids"]
+
+
+def test_a_crowd_with_one_new_schema_waits_for_it(server):
+    schema = {"properties": {f"crowd{at}": {"type": "number", "minimum": 0.5, "maximum": at + 1.5} for at in range(60)}}
+    with ThreadPoolExecutor(64) as pool:
+        answers = pool.map(lambda _: server.call(COMPLETIONS, SHORT | {"json_schema": schema})[0], range(64))
+        assert set(answers) == {200}
 
 
 def test_large_schemas_that_are_compiling_hold_up_no_other_request():

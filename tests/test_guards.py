@@ -3,7 +3,6 @@
 import contextlib
 import json
 import socket
-from pathlib import Path
 
 import pytest
 

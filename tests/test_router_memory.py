@@ -47,7 +47,7 @@ def test_what_would_take_gigabytes_is_a_413_before_it_is_allocated():
             (CHAT, {"messages": [calling({"a": [{"": 0}] * 500_000})]}),
             (COMPLETIONS, scored),
             (COMPLETIONS, scored | {"stream": True}),
-            (COMPLETIONS, {"prompt": "a", "n": 128, "logprobs": 20, "max_tokens": 9000}),
+            (COMPLETIONS, {"prompt": "a", "n": 128, "logprobs": 20, "max_tokens": 9000, "ignore_eos": True}),
         ]:
             assert "--request-memory-mib" in server.error(path, body, 413)["message"]
         assert status_mib(server, "VmHWM") < idle + 64
@@ -91,6 +91,26 @@ def test_a_stream_that_is_not_read_ends_at_the_budget():
         wait_released(server)
 
 
+def test_a_ceiling_that_the_answer_does_not_reach_is_not_charged(server):
+    fields = {"n": 128, "logprobs": 20, "max_tokens": 2000, "regex": "a"}
+    assert server.complete("a", **fields)["text"] == "a"
+
+
+def test_a_connection_is_not_charged_for_its_past_requests(server):
+    with contextlib.closing(server.send("/version")) as connection:
+        for _ in range(200):
+            connection.getresponse().read()
+            connection.request("GET", "/version", headers={"X-Padding": "a" * 6000})
+        wait_released(server)
+
+
+def test_the_tools_of_an_open_request_are_charged(server):
+    tools = [{"function": {"name": "f", "parameters": {"enum": list(range(20_000))}}}]
+    body = {"messages": [{"role": "user", "content": "a"}], "tools": tools, "truncate_prompt_tokens": 8, "stream": True}
+    with server.frozen(), contextlib.closing(server.send(CHAT, body)) as connection, connection.getresponse():
+        assert server.metric("request_memory_bytes") > MIB
+
+
 def test_an_open_request_keeps_nothing_of_its_body(server):
     body = {"prompt": "a", "max_tokens": 2, "unknown": "x" * MIB, "stream": True}
     with server.frozen(), contextlib.ExitStack() as stack:
@@ -103,13 +123,14 @@ def test_an_open_request_keeps_nothing_of_its_body(server):
 def test_a_body_whose_client_has_gone_is_not_worked_on():
     endless = "{% if messages[0].content[0] == 'x' %}" + "{% for _ in range(9999) %}" * 3 + "{% endfor %}" * 3
     body = {"messages": [{"role": "user", "content": "x" * MIB}]}
-    with Server("--chat-template", endless + "{% endif %}a") as server:
+    with Server("--chat-template", endless + "{% endif %}a") as server, contextlib.ExitStack() as stack:
         # These two take the turns of large bodies for good, so the third has to wait.
-        with contextlib.closing(server.send(CHAT, body)), contextlib.closing(server.send(CHAT, body)):
-            wait_for(lambda: server.metric("request_memory_bytes") > 12 * MIB, "both to be parsed")
-            with contextlib.closing(server.send(CHAT, json.dumps(body).ljust(15 * MIB).encode())):
-                wait_for(lambda: server.metric("request_memory_bytes") > 27 * MIB, "the third to arrive")
-            wait_for(lambda: server.metric("request_memory_bytes") < 20 * MIB, "the third to be dropped")
+        for _ in range(2):
+            stack.enter_context(contextlib.closing(server.send(CHAT, body)))
+        wait_for(lambda: server.metric("request_memory_bytes") > 12 * MIB, "both to be parsed")
+        with contextlib.closing(server.send(CHAT, json.dumps(body).ljust(15 * MIB).encode())):
+            wait_for(lambda: server.metric("request_memory_bytes") > 27 * MIB, "the third to arrive")
+        wait_for(lambda: server.metric("request_memory_bytes") < 20 * MIB, "the third to be dropped")
 
 
 def test_many_choices_under_a_grammar_need_little_address_space():

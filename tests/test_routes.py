@@ -87,6 +87,7 @@ def test_the_openapi_document_describes_real_requests_and_answers(server):
             if "requestBody" in operation:
                 assert fits(body, operation["requestBody"]) and not fits(body | {"model": 5}, operation["requestBody"])
             if path != "/metrics":
-                status, reply = server.call(path.replace("{name}", "qwen3-tiny"), body)
+                stored = server.post("/v1/responses", bodies["/v1/responses"])["id"]
+                status, reply = server.call(path.format(name="qwen3-tiny", response_id=stored), body, method.upper())
                 assert status == 200 and fits(reply, operation["responses"]["200"]), path
                 assert not fits({}, operation["responses"]["200"])

@@ -7,6 +7,7 @@ use pypto_proto::Grammar;
 
 use crate::Vocabulary;
 use crate::matcher::Matcher;
+use crate::threads::{CHEAP_MASKS, COMPILING, Task};
 
 const MAX_GRAMMARS: usize = 64;
 /// A compiled grammar takes up to about a hundred times the bytes of its source.
@@ -22,6 +23,8 @@ pub(crate) struct Entry {
     vocabulary: Arc<Vocabulary>,
     grammar: Grammar,
     start: OnceLock<Result<Mutex<Matcher>, String>>,
+    /// These run once it has been compiled.
+    waiting: Mutex<Vec<Task>>,
 }
 
 impl GrammarCache {
@@ -44,6 +47,7 @@ impl GrammarCache {
                 vocabulary: Arc::clone(&self.vocabulary),
                 grammar: grammar.clone(),
                 start: OnceLock::new(),
+                waiting: Mutex::default(),
             })
         });
         let mut bytes = grammar.source.len();
@@ -62,11 +66,29 @@ impl Entry {
         self.start.get().is_some()
     }
 
-    /// A matcher at the start of the grammar. The first call compiles it.
+    /// Runs `task` once the grammar has been compiled. However many wait for that, it takes one thread.
+    pub fn when_compiled(self: Arc<Self>, task: Task) -> Result<(), String> {
+        let mut waiting = lock(&self.waiting);
+        if self.is_compiled() {
+            return CHEAP_MASKS.run(task);
+        }
+        if waiting.is_empty() {
+            let entry = Arc::clone(&self);
+            COMPILING.run(Box::new(move || {
+                entry
+                    .start
+                    .get_or_init(|| Matcher::compile(&entry.vocabulary, &entry.grammar).map(Mutex::new));
+                let waiting = std::mem::take(&mut *lock(&entry.waiting));
+                waiting.into_iter().for_each(|task| task());
+            }))?;
+        }
+        waiting.push(task);
+        Ok(())
+    }
+
+    /// A matcher at the start of the grammar, which has been compiled.
     pub fn matcher(&self) -> Result<Matcher, String> {
-        let start =
-            self.start.get_or_init(|| Matcher::compile(&self.vocabulary, &self.grammar).map(Mutex::new));
-        start.as_ref().map(|start| lock(start).fork()).map_err(String::clone)
+        self.start.wait().as_ref().map(|start| lock(start).fork()).map_err(String::clone)
     }
 }
 

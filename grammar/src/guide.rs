@@ -6,13 +6,12 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use pypto_proto::Grammar;
-use rustix::time::{ClockId, clock_gettime};
 
 use crate::cache::{GrammarCache, lock};
 use crate::matcher::{Mask, Matcher};
-use crate::threads::{CHEAP_MASKS, COMPILING, COSTLY_MASKS, Threads};
+use crate::threads::{CHEAP_MASKS, COSTLY_MASKS, Task, processor_time};
 
-/// A grammar is costly while its last two masks each took more processor time than this. Those of a JSON schema
+/// A grammar is costly while its recent masks have taken more processor time than this on average. Those of a JSON schema
 /// usually take well under a millisecond.
 const COSTLY_MASK: Duration = Duration::from_millis(4);
 
@@ -30,7 +29,8 @@ struct State {
     /// The matcher has yet to pass these tokens.
     backlog: VecDeque<u32>,
     is_compiled: bool,
-    costly_masks_in_a_row: usize,
+    /// The latest mask counts for a quarter.
+    average_cost: Duration,
 }
 
 impl Guide {
@@ -38,10 +38,12 @@ impl Guide {
     pub fn start(cache: &GrammarCache, grammar: &Grammar, generated: &[u32]) -> Self {
         let entry = cache.entry(grammar);
         let (backlog, is_compiled) = (generated.iter().copied().collect(), entry.is_compiled());
-        let state = Mutex::new(State { matcher: None, backlog, is_compiled, costly_masks_in_a_row: 0 });
+        let state = Mutex::new(State { matcher: None, backlog, is_compiled, average_cost: Duration::ZERO });
         let shared = Arc::new(Shared { state, is_ready: Condvar::new() });
-        let threads = if is_compiled { &CHEAP_MASKS } else { &COMPILING };
-        shared.queue(&mut lock(&shared.state), threads, move || (entry.matcher(), Duration::ZERO));
+        let compiled = Arc::clone(&entry);
+        if let Err(error) = entry.when_compiled(shared.task(move || (compiled.matcher(), Duration::ZERO))) {
+            lock(&shared.state).matcher = Some(Err(error));
+        }
         Self(shared)
     }
 
@@ -72,7 +74,7 @@ impl Guide {
 
 impl State {
     fn is_costly(&self) -> bool {
-        self.costly_masks_in_a_row >= 2
+        self.average_cost > COSTLY_MASK
     }
 }
 
@@ -85,38 +87,30 @@ impl Shared {
         };
         let token = state.backlog.pop_front().expect("it has work");
         let threads = if state.is_costly() { &COSTLY_MASKS } else { &CHEAP_MASKS };
-        self.queue(state, threads, move || {
+        let advance = self.task(move || {
             let began = processor_time();
             (matcher.advance(token).map(|()| matcher), processor_time() - began)
         });
-    }
-
-    /// `work` returns the matcher, and what its mask has cost.
-    fn queue(
-        self: &Arc<Self>,
-        state: &mut State,
-        threads: &Threads,
-        work: impl FnOnce() -> (Result<Matcher, String>, Duration) + Send + 'static,
-    ) {
-        let guide: Weak<Self> = Arc::downgrade(self);
-        let task = move || {
-            let Some((matcher, cost)) = (guide.strong_count() > 0).then(work) else { return };
-            let Some(shared) = guide.upgrade() else { return };
-            let mut state = lock(&shared.state);
-            state.costly_masks_in_a_row =
-                if cost > COSTLY_MASK { state.costly_masks_in_a_row + 1 } else { 0 };
-            (state.matcher, state.is_compiled) = (Some(matcher), true);
-            shared.go_on(&mut state);
-        };
-        if let Err(error) = threads.run(task) {
+        if let Err(error) = threads.run(advance) {
             state.matcher = Some(Err(error));
         }
     }
-}
 
-/// The time that this thread has spent running, which other load does not add to.
-fn processor_time() -> Duration {
-    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
+    /// `work` returns the matcher, and what its mask has cost.
+    fn task(
+        self: &Arc<Self>,
+        work: impl FnOnce() -> (Result<Matcher, String>, Duration) + Send + 'static,
+    ) -> Task {
+        let guide: Weak<Self> = Arc::downgrade(self);
+        Box::new(move || {
+            let Some((matcher, cost)) = (guide.strong_count() > 0).then(work) else { return };
+            let Some(shared) = guide.upgrade() else { return };
+            let mut state = lock(&shared.state);
+            state.average_cost = (3 * state.average_cost + cost) / 4;
+            (state.matcher, state.is_compiled) = (Some(matcher), true);
+            shared.go_on(&mut state);
+        })
+    }
 }
 
 #[cfg(test)]

@@ -14,7 +14,7 @@ pub use llguidance::regex_to_lark;
 pub use self::cache::GrammarCache;
 pub use self::guide::Guide;
 pub use self::matcher::{Mask, Matcher};
-pub use self::threads::STACK_BYTES;
+pub use self::threads::{STACK_BYTES, processor_time};
 pub use self::vocabulary::Vocabulary;
 
 /// How the error of a sequence starts when its own grammar is the cause.

@@ -4,8 +4,10 @@
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 use std::thread;
+use std::time::Duration;
 
 use rustix::process::{getpriority_process, setpriority_process};
+use rustix::time::{ClockId, clock_gettime};
 
 /// The compiler recurses through chains of rules. Only the part that it touches takes memory.
 pub const STACK_BYTES: usize = 256 << 20;
@@ -13,7 +15,7 @@ const MASK_STACK_BYTES: usize = 32 << 20;
 /// With this, a thread gets about a tenth of a core that the model wants too, and all of one that is idle.
 const LOW_PRIORITY: i32 = 10;
 
-type Task = Box<dyn FnOnce() + Send>;
+pub type Task = Box<dyn FnOnce() + Send>;
 
 pub static COMPILING: LazyLock<Threads> = LazyLock::new(|| Threads::start(2, STACK_BYTES, 0));
 pub static CHEAP_MASKS: LazyLock<Threads> =
@@ -45,7 +47,12 @@ impl Threads {
     }
 
     /// Tasks begin in order of arrival.
-    pub fn run(&self, task: impl FnOnce() + Send + 'static) -> Result<(), String> {
-        self.0.send(Box::new(task)).map_err(|_| "no thread could be started for it".into())
+    pub fn run(&self, task: Task) -> Result<(), String> {
+        self.0.send(task).map_err(|_| "no thread could be started for it".into())
     }
+}
+
+/// The time that this thread has spent running, which other load does not add to.
+pub fn processor_time() -> Duration {
+    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
 }

@@ -15,12 +15,14 @@ pub use self::allocator::return_freed_memory;
 pub use self::estimate::{parsing_bytes, tree_bytes};
 use crate::error::RequestError;
 
-/// An account that holds up to this many bytes may fill the budget to this many eighths. Any other has six.
-const CEILINGS: [(usize, usize); 2] = [(128 << 10, 8), (16 << 20, 7)];
-const LOWEST_CEILING: usize = 6;
+/// An account that holds up to this many bytes may fill the budget to this many sixteenths. Any other has twelve.
+const CEILINGS: [(usize, usize); 2] = [(128 << 10, 15), (16 << 20, 14)];
+const LOWEST_CEILING: usize = 12;
+/// An answer that has begun may use all of the budget, up to this size. So newcomers are refused before work is lost.
+const FAVOURED_ANSWER_BYTES: usize = 4 << 20;
 
 pub struct Budget {
-    capacity: usize,
+    capacity: AtomicUsize,
     used: AtomicUsize,
     /// The bytes that have been released since the allocator was last asked to return memory.
     released: AtomicUsize,
@@ -32,6 +34,7 @@ pub struct Account(Option<Arc<Ledger>>);
 
 struct Ledger {
     budget: Arc<Budget>,
+    is_for_an_answer: bool,
     held: AtomicUsize,
     has_lost_its_client: AtomicBool,
     turn: Mutex<Option<OwnedSemaphorePermit>>,
@@ -47,16 +50,34 @@ pub struct Hold {
 
 impl Budget {
     pub fn new(capacity: usize) -> Arc<Self> {
-        Arc::new(Self { capacity, used: 0.into(), released: 0.into() })
+        Arc::new(Self { capacity: capacity.into(), used: 0.into(), released: 0.into() })
     }
 
     pub fn account(self: &Arc<Self>) -> Account {
+        self.open_account(false)
+    }
+
+    pub fn answer_account(self: &Arc<Self>) -> Account {
+        self.open_account(true)
+    }
+
+    fn open_account(self: &Arc<Self>, is_for_an_answer: bool) -> Account {
         let (held, has_lost_its_client, turn) = Default::default();
-        Account(Some(Arc::new(Ledger { budget: Arc::clone(self), held, has_lost_its_client, turn })))
+        Account(Some(Arc::new(Ledger {
+            budget: Arc::clone(self),
+            is_for_an_answer,
+            held,
+            has_lost_its_client,
+            turn,
+        })))
     }
 
     pub fn capacity(&self) -> usize {
-        self.capacity
+        self.capacity.load(Relaxed)
+    }
+
+    pub fn raise_to(&self, capacity: usize) {
+        self.capacity.fetch_max(capacity, Relaxed);
     }
 
     pub fn used(&self) -> usize {
@@ -65,13 +86,16 @@ impl Budget {
 
     /// While this holds, clients that keep memory and make no progress are dropped.
     pub fn is_tight(&self) -> bool {
-        self.used() > self.capacity / 2
+        self.used() > self.capacity() / 2
     }
 
-    fn ceiling(&self, held: usize) -> usize {
-        let eighths =
-            CEILINGS.iter().find(|&&(most, _)| held <= most).map_or(LOWEST_CEILING, |&(_, eighths)| eighths);
-        self.capacity / 8 * eighths
+    fn ceiling(&self, held: usize, is_for_an_answer: bool) -> usize {
+        let sixteenths = match CEILINGS.iter().find(|&&(most, _)| held <= most) {
+            _ if is_for_an_answer && held <= FAVOURED_ANSWER_BYTES => 16,
+            Some(&(_, sixteenths)) => sixteenths,
+            None => LOWEST_CEILING,
+        };
+        self.capacity() / 16 * sixteenths
     }
 }
 
@@ -84,9 +108,9 @@ impl Account {
     /// Charges `bytes` for as long as the account lives.
     pub fn keep(&self, bytes: usize) -> Result<(), RequestError> {
         self.check_client()?;
-        let Some(Ledger { budget, held, .. }) = self.0.as_deref() else { return Ok(()) };
+        let Some(Ledger { budget, is_for_an_answer, held, .. }) = self.0.as_deref() else { return Ok(()) };
         let needed = held.load(Relaxed).saturating_add(bytes);
-        let ceiling = budget.ceiling(needed);
+        let ceiling = budget.ceiling(needed, *is_for_an_answer);
         if needed > ceiling {
             return Err(RequestError::TooLarge {
                 needed_mib: needed.div_ceil(1 << 20),
@@ -97,6 +121,10 @@ impl Account {
         budget.used.fetch_update(Relaxed, Relaxed, fits).map_err(|_| RequestError::OutOfMemory)?;
         held.fetch_add(bytes, Relaxed);
         Ok(())
+    }
+
+    pub fn is_offline(&self) -> bool {
+        self.0.is_none()
     }
 
     pub fn check_client(&self) -> Result<(), RequestError> {
@@ -171,6 +199,7 @@ mod tests {
         assert!(matches!(budget.account().keep(17 * MIB), Err(RequestError::OutOfMemory)));
         let medium = budget.account().hold(10 * MIB).unwrap();
         assert!(budget.account().keep(2 * MIB).is_err() && budget.account().keep(MIB / 8).is_ok());
+        assert!(budget.answer_account().keep(2 * MIB).is_ok());
         drop((large, medium));
         assert_eq!(budget.used(), 0);
     }

@@ -93,26 +93,39 @@ impl Engine {
                 format!("{count} answers are more than the {} that the queue holds", self.capacity()),
             ));
         }
-        self.enqueue(prompts, self.door.enter(count)?)
+        self.enqueue(self.first_id(count), 0, prompts, self.door.enter(count)?)
     }
 
-    /// Waits for a place in the queue, instead of being refused.
-    pub async fn submit_when_free(&self, prompt: Prepared) -> Result<Generation, RequestError> {
-        self.enqueue(vec![prompt], self.door.enter_when_free().await)
+    /// Each of a call's `prompts` waits for a place of its own, and is not refused. So a call is never too large.
+    pub fn submit_when_free(
+        &self,
+        prompts: Vec<Prepared>,
+    ) -> impl Iterator<Item = impl Future<Output = Result<Generation, RequestError>>> {
+        let call = self.first_id(prompts.len());
+        (0..).zip(prompts).map(move |(index, prompt)| async move {
+            self.enqueue(call, index, vec![prompt], self.door.enter_when_free().await)
+        })
     }
 
+    /// Sets aside consecutive ids for the requests of one call.
+    fn first_id(&self, requests: usize) -> u64 {
+        self.next_request.fetch_add(requests as u64, Ordering::Relaxed)
+    }
+
+    /// `prompts` are those of the call from `first_index` on.
     fn enqueue(
         &self,
+        call: u64,
+        first_index: u64,
         prompts: Vec<Prepared>,
         mut places: OwnedSemaphorePermit,
     ) -> Result<Generation, RequestError> {
-        let first = self.next_request.fetch_add(prompts.len() as u64, Ordering::Relaxed);
         let (events, inbox) = mpsc::unbounded_channel();
 
         let (mut choices, mut submissions) = (Vec::new(), Vec::new());
         for (index, Prepared { request, text }) in prompts.into_iter().enumerate() {
-            let (id, request) =
-                (RequestId(first + index as u64), Request { index_in_call: index as u64, ..request });
+            let index_in_call = first_index + index as u64;
+            let (id, request) = (RequestId(call + index_in_call), Request { index_in_call, ..request });
             choices.push(Choice::new(index, id, &request, text));
             let place = places.split(1).expect("there is a place for each prompt");
             submissions.push(Submission { id, request, events: events.clone(), place });

@@ -6,7 +6,6 @@ use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use axum::Router;
@@ -21,7 +20,7 @@ use tokio::sync::{Semaphore, watch};
 use tokio::time::timeout;
 use tower::ServiceExt;
 
-use super::socket::{CONNECTION_BYTES, Socket};
+use super::socket::{CONNECTION_BYTES, Head, Socket};
 use crate::budget::{Budget, Hold};
 
 /// A whole body, or a pause in reading the answer, may take this many client timeouts.
@@ -103,7 +102,7 @@ impl Connection {
     async fn converse(mut self, routes: Router, limits: &ConnectionLimits, mut close: watch::Receiver<()>) {
         // Tokens are small writes, and none should wait for the next.
         let _ = self.stream.set_nodelay(true);
-        let (is_surplus, is_in_body) = (self.hold.is_none(), Arc::new(AtomicBool::new(false)));
+        let (is_surplus, head) = (self.hold.is_none(), Arc::<Head>::default());
         let (reading, writing, linger) = match is_surplus {
             true => (SURPLUS_PATIENCE, SURPLUS_PATIENCE, SURPLUS_PATIENCE / 10),
             false => (limits.client_timeout, limits.client_timeout * WHOLE_TIMEOUTS, LINGER),
@@ -113,17 +112,17 @@ impl Connection {
             if is_surplus {
                 request.extensions_mut().insert(Surplus);
             }
-            is_in_body.store(true, Ordering::Relaxed);
-            let (answer, is_in_body) = (routes.clone().oneshot(request), Arc::clone(&is_in_body));
+            head.end();
+            let (answer, head) = (routes.clone().oneshot(request), Arc::clone(&head));
             async move {
                 let Ok(response) = answer.await;
-                is_in_body.store(false, Ordering::Relaxed);
+                head.begin();
                 Ok::<_, Infallible>(response)
             }
         });
         {
             let hold = self.hold.unwrap_or_default();
-            let socket = Socket::new(&mut self.stream, &limits.budget, hold, &is_in_body, writing);
+            let socket = Socket::new(&mut self.stream, &limits.budget, hold, &head, writing);
             let mut http = http1::Builder::new();
             // That timeout also runs while a connection is idle between requests.
             http.timer(TokioTimer::new())

@@ -13,6 +13,7 @@ use axum::body::{Body, Bytes};
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use futures_util::StreamExt;
+use pypto_proto::Sampling;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::sync::mpsc;
@@ -102,7 +103,7 @@ pub async fn generate<R: Route>(
         span
     };
     let (mut span, preparing) = (begin(Kind::request(R::SPANS[0])), begin(Kind::PREPARE));
-    let lasting = api.budget.account();
+    let (request_account, answer_account) = (api.budget.account(), api.budget.answer_account());
     let read = api.with_json(body, move |api, service, body, account| {
         let (_span, streamed) = (preparing, fields::<StreamField>(body)?.stream == Some(true));
         let call = Call {
@@ -129,11 +130,12 @@ pub async fn generate<R: Route>(
         Ok((prompts, route, streamed))
     });
     let (prompts, route, streamed) = read.await?;
-    lasting.keep(route.kept_bytes() + prompts.iter().map(Prepared::bytes).sum::<usize>())?;
+    let own_bytes: usize = prompts.iter().map(Prepared::bytes).sum();
+    let request = request_account.hold(route.kept_bytes() + prompts[0].shared_bytes() + own_bytes)?;
     let logprobs =
         prompts[0].request.sampling.top_logprobs.map_or(0, |alternatives| alternatives as usize + 1);
     let token_bytes = TOKEN_BYTES + logprobs * LOGPROB_BYTES;
-    let mut answer = lasting
+    let mut answer = answer_account
         .hold(token_bytes * prompts.iter().map(|prompt| foreseen_tokens(prompt, streamed)).sum::<usize>())?;
 
     let mut generation = service.engine.submit(prompts)?;
@@ -141,8 +143,8 @@ pub async fn generate<R: Route>(
         let (outbox, events) = mpsc::unbounded_channel();
         span.rename(R::SPANS[1]);
         tokio::spawn(async move {
-            stream(route, generation, Outbox { sender: outbox, account: lasting }, span).await;
-            drop(answer);
+            stream(route, generation, Outbox { sender: outbox, account: answer_account }, span).await;
+            drop((request, answer));
         });
         // Without the last of these, nginx holds events back until its buffer is full.
         let headers = [
@@ -165,8 +167,8 @@ pub async fn generate<R: Route>(
     // The log-probabilities of a batch of long prompts can be many megabytes.
     let write = move || {
         let json = to_json(&route.whole(answers, usage));
-        drop(answer);
-        json_reply(json, &lasting)
+        drop((request, answer));
+        json_reply(json, &answer_account)
     };
     Ok(off_thread(write).await??)
 }
@@ -175,8 +177,10 @@ pub async fn generate<R: Route>(
 /// as they come, since `max_tokens` is often far more than an answer will have.
 fn foreseen_tokens(Prepared { request, text }: &Prepared, streamed: bool) -> usize {
     let has_the_prompt = request.score_prompt || !matches!(text.echo, Echo::Nothing);
-    let is_costly = request.sampling.top_logprobs.is_some() && !streamed && !text.ends_with_context;
-    usize::from(has_the_prompt) * request.prompt.len() + usize::from(is_costly) * request.max_tokens
+    let Sampling { stop_tokens, min_tokens, top_logprobs, .. } = &request.sampling;
+    let cannot_stop = stop_tokens.is_empty() && text.stop.is_empty() && top_logprobs.is_some();
+    let certain = if cannot_stop { request.max_tokens } else { request.max_tokens.min(*min_tokens as usize) };
+    usize::from(has_the_prompt) * request.prompt.len() + if streamed { 0 } else { certain }
 }
 
 /// The events that a client has yet to read.

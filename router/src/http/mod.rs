@@ -47,6 +47,10 @@ use crate::launch::{ModelNames, Service, Settings};
 use crate::lora::Adapters;
 use crate::metrics::Metrics;
 
+const DEFAULT_MEMORY_MIB: usize = 512;
+/// The default budget has at least this much for each token of the context, so that one request can fill that.
+const BYTES_PER_CONTEXT_TOKEN: usize = 1280;
+
 pub struct ApiSettings {
     pub model: ModelNames,
     pub always_include_usage: bool,
@@ -57,13 +61,9 @@ pub struct ApiSettings {
     pub allowed_hosts: Option<Vec<String>>,
     /// How long a client may keep the server waiting for its next bytes.
     pub client_timeout: Duration,
-    /// The router's budget of memory for its clients, with the stored responses.
-    pub memory_mib: usize,
+    /// The router's budget of memory for its clients, with the stored responses. The default suits the model.
+    pub memory_mib: Option<usize>,
     pub log_requests: bool,
-}
-
-impl ApiSettings {
-    pub const MEMORY_MIB: usize = 512;
 }
 
 pub struct Api {
@@ -80,7 +80,7 @@ pub struct Api {
 
 impl Api {
     pub fn new(settings: ApiSettings, board: Board, metrics: Arc<Metrics>) -> Arc<Self> {
-        let bytes = settings.memory_mib << 20;
+        let bytes = settings.memory_mib.unwrap_or(DEFAULT_MEMORY_MIB) << 20;
         let (responses, budget) = (Arc::new(Store::new(bytes / 8)), Budget::new(bytes - bytes / 8));
         let (turns, service) = Default::default();
         Arc::new(Self { settings, started: unix_time(), metrics, board, budget, turns, responses, service })
@@ -91,6 +91,10 @@ impl Api {
     }
 
     pub fn set_service(&self, service: Arc<Service>) {
+        if self.settings.memory_mib.is_none() {
+            self.budget
+                .raise_to(service.intake.worker.max_sequence_tokens as usize * BYTES_PER_CONTEXT_TOKEN);
+        }
         self.service.get_or_init(|| service);
     }
 

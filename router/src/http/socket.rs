@@ -2,7 +2,7 @@
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -19,13 +19,34 @@ const READ_BYTES: usize = (8 << 10) - 1;
 /// While memory is tight, a client that has read nothing for this long gives way.
 const PATIENCE_WHEN_TIGHT: Duration = Duration::from_secs(5);
 
+/// How much has been read of the next request's head. It has no count while a handler accounts for what is read.
+#[derive(Default)]
+pub struct Head(AtomicUsize);
+
+impl Head {
+    const IN_BODY: usize = usize::MAX;
+
+    pub fn end(&self) {
+        self.0.store(Self::IN_BODY, Ordering::Relaxed);
+    }
+
+    pub fn begin(&self) {
+        self.0.store(0, Ordering::Relaxed);
+    }
+
+    /// Returns the size of the buffer that the head has outgrown the usual one for, or 0.
+    fn add(&self, read: usize) -> usize {
+        let bytes = self.0.load(Ordering::Relaxed).saturating_add(read);
+        self.0.store(bytes, Ordering::Relaxed);
+        if bytes > READ_BYTES && bytes != Self::IN_BODY { bytes.next_power_of_two() } else { 0 }
+    }
+}
+
 pub struct Socket<'a> {
     stream: &'a mut TcpStream,
     budget: &'a Budget,
     hold: Hold,
-    /// Whether a handler has the request, and so accounts for what is read.
-    is_in_body: &'a AtomicBool,
-    head_bytes: usize,
+    head: &'a Head,
     /// The longest that a write may wait for the client to make room.
     patience: Duration,
     /// When the client stopped reading, and the timer for the next look at it.
@@ -37,10 +58,10 @@ impl<'a> Socket<'a> {
         stream: &'a mut TcpStream,
         budget: &'a Budget,
         hold: Hold,
-        is_in_body: &'a AtomicBool,
+        head: &'a Head,
         patience: Duration,
     ) -> Self {
-        Self { stream, budget, hold, is_in_body, head_bytes: 0, patience, stalled: None }
+        Self { stream, budget, hold, head, patience, stalled: None }
     }
 }
 
@@ -54,9 +75,7 @@ impl AsyncRead for Socket<'_> {
         ready!(Pin::new(&mut self.stream).poll_read(context, &mut part))?;
         let read = part.filled().len();
         buffer.advance(read);
-        self.head_bytes = if self.is_in_body.load(Ordering::Relaxed) { 0 } else { self.head_bytes + read };
-        let needed = CONNECTION_BYTES
-            + if self.head_bytes > READ_BYTES { self.head_bytes.next_power_of_two() } else { 0 };
+        let needed = CONNECTION_BYTES + self.head.add(read);
         Poll::Ready(self.hold.grow_to(needed).map_err(io::Error::other))
     }
 }

@@ -37,7 +37,7 @@ use crate::structure::GrammarChecks;
 use crate::supervisor::{RankSettings, Replica, check_alike};
 
 /// There is one for each turn at reading a body, and for each request that may wait for its grammar.
-const BLOCKING_THREADS: usize = 64;
+const BLOCKING_THREADS: usize = 448;
 const ASYNC_THREADS: usize = 4;
 
 pub struct Settings {

@@ -52,7 +52,8 @@ fn name(index: usize) -> String {
 async fn print_in_order(engine: &Engine, prompts: Vec<Prepared>, out: &mut impl Write) -> Result<usize> {
     let count = prompts.len();
     let answer = async |(index, prompt): (usize, Prepared)| {
-        let answer = async { engine.submit_when_free(prompt).await?.collect().await };
+        let submitted = engine.submit_when_free(vec![prompt]).next().expect("there is one prompt");
+        let answer = async { submitted.await?.collect().await };
         answer.await.map(|mut answers| (index, answers.remove(0))).context(name(index))
     };
     let mut answers = stream::iter(prompts).enumerate().map(answer).buffer_unordered(engine.capacity());

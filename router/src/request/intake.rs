@@ -9,6 +9,7 @@ use pypto_proto::{BadWord, Description, Grammar, Sampling, ThinkingBudget};
 use super::ask::{Ask, Prompt};
 use super::options::{Options, Side, check_token};
 use super::seeds::Seeds;
+use crate::budget::tree_bytes;
 use crate::chat::{Dialect, Ending, Layout, Thinking, Tools, compile_grammar};
 use crate::error::{RequestError, brief, invalid};
 use crate::lora::Adapters;
@@ -36,6 +37,13 @@ pub struct Prepared {
 }
 
 impl Prepared {
+    /// The memory of the tools and the stop strings, which all requests of a call share.
+    pub fn shared_bytes(&self) -> usize {
+        let tools = self.text.layout.iter().flat_map(|layout| layout.tools.iter());
+        // A custom tool has its grammar once in its parameters and once beside them.
+        tools.map(|tool| 2 * tree_bytes(&tool.parameters)).chain(self.text.stop.iter().map(String::len)).sum()
+    }
+
     /// The memory that it takes until it ends, without its answer. The engine copies its tokens and settings.
     pub fn bytes(&self) -> usize {
         let echo = if let Echo::Text { text, offsets } = &self.text.echo {

@@ -1,8 +1,8 @@
 //! Which waiting job is admitted next, and which running one makes room for it.
 //!
 //! A job's *standing* is its priority, and then how many places its call holds already. The best standing goes
-//! first, and among equals the oldest. A job that finds no place or too few pages preempts a sequence of a worse
-//! standing. So a call with many choices has the whole batch only while no other call wants a part of it.
+//! first, and among equals the oldest. A job that finds no place or too few pages preempts sequences of a worse
+//! standing, if that is enough for it. So a call with many choices has the whole batch only while no other call wants a part of it.
 //!
 //! A job that has to wait for pages may be passed by shorter ones, but only while a sequence that it found running
 //! still runs. After that nothing is admitted until it fits, so it cannot starve.
@@ -35,13 +35,6 @@ impl Gate {
     }
 }
 
-/// What keeps a job out of a step.
-#[derive(PartialEq)]
-pub(super) enum Shortage {
-    Tokens,
-    Pages,
-}
-
 impl Scheduler {
     /// The running sequences from the best standing to the worst. A call's oldest counts no places before it.
     pub(super) fn standings(&self) -> Vec<(Standing, SequenceId)> {
@@ -61,41 +54,42 @@ impl Scheduler {
         // A call is admitted no more in a step in which it has given up a place or been passed.
         let (mut passed_over, mut blocked) = (HashSet::new(), None);
         while budget.left > 0
-            && let Some((standing, id)) =
-                self.next_in_line(budget.long_prompt.map(|long| long.gate), blocked, &passed_over)
+            && let Some((standing, id)) = self.next_in_line(budget, blocked, &passed_over)
         {
-            let mut is_crowded = self.running.len() >= self.max_sequences
+            let is_crowded = self.running.len() >= self.max_sequences
                 || budget.short_of_pages.is_some_and(|other| other <= standing);
-            let shortage = loop {
-                let outcome = if is_crowded { Err(Shortage::Pages) } else { self.admit(id, step, budget) };
-                if outcome != Err(Shortage::Pages) {
-                    break outcome.err();
-                }
-                match self.displace(standing, first_new, step, budget) {
-                    Some(call) => _ = passed_over.insert(call),
-                    None if is_crowded => return,
-                    None => break outcome.err(),
-                }
-                is_crowded = false;
-            };
-            if shortage.is_some() {
-                let job = self.waiting.get_mut(id).expect("it is still waiting");
-                let since = *job.blocked_since.get_or_insert(first_new);
-                if blocked.is_some() || self.running.keys().next().is_none_or(|&oldest| oldest >= since) {
+            if is_crowded || !self.admit(id, step, budget) {
+                // The worker must have heard of a sequence before it is told to release it.
+                let worse = self
+                    .standings()
+                    .into_iter()
+                    .rev()
+                    .filter(|&(other, id)| other > standing && id < first_new);
+                let worse: Vec<_> = worse.map(|(_, id)| id).collect();
+                if is_crowded && worse.is_empty() {
                     return;
                 }
-                passed_over.insert(job.call);
-                blocked = Some(Gate { priority: job.priority, tokens: job.uncached });
+                let victims = &worse[..self.victims_needed(id, &worse, budget).unwrap_or(0)];
+                passed_over.extend(victims.iter().map(|&victim| self.displace(victim, step, budget)));
+                if victims.is_empty() || !self.admit(id, step, budget) {
+                    let job = self.waiting.get_mut(id).expect("it is still waiting");
+                    let since = *job.blocked_since.get_or_insert(first_new);
+                    if blocked.is_some() || self.running.keys().next().is_none_or(|&oldest| oldest >= since) {
+                        return;
+                    }
+                    passed_over.insert(job.call);
+                    blocked = Some(Gate { priority: job.priority, tokens: job.uncached });
+                }
             }
             self.park_for_slots();
         }
     }
 
-    /// The waiting job of the best standing that can pass the step's long prompt and the job that is blocked. One that
+    /// The waiting job of the best standing that can pass the step's long prompts and the job that is blocked. One that
     /// has been preempted does not pass the latter, which would only preempt it again.
     fn next_in_line(
         &self,
-        long_prompt: Option<Gate>,
+        budget: &Budget,
         blocked: Option<Gate>,
         passed_over: &HashSet<RequestId>,
     ) -> Option<(Standing, RequestId)> {
@@ -111,11 +105,8 @@ impl Scheduler {
                 break;
             }
             let standing = (job.priority, places.get(&job.call).copied().unwrap_or(0));
-            let passes = [long_prompt, blocked]
-                .iter()
-                .flatten()
-                .all(|gate| gate.lets_pass(job.priority, job.uncached))
-                && (blocked.is_none() || job.is_new());
+            let passes = budget.lets_pass(job.priority, job.uncached)
+                && blocked.is_none_or(|gate| gate.lets_pass(job.priority, job.uncached) && job.is_new());
             if passes
                 && best.is_none_or(|(best, _)| standing < best)
                 && !passed_over.contains(&job.call)
@@ -135,19 +126,21 @@ impl Scheduler {
         !follows && self.slots.can_seat(job) && !self.must_yield_a_slot(job)
     }
 
-    /// Preempts the sequence of the worst standing, if that is worse than `standing`. Returns its call.
-    fn displace(
-        &mut self,
-        standing: Standing,
-        first_new: SequenceId,
-        step: &mut Step,
-        budget: &mut Budget,
-    ) -> Option<RequestId> {
-        // The worker must have heard of a sequence before it is told to release it.
-        let (worst, id) = self.standings().into_iter().rfind(|&(_, id)| id < first_new)?;
-        if worst <= standing {
-            return None;
-        }
+    /// How many of `candidates`, from the first on, must be preempted for the waiting job `id` to be admitted.
+    fn victims_needed(&mut self, id: RequestId, candidates: &[SequenceId], budget: &Budget) -> Option<usize> {
+        candidates.first()?;
+        let job = self.waiting.get_mut(id).expect("it is waiting");
+        let reusable = job.reusable();
+        let (tables, cached) = self.cache.attach(&mut job.history, reusable);
+        let tokens = budget.share(job.pending(cached), self.policy.chunking);
+        let others = candidates.iter().map(|id| &self.running[id].tables);
+        let needed = self.cache.releases_needed(&tables, cached + tokens, job.len(), others);
+        self.cache.release(tables);
+        needed.filter(|_| tokens > 0)
+    }
+
+    /// Preempts a sequence and takes its work out of `step`. Returns its call.
+    fn displace(&mut self, id: SequenceId, step: &mut Step, budget: &mut Budget) -> RequestId {
         budget.left += step
             .work
             .extract_if(.., |work| work.sequence == id.0)
@@ -155,16 +148,11 @@ impl Scheduler {
             .sum::<usize>();
         let call = self.running[&id].job.call;
         self.preempt(id);
-        Some(call)
+        call
     }
 
-    /// Admits the waiting job `id`, for which there is a place.
-    pub(super) fn admit(
-        &mut self,
-        id: RequestId,
-        step: &mut Step,
-        budget: &mut Budget,
-    ) -> Result<(), Shortage> {
+    /// Admits the waiting job `id`, for which there is a place. Returns whether there were tokens and pages for it.
+    pub(super) fn admit(&mut self, id: RequestId, step: &mut Step, budget: &mut Budget) -> bool {
         let (chunking, job) = (self.policy.chunking, self.waiting.get_mut(id).expect("it is waiting"));
         let reusable = job.reusable();
         let (mut tables, cached) = self.cache.attach(&mut job.history, reusable);
@@ -172,7 +160,7 @@ impl Scheduler {
         let tokens = budget.share(pending, chunking);
         if tokens == 0 || !self.cache.reserve(&mut tables, cached + tokens, length) {
             self.cache.release(tables);
-            return Err(if tokens == 0 { Shortage::Tokens } else { Shortage::Pages });
+            return false;
         }
 
         let mut job = self.waiting.remove(id).expect("it is waiting");
@@ -196,7 +184,7 @@ impl Scheduler {
             step.work.push(sequence.advance(id, tokens, &mut self.tally));
         }
         self.running.insert(id, sequence);
-        Ok(())
+        true
     }
 
     fn count_hits(&mut self, job: &mut Job, tables: &Tables, cached: usize) {

@@ -2,8 +2,8 @@
 //!
 //! There is no prefill or decode phase. A sequence is a count of planned tokens chasing its length, and planning
 //! runs ahead of results. A step's token budget goes first to the sequences that need one token, and then to the
-//! prompts in order of standing. The first prompt that does not fit is the step's *long prompt*. It is sure of half
-//! of what is left, so it cannot starve. Shorter prompts may pass it with the other half, and it gets what they leave.
+//! prompts in order of standing. A *long prompt* is one that does not fit. It is sure of half of what is left, so it
+//! cannot starve. Shorter prompts may pass it with the other half, by the same rule, and it gets what they leave.
 //!
 //! When pages run out, the sequence of the lowest standing goes back to the queue, so the first always advances.
 //!
@@ -46,36 +46,41 @@ impl Turn {
 /// The tokens of a step that have not been given out yet.
 pub(super) struct Budget {
     pub left: usize,
-    pub long_prompt: Option<LongPrompt>,
+    /// Each has passed those before it.
+    long_prompts: Vec<LongPrompt>,
     /// The best standing among the sequences that have been preempted for lack of pages, or are waiting for them.
     pub short_of_pages: Option<Standing>,
 }
 
-#[derive(Clone, Copy)]
-pub(super) struct LongPrompt {
+struct LongPrompt {
     sequence: SequenceId,
     /// How many more tokens it would take in this step.
     wanted: usize,
-    pub gate: Gate,
+    gate: Gate,
 }
 
 impl Budget {
     pub fn new(tokens: usize) -> Self {
-        Self { left: tokens, long_prompt: None, short_of_pages: None }
+        Self { left: tokens, long_prompts: Vec::new(), short_of_pages: None }
     }
 
     /// How many of its `pending` tokens a prompt may have. Nothing is taken yet.
     pub fn share(&self, pending: usize, chunking: Chunking) -> usize {
-        let is_first_long = self.long_prompt.is_none() && chunking.cut(pending, usize::MAX) > self.left;
-        chunking.cut(pending, if is_first_long { self.left.div_ceil(2) } else { self.left })
+        let is_long = chunking.cut(pending, usize::MAX) > self.left;
+        chunking.cut(pending, if is_long { self.left.div_ceil(2) } else { self.left })
+    }
+
+    /// Whether a prompt may pass all the long ones.
+    pub fn lets_pass(&self, priority: i64, tokens: usize) -> bool {
+        self.long_prompts.iter().all(|long| long.gate.lets_pass(priority, tokens))
     }
 
     /// `sequence` has `pending` tokens, and is given its share of them.
     pub fn take(&mut self, id: SequenceId, sequence: &Sequence, pending: usize, chunking: Chunking) -> usize {
         let (tokens, wanted) = (self.share(pending, chunking), chunking.cut(pending, usize::MAX));
-        if tokens < wanted && self.long_prompt.is_none() {
+        if tokens < wanted {
             let gate = Gate { priority: sequence.job.priority, tokens: pending };
-            self.long_prompt = Some(LongPrompt { sequence: id, wanted: wanted - tokens, gate });
+            self.long_prompts.push(LongPrompt { sequence: id, wanted: wanted - tokens, gate });
         }
         self.left -= tokens;
         tokens
@@ -99,14 +104,15 @@ impl Scheduler {
         }
     }
 
-    /// Gives the long prompt the tokens that no other has taken.
+    /// Gives the long prompts the tokens that no other has taken, the shortest first.
     pub(super) fn top_up(&mut self, step: &mut Step, budget: &mut Budget) {
-        let Some(LongPrompt { sequence: id, wanted, .. }) = budget.long_prompt else { return };
-        let Some(work) = step.work.iter_mut().find(|work| work.sequence == id.0) else { return };
-        let (sequence, more) = (self.running.get_mut(&id).expect("it has work"), wanted.min(budget.left));
-        if self.cache.reserve(&mut sequence.tables, sequence.planned + more, sequence.job.len()) {
-            sequence.extend(work, more, &mut self.tally);
-            budget.left -= more;
+        while let Some(LongPrompt { sequence: id, wanted, .. }) = budget.long_prompts.pop() {
+            let Some(work) = step.work.iter_mut().find(|work| work.sequence == id.0) else { continue };
+            let (sequence, more) = (self.running.get_mut(&id).expect("it has work"), wanted.min(budget.left));
+            if self.cache.reserve(&mut sequence.tables, sequence.planned + more, sequence.job.len()) {
+                sequence.extend(work, more, &mut self.tally);
+                budget.left -= more;
+            }
         }
     }
 
@@ -133,7 +139,7 @@ impl Scheduler {
             && step.work.is_empty()
         {
             standings.retain(|(_, id)| self.running.contains_key(id));
-            (budget.left, budget.long_prompt) = (tokens, None);
+            (budget.left, budget.long_prompts) = (tokens, Vec::new());
             without.push(waiting);
         }
     }
@@ -188,17 +194,16 @@ impl Scheduler {
             budget.left -= shares[&id];
         }
         prompts.reverse();
-        while budget.long_prompt.is_none()
+        while budget.long_prompts.is_empty()
             && let Some((id, sequence, pending)) = prompts.pop()
         {
             shares.insert(id, budget.take(id, sequence, pending, self.policy.chunking));
         }
-        prompts.retain(|&(_, sequence, pending)| {
-            budget.long_prompt.is_some_and(|long| long.gate.lets_pass(sequence.job.priority, pending))
-        });
-        prompts.sort_by_key(|&(id, _, pending)| (pending, id));
+        prompts.sort_by_key(|&(id, sequence, pending)| (sequence.job.priority, pending, id));
         for (id, sequence, pending) in prompts {
-            shares.insert(id, budget.take(id, sequence, pending, self.policy.chunking));
+            if budget.lets_pass(sequence.job.priority, pending) {
+                shares.insert(id, budget.take(id, sequence, pending, self.policy.chunking));
+            }
         }
         shares
     }

@@ -75,7 +75,7 @@ pub struct Job {
     pub(super) history: History,
     /// How many of its tokens the prefix cache lacked when it joined the queue.
     pub(super) uncached: usize,
-    /// The id of the next sequence at the time when it first found too few pages.
+    /// The id of the next sequence at the time when it first found too few pages. A preemption does not reset it.
     pub(super) blocked_since: Option<SequenceId>,
     /// The first choice for the same prompt, whose pages this one will share.
     pub leader: Option<RequestId>,
@@ -176,7 +176,7 @@ impl Job {
         if let Some(prefill) = self.prefill.as_mut().filter(|_| !self.admitted_before) {
             prefill.cached_tokens = cached;
         }
-        (self.admitted_before, self.blocked_since) = (true, None);
+        self.admitted_before = true;
         Admission {
             sequence: sequence.0,
             tokens: self.history.tokens.clone(),

@@ -165,9 +165,14 @@ impl Scheduler {
     }
 
     pub fn enqueue(&mut self, mut job: Job) {
+        // Sequence ids mean nothing in another lane.
+        job.blocked_since = None;
+        self.requeue(job);
+    }
+
+    fn requeue(&mut self, mut job: Job) {
         let reusable = job.reusable();
         job.uncached = job.len() - self.cache.longest_hit(&mut job.history, reusable, Tiers::Both);
-        job.blocked_since = None;
         self.waiting.push(job);
     }
 
@@ -231,7 +236,7 @@ impl Scheduler {
 
     fn preempt(&mut self, id: SequenceId) {
         let job = self.retire(id);
-        self.enqueue(job);
+        self.requeue(job);
         self.tally.preemptions += 1;
     }
 

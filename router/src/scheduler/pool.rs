@@ -80,6 +80,10 @@ impl Pool {
         self.states[page.0 as usize].key
     }
 
+    pub fn holders(&self, page: &Page) -> u32 {
+        self.states[page.0 as usize].holders
+    }
+
     pub fn has(&self, key: &Key) -> bool {
         self.published.contains_key(key)
     }

@@ -141,7 +141,7 @@ impl Scheduler {
             next.map(|job| job.id).filter(|_| none_running && self.running.len() < self.max_sequences)
         {
             // If it does not fit, it waits for the next plan.
-            let _ = self.admit(id, step, &mut budget);
+            self.admit(id, step, &mut budget);
         }
         self.top_up(step, &mut budget);
     }

@@ -8,7 +8,7 @@ use std::sync::mpsc::sync_channel;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use pypto_grammar::{Matcher, STACK_BYTES, Vocabulary};
+use pypto_grammar::{Matcher, STACK_BYTES, Vocabulary, processor_time};
 use pypto_proto::Grammar;
 
 use crate::budget::Account;
@@ -23,8 +23,9 @@ const POLL_TIME: Duration = Duration::from_millis(100);
 const LARGE_SOURCE_BYTES: usize = 16 << 10;
 /// How many small grammars, and how many large ones, may be compiling.
 const PLACES: [usize; 2] = [2, 1];
-/// How many requests may wait for such a place. Each holds a blocking thread.
-const MOST_WAITING: [usize; 2] = [24, 12];
+/// This many requests may wait for a verdict without holding up others. Each has a blocking thread. Any more keep
+/// their turn at reading bodies, so that no further ones come.
+const MOST_WAITING: usize = 400;
 /// A compilation needs about this much memory for each byte of its source.
 const BYTES_PER_SOURCE_BYTE: usize = 128;
 const LEAST_SOURCE_BYTES: usize = 4 << 10;
@@ -44,7 +45,7 @@ struct State {
     /// A grammar has none while it is compiling.
     verdicts: HashMap<blake3::Hash, Option<Verdict>>,
     compiling: [usize; 2],
-    waiting: [usize; 2],
+    waiting: usize,
 }
 
 /// Tries the grammars of one request.
@@ -78,14 +79,17 @@ impl GrammarChecks {
             match state.verdicts.get(&key) {
                 Some(Some(verdict)) => return Ok(Some(verdict.clone())),
                 None if state.compiling[size] < PLACES[size] => break,
-                _ if state.waiting[size] >= MOST_WAITING[size] || Instant::now() > due => {
+                None if Instant::now() > due && !account.is_offline() => {
                     return Err(RequestError::Overloaded);
                 }
                 _ => account.check_client()?,
             }
-            state.waiting[size] += 1;
+            if state.waiting < MOST_WAITING {
+                account.end_turn();
+            }
+            state.waiting += 1;
             state = self.changed.wait_timeout(state, POLL_TIME).unwrap_or_else(PoisonError::into_inner).0;
-            state.waiting[size] -= 1;
+            state.waiting -= 1;
         }
         if state.verdicts.len() >= MOST_VERDICTS {
             state.verdicts.retain(|_, verdict| verdict.is_none());
@@ -140,16 +144,15 @@ impl<'a> Compiler<'a> {
     }
 
     fn verdict(&self, grammar: &Grammar) -> Result<Verdict, RequestError> {
-        let too_slow = || Err(format!("it is too complex: it took over {COMPILE_TIME:?} to compile"));
         if self.is_overdue() {
             return Ok(too_slow());
         }
-        self.account.end_turn();
         let (key, size) =
             (blake3::hash(grammar.source.as_bytes()), usize::from(grammar.source.len() > LARGE_SOURCE_BYTES));
         if let Some(verdict) = self.checks.verdict_or_place(key, size, self.account)? {
             return Ok(verdict);
         }
+        self.account.end_turn();
         let start = || {
             let memory =
                 self.account.hold(grammar.source.len().max(LEAST_SOURCE_BYTES) * BYTES_PER_SOURCE_BYTE)?;
@@ -157,6 +160,8 @@ impl<'a> Compiler<'a> {
                 (Arc::clone(self.checks), grammar.clone(), sync_channel(1));
             let compile = move || {
                 let verdict = Matcher::compile(&checks.vocabulary, &grammar).map(drop);
+                // Its request may have given up long ago, and a second one must not fare better.
+                let verdict = if processor_time() > COMPILE_TIME { too_slow() } else { verdict };
                 drop(memory);
                 checks.give_up_place(key, size, Some(verdict.clone()));
                 let _ = answer.send(verdict);
@@ -170,4 +175,8 @@ impl<'a> Compiler<'a> {
         self.time_left.set(self.time_left.get().saturating_sub(began.elapsed()));
         Ok(verdict)
     }
+}
+
+fn too_slow() -> Verdict {
+    Err(format!("it is too complex: it took over {COMPILE_TIME:?} to compile"))
 }

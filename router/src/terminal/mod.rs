@@ -48,7 +48,7 @@ pub fn chat_with_model(settings: Settings, session: Session) -> Result<()> {
         allowed_origins: Vec::new(),
         allowed_hosts: None,
         client_timeout: Duration::from_secs(30),
-        memory_mib: ApiSettings::MEMORY_MIB,
+        memory_mib: None,
         log_requests: false,
     };
     let api = Api::new(api, board.clone(), Arc::clone(&metrics));

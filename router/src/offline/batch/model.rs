@@ -37,13 +37,13 @@ impl Model {
 
     /// The whole answer to each prompt. Each waits for a place of its own, so a line is never too large for the queue.
     pub async fn generate(&self, prompts: Vec<Prepared>) -> Result<(Vec<Delta>, Usage), RequestError> {
-        let generate = async |prompt| {
-            let mut generation = self.service.engine.submit_when_free(prompt).await?;
+        let generations = self.service.engine.submit_when_free(prompts).map(async |submitted| {
+            let mut generation = submitted.await?;
             Ok::<_, RequestError>((generation.collect().await?.remove(0), generation.usage()))
-        };
+        });
         let (mut answers, mut total) = (Vec::new(), Usage::default());
         // The error is that of the first prompt to have one, and not of the one that happens to fail first.
-        for (index, outcome) in join_all(prompts.into_iter().map(generate)).await.into_iter().enumerate() {
+        for (index, outcome) in join_all(generations).await.into_iter().enumerate() {
             let (answer, usage) = outcome?;
             answers.push(Delta { index, ..answer });
             total += usage;

@@ -6,7 +6,7 @@
 
 mod host;
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 
 use pypto_proto::{Description, NewPages, PageCopies};
@@ -53,6 +53,12 @@ impl Group {
     /// How many pages a step needs that ends at position `end`.
     fn reach(&self, end: usize) -> usize {
         (end + self.lookahead).div_ceil(self.page_tokens)
+    }
+
+    /// How many more pages `table` has to be promised for such a step, in a sequence of `known` tokens.
+    fn lacking(&self, table: &Table, end: usize, known: usize) -> usize {
+        let end = if self.window.is_some() { end } else { end.max(known) };
+        self.reach(end).saturating_sub(table.end() + table.incoming.len() + table.promised)
     }
 }
 
@@ -174,10 +180,7 @@ impl Cache {
     /// promise pages for all `known` tokens at once, so a prompt that starts can finish. A sequence that is
     /// fetching gets only promises.
     pub fn reserve(&mut self, tables: &mut Tables, end: usize, known: usize) -> bool {
-        let lacking = |group: &Group, table: &Table| {
-            let end = if group.window.is_some() { end } else { end.max(known) };
-            group.reach(end).saturating_sub(table.end() + table.incoming.len() + table.promised)
-        };
+        let lacking = |group: &Group, table: &Table| group.lacking(table, end, known);
         let fits =
             |(group, table): (&Group, _)| group.pool.taken() + lacking(group, table) <= group.pool.capacity();
         if !self.groups.iter().zip(&tables.groups).all(fits) {
@@ -194,6 +197,34 @@ impl Cache {
             }
         }
         true
+    }
+
+    /// How many of `others` have to be released, in order and at least one, before [`Self::reserve`] succeeds.
+    pub fn releases_needed<'a>(
+        &self,
+        tables: &Tables,
+        end: usize,
+        known: usize,
+        mut others: impl Iterator<Item = &'a Tables>,
+    ) -> Option<usize> {
+        let excess = |(group, table): (&Group, _)| {
+            (group.pool.taken() + group.lacking(table, end, known)).saturating_sub(group.pool.capacity())
+        };
+        let mut missing: Vec<_> = self.groups.iter().zip(&tables.groups).map(excess).collect();
+        // A shared page is freed with the last of its holders.
+        let mut released = HashMap::<_, u32>::new();
+        let last = others.position(|other| {
+            for ((group, table), missing) in self.groups.iter().zip(&other.groups).zip(&mut missing) {
+                let freed = table.pages.iter().filter(|page| {
+                    let count = released.entry((group.index, page.id())).or_default();
+                    *count += 1;
+                    *count == group.pool.holders(page)
+                });
+                *missing = missing.saturating_sub(freed.count() + table.promised);
+            }
+            missing.iter().all(|&pages| pages == 0)
+        });
+        last.map(|index| index + 1)
     }
 
     pub fn take_copies(&mut self) -> Option<PageCopies> {

@@ -1,5 +1,6 @@
 //! The rules by which no client starves another, each under random loads.
 
+use proptest::collection::vec;
 use proptest::prelude::*;
 
 use super::{Rig, group, request};
@@ -47,11 +48,16 @@ proptest! {
     #![proptest_config(config())]
 
     #[test]
-    fn a_short_request_passes_long_prompts(long_prompts in 1..6, warm_up in 1..4, short in 1..STEP_TOKENS / 2) {
-        let mut rig = rig(1000, 4);
-        (0..long_prompts).for_each(|_| rig.add(prompt(&rig, 300, 1)));
+    fn a_short_request_passes_long_prompts(
+        lengths in vec(prop_oneof![Just(300), Just(140), Just(69)], 1..6),
+        warm_up in 1..4,
+        short in 1..=STEP_TOKENS / 8,
+    ) {
+        let mut rig = rig(1000, 8);
+        lengths.into_iter().for_each(|length| rig.add(prompt(&rig, length, 1)));
         (0..warm_up).for_each(|_| rig.step());
-        prop_assert!(rig.steps_for(prompt(&rig, short, 1)) <= STEPS_FOR_A_SHORT_REQUEST);
+        // The end of a long prompt may fit a step and fill it, and then goes first.
+        prop_assert!(rig.steps_for(prompt(&rig, short, 1)) <= STEPS_FOR_A_SHORT_REQUEST + 2);
     }
 
     #[test]
@@ -109,6 +115,18 @@ fn calls_that_want_more_than_there_is_get_equal_places() {
     }
     let places = |call| rig.scheduler.running.values().filter(|sequence| sequence.job.call.0 == call).count();
     assert_eq!([0, 10, 20].map(places), [2; 3]);
+    rig.finish();
+}
+
+#[test]
+fn nothing_is_preempted_for_a_job_that_would_still_not_fit() {
+    let mut rig = rig(60, 8);
+    rig.add(prompt(&rig, 120, 20));
+    rig.add_choices(&prompt(&rig, 3, 10), 4);
+    (0..7).for_each(|_| rig.step());
+    rig.add(prompt(&rig, 120, 1));
+    rig.step();
+    assert_eq!((rig.scheduler.running(), rig.scheduler.tally.preemptions), (5, 0));
     rig.finish();
 }
 
