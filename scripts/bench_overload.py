@@ -75,8 +75,8 @@ class Bench:
         self.small_seconds: list[float] = []
         self.longest_step = 0.0
 
-    def memory_mib(self, key: str) -> float:
-        found = re.search(rf"{key}:\s+(\d+) kB", Path(f"/proc/{self.pid}/status").read_text())
+    def memory_mib(self, key: str, pid: int | None = None) -> float:
+        found = re.search(rf"{key}:\s+(\d+) kB", Path(f"/proc/{pid or self.pid}/status").read_text())
         return int(found[1]) / 1024 if found else 0
 
     def send(self, body: Body | bytes, path: str = COMPLETIONS) -> http.client.HTTPConnection:
@@ -149,6 +149,10 @@ class Bench:
             print(f"{name}: {dict(statuses)}")
         peak, after = self.memory_mib("VmHWM"), self.memory_mib("VmRSS")
         print(f"Router: {idle:.0f} MiB idle, {peak:.0f} at most, {after:.0f} afterwards")
+        workers = [
+            int(pid) for task in Path(f"/proc/{self.pid}/task").glob("*/children") for pid in task.read_text().split()
+        ]
+        print(f"Workers: {sum(self.memory_mib('VmHWM', pid) for pid in workers):.0f} MiB at most")
         times = sorted(self.small_seconds)
         print(f"One token: median {times[len(times) // 2]:.2f} s, longest {times[-1]:.2f} s")
         print(f"Longest step: {self.longest_step:.2f} s")

@@ -8,6 +8,7 @@ import time
 import pytest
 
 import bundles
+import checkpoints
 import standin
 from deepseek import RELEASED, mtp
 from harness import COMPLETIONS, Server, events, wait_for
@@ -145,3 +146,19 @@ def test_queued_requests_leave_a_replica_whose_card_hangs(tmp_path):
         connections = [server.send(COMPLETIONS, SHORT) for _ in range(6)]
         assert [connection.getresponse().status for connection in connections] == [200] * 6
         stuck.close()
+
+
+def test_a_machine_that_computes_only_nan_is_blamed(tmp_path):
+    with Server(model=checkpoints.with_nan_embedding(tmp_path, slice(None))) as server:
+        for restarts in (1, 2):
+            server.wait_recovered(restarts - 1)
+            assert [server.call(COMPLETIONS, {"prompt": "a"})[0] for _ in range(8)] == [500] * 8
+            wait_for(lambda count=restarts: server.log().count("every request fails on it") >= count, "the fault")
+        assert server.process.wait() == 1 and "no request succeeds on that machine" in server.log()
+
+
+def test_a_client_whose_requests_compute_nan_restarts_nothing(tmp_path):
+    with Server(model=checkpoints.with_nan_embedding(tmp_path, 7)) as server:
+        assert {server.call(COMPLETIONS, {"prompt": [7]})[0] for _ in range(30)} == {500}
+        assert server.complete([138], max_tokens=1)["finish_reason"] == "length"
+        assert [rank["restarts"] for rank in server.ranks()] == [0]

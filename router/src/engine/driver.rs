@@ -11,6 +11,7 @@ use pypto_proto::{Step, StepResult};
 use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 use tokio::time::Instant;
 
+use super::failures::Failures;
 use super::restarts::{Outage, RestartBudget};
 use crate::error::RequestError;
 use crate::metrics::Metrics;
@@ -84,6 +85,8 @@ pub struct Driver {
     /// Where each replica takes steps, while it is up.
     replicas: Vec<Option<mpsc::UnboundedSender<Vec<Step>>>>,
     paces: Vec<Pace>,
+    /// There is one for each lane.
+    failures: Vec<Failures>,
     last_routed: usize,
     commands: mpsc::UnboundedReceiver<Command>,
     clients: HashMap<RequestId, Client>,
@@ -105,6 +108,7 @@ impl Driver {
         let (last_routed, clients, updates) = (lanes.len() - 1, HashMap::new(), Vec::new());
         let (paces, replicas) = (vec![Pace::Advancing; replicas], vec![None; replicas]);
         Self {
+            failures: vec![Failures::default(); lanes.len()],
             lanes,
             replicas,
             paces,
@@ -180,7 +184,12 @@ impl Driver {
                 let mut span = Span::begin(Kind::SETTLE);
                 span.note("sequences", || results.iter().map(|step| step.results.len()).sum::<usize>());
                 for (lane, result) in (index * results.len()..).zip(results) {
-                    self.updates.extend(self.lanes[lane].settle(result));
+                    let updates = self.lanes[lane].settle(result);
+                    if self.failures[lane].observe(&updates, &mut self.lanes[lane]) {
+                        // The supervisor takes the end of its channel for a fault.
+                        self.replicas[index] = Some(mpsc::unbounded_channel().0);
+                    }
+                    self.updates.extend(updates);
                 }
             }
             Command::Replica(index, Report::Seated { has_accused }) => {
@@ -198,10 +207,12 @@ impl Driver {
                 self.reroute();
             }
             Command::Replica(index, Report::Asleep) => {
+                self.reset_failures();
                 self.replicas[index] = None;
                 self.lanes_of(index).iter_mut().for_each(Scheduler::forget_workers);
             }
             Command::Replica(index, Report::Down(outage)) => {
+                self.reset_failures();
                 let fault = self.restarts.charge(index, outage, Instant::now());
                 if self.replicas[index].take().is_none() {
                     self.lanes_of(index).iter_mut().for_each(Scheduler::release_accused);
@@ -210,6 +221,10 @@ impl Driver {
                 self.reroute();
             }
         }
+    }
+
+    fn reset_failures(&mut self) {
+        self.failures.iter_mut().zip(&mut self.lanes).for_each(|(failures, lane)| failures.reset(lane));
     }
 
     fn lanes_of(&mut self, replica: usize) -> &mut [Scheduler] {
@@ -228,6 +243,7 @@ impl Driver {
         if self.lanes.len() == 1 {
             return;
         }
+        self.reset_failures();
         let any_advances = (0..self.lanes.len()).any(|lane| self.pace(lane) == Some(Pace::Advancing));
         let mut jobs = Vec::new();
         for lane in 0..self.lanes.len() {

@@ -7,6 +7,7 @@
 mod choice;
 mod door;
 mod driver;
+mod failures;
 mod generation;
 mod restarts;
 

@@ -123,7 +123,10 @@ impl Group {
         let mut unsent = vec![Some(vocabulary); answers.len()];
         loop {
             tokio::select! {
-                Some(mut steps) = steps.recv() => {
+                steps = steps.recv() => {
+                    let Some(mut steps) = steps else {
+                        return Fault { member: 0, cause: anyhow!("every request fails on it, and so does the server's own") };
+                    };
                     steps.iter_mut().zip(&mut unsent).for_each(|(step, unsent)| add_vocabulary(step, unsent));
                     send(outboxes.iter(), steps, limit);
                     timer.step_sent();

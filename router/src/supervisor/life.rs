@@ -78,7 +78,11 @@ impl Life<'_> {
         let pass_on = |report| {
             if let Report::Settled(steps) = &report {
                 self.pause = FIRST_PAUSE;
-                if steps.iter().flat_map(|step| &step.results).any(|result| !result.sampled.is_empty()) {
+                if steps
+                    .iter()
+                    .flat_map(|step| &step.results)
+                    .any(|result| !result.sampled.is_empty() && result.error.is_none())
+                {
                     self.faults_since_token = 0;
                 }
             }
