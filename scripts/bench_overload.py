@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Runs every kind of greedy client against one server at once, and measures what is left for a small request.
 
-    scripts/bench_overload.py --minutes 10 -- target/release/pypto-serving --model tests/fixtures/qwen3-tiny
+    scripts/bench_overload.py --minutes 10 -- target/release/pypto-serving --model tests/fixtures/qwen3-tiny \\
+        --num-kv-blocks 2048
 
 It prints the router's memory, the time of a one-token request and the longest step. With --scaling it instead sends
 each load alone, at one and at ten times its size.
@@ -36,7 +37,7 @@ def calling(*arguments: object) -> Body:
 
 def many_calls(count: int) -> Body:
     results = [{"role": "tool", "tool_call_id": str(at), "content": "a"} for at in reversed(range(count))]
-    return {"messages": [calling(*["{}"] * count), *results]}
+    return {"messages": [calling(*["{}"] * count), *results], "max_tokens": 1}
 
 
 def numbers(count: int, least: float) -> Body:
@@ -96,9 +97,9 @@ class Bench:
     def repeat(self, name: str, client: int) -> None:
         for serial in range(client * 10_000, 1 << 30):
             status = self.call(loads(1, serial)[name]())
+            self.statuses[name][status] += 1
             if self.done.wait(1):
                 return
-            self.statuses[name][status] += 1
 
     def leave_bodies_unfinished(self) -> None:
         head = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 300000\r\n\r\n"

@@ -10,8 +10,8 @@ use crate::matcher::Matcher;
 use crate::threads::{CHEAP_MASKS, COMPILING, Task};
 
 const MAX_GRAMMARS: usize = 64;
-/// A compiled grammar takes up to about a hundred times the bytes of its source.
-const MAX_SOURCE_BYTES: usize = 2 << 20;
+/// A compiled grammar takes up to a few hundred times the bytes of its source. The newest is kept whatever its size.
+const MAX_SOURCE_BYTES: usize = 384 << 10;
 
 pub struct GrammarCache {
     vocabulary: Arc<Vocabulary>,

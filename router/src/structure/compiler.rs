@@ -26,9 +26,10 @@ const PLACES: [usize; 2] = [2, 1];
 /// This many requests may wait for a verdict without holding up others. Each has a blocking thread. Any more keep
 /// their turn at reading bodies, so that no further ones come.
 const MOST_WAITING: usize = 400;
-/// A compilation needs about this much memory for each byte of its source.
-const BYTES_PER_SOURCE_BYTE: usize = 128;
-const LEAST_SOURCE_BYTES: usize = 4 << 10;
+/// A compilation needs up to this much memory for each byte of its source, as measured on 1,000 bounded numbers.
+const BYTES_PER_SOURCE_BYTE: usize = 400;
+/// Sources that would be charged more are long lists of values, which take far less.
+const MOST_COMPILE_BYTES: usize = 128 << 20;
 const MOST_VERDICTS: usize = 4096;
 
 type Verdict = Result<(), String>;
@@ -155,7 +156,7 @@ impl<'a> Compiler<'a> {
         self.account.end_turn();
         let start = || {
             let memory =
-                self.account.hold(grammar.source.len().max(LEAST_SOURCE_BYTES) * BYTES_PER_SOURCE_BYTE)?;
+                self.account.hold(MOST_COMPILE_BYTES.min(grammar.source.len() * BYTES_PER_SOURCE_BYTE))?;
             let (checks, grammar, (answer, answered)) =
                 (Arc::clone(self.checks), grammar.clone(), sync_channel(1));
             let compile = move || {
