@@ -1,5 +1,6 @@
 """A batch keeps every finished answer, and the same command goes on from them."""
 
+import contextlib
 import json
 import os
 import re
@@ -8,13 +9,14 @@ import shutil
 import signal
 import stat
 import subprocess
+from pathlib import Path
 
 import pytest
 
 import adapters
 import checkpoints
 from batches import ENDLESS, batch, call, files, journal, journaled, output, results
-from harness import BINARY, CHAT, COMPLETIONS, Process, refusal, run, wait_for
+from harness import BINARY, CHAT, COMPLETIONS, Process, process_state, refusal, run, wait_for
 
 SAMPLED = {"temperature": 1.5, "ignore_eos": True}
 # The quick lines share a prefix that the cache holds, and none has a seed.
@@ -29,9 +31,28 @@ def generated(result):
     return int(re.search(r"\[generate\] (\d+) tokens", result.stderr)[1])
 
 
+def signal_workers(running, how):
+    with contextlib.suppress(ProcessLookupError, FileNotFoundError):
+        for worker in running.children():
+            os.kill(worker, how)
+
+
 def interrupt(command, folder, answers, how=signal.SIGKILL):
+    def is_idle():
+        threads = Path(f"/proc/{running.process.pid}/task").iterdir()
+        return all(process_state(thread.name) not in "RD" for thread in threads)
+
+    def has_the_answers():
+        # The workers stand still while the router writes, so a slow disk cannot let a long line finish first.
+        signal_workers(running, signal.SIGSTOP)
+        wait_for(is_idle, "the router to rest")
+        count = len(journaled(folder))
+        signal_workers(running, signal.SIGCONT)
+        return count == answers or running.process.poll() is not None
+
     with Process(*command) as running:
-        wait_for(lambda: len(journaled(folder)) == answers or running.process.poll() is not None, "the answers")
+        running.wait_log("Engine loop started")
+        wait_for(has_the_answers, "the answers")
         running.process.send_signal(how)
         assert running.process.wait() == (-how if how == signal.SIGKILL else 1)
     assert len(journaled(folder)) == answers

@@ -26,6 +26,7 @@ pub const MAX_BODY_BYTES: usize = 16 << 20;
 pub const TREE_COPIES: usize = 4;
 /// Bodies of up to this many bytes are worked on this many at a time, so that larger ones never hold up smaller.
 const TURNS: [(usize, usize); 3] = [(16 << 10, 8), (256 << 10, 4), (MAX_BODY_BYTES, 2)];
+const LARGE_BODY_BYTES: usize = 128 << 10;
 /// While memory is tight, a body that has been coming for this long gives way.
 const PATIENCE_WHEN_TIGHT: Duration = Duration::from_secs(2);
 
@@ -99,7 +100,9 @@ impl Api {
             return Err(too_large());
         }
         let (pause, began) = (self.settings.client_timeout, Instant::now());
-        let (mut chunks, mut bytes, mut hold) = (body.into_data_stream(), Vec::new(), account.hold(0)?);
+        // A body that says that it is large is charged as one at once, or a flood of them could take the room of small ones.
+        let mut hold = account.hold(2 * LARGE_BODY_BYTES.min(body.size_hint().lower() as usize))?;
+        let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
         let mut last_chunk = began;
         loop {
             let due = (last_chunk + pause).min(began + pause * WHOLE_TIMEOUTS);
