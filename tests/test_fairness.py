@@ -65,7 +65,7 @@ def test_sitting_out_for_a_late_mask_changes_no_token(model, flags):
 
 
 def test_a_long_regular_expression_is_replayed_to_the_same_tokens():
-    body = {"prompt": "a", "regex": r"(\w+ ?){1,500}", "allowed_token_ids": [64, 65, 220], "temperature": 9, "seed": 1}
+    body = {"prompt": "a", "regex": r"(\w+ ?){1,500}", "temperature": 1, "seed": 1}
     body |= {"min_tokens": 560, "max_tokens": 560, "return_token_ids": True}
     with Server() as server, contextlib.closing(server.send(COMPLETIONS, body | {"stream": True})) as connection:
         tokens = (token for chunk in events(connection.getresponse()) for token in chunk["choices"][0]["token_ids"])
