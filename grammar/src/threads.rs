@@ -2,12 +2,14 @@
 //! costly grammar delays no cheap one.
 
 use std::sync::mpsc::{Sender, channel};
-use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::thread;
 use std::time::Duration;
 
 use rustix::process::{getpriority_process, setpriority_process};
 use rustix::time::{ClockId, clock_gettime};
+
+use crate::cache::lock;
 
 /// The compiler recurses through chains of rules. Only the part that it touches takes memory.
 pub const STACK_BYTES: usize = 256 << 20;
@@ -37,7 +39,7 @@ impl Threads {
             let work = move || {
                 // On Linux a priority is one thread's own.
                 let _ = getpriority_process(None).and_then(|own| setpriority_process(None, own + niceness));
-                let next = || inbox.lock().unwrap_or_else(PoisonError::into_inner).recv().ok();
+                let next = || lock(&inbox).recv().ok();
                 std::iter::from_fn(next).for_each(|task| task());
             };
             // If none starts, the channel is closed, and `run` says so.

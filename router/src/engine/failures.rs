@@ -21,7 +21,7 @@ impl Failures {
         for update in updates {
             match &update.end {
                 Some(End::Failed(_)) if update.request == PROBE => return true,
-                Some(End::Failed(reason)) if reason.starts_with(pypto_grammar::FAILED) => {}
+                Some(end) if end.is_its_own_fault() => {}
                 Some(End::Failed(_)) => {
                     self.0 += 1;
                     if self.0 == FAILURES_BEFORE_PROBE {

@@ -131,8 +131,8 @@ impl Generation {
         };
         let index = (update.request.0 - self.first_id) as usize;
         let Some(open) = &mut self.choices[index] else { return Ok(None) };
+        let is_its_own_fault = update.end.as_ref().is_some_and(End::is_its_own_fault);
         if let Some(End::Failed(reason)) = update.end {
-            let is_its_own_fault = reason.starts_with(pypto_grammar::FAILED);
             return Err(if is_its_own_fault {
                 RequestError::Grammar(reason)
             } else {

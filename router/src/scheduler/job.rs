@@ -68,6 +68,13 @@ pub enum End {
     Failed(String),
 }
 
+impl End {
+    /// Whether the request's own grammar or lists of tokens are the cause of a failure, and not the model.
+    pub fn is_its_own_fault(&self) -> bool {
+        matches!(self, Self::Failed(reason) if reason.starts_with(pypto_grammar::FAILED))
+    }
+}
+
 pub struct Job {
     pub id: RequestId,
     /// The first request of its call, which stands for the call.
