@@ -1,19 +1,18 @@
-//! Devices: the things that run a model's operations. [`Device`] is the seam, [`cpu`] and [`ascend`]
-//! implement it.
+//! Devices, which run a model's operations.
+//!
+//! The traits in [`ops`] are the seam, and [`cpu`] and [`ascend`] implement them. [`simpler`] binds PyPTO's
+//! runtime, which runs whole programs instead.
 
 pub mod ascend;
 pub mod cpu;
 mod deadline;
-pub mod deepseek;
-mod device;
+mod error;
 pub mod int8;
-pub mod lora;
 mod matrix;
-pub mod offload;
+pub mod ops;
+mod shard;
 pub mod simpler;
 
-pub use device::{
-    Attention, CacheShape, Decoding, Device, Error, Heads, Logits, Precision, Result, Rotary, Share, Span,
-    Want,
-};
-pub use matrix::{Calibration, Element, Matrix, Storage};
+pub use error::{Error, Result};
+pub use matrix::{Calibration, Element, Matrix, Storage, WeightFormat};
+pub use shard::Shard;

@@ -61,6 +61,25 @@ impl Element {
     }
 }
 
+/// The number format in which a device holds and multiplies a weight matrix.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WeightFormat {
+    Float32,
+    Bfloat16,
+    /// W8A8 has a scale for each output channel of the weights, and one for each token of the input.
+    Int8,
+}
+
+impl WeightFormat {
+    pub fn bytes(self) -> usize {
+        match self {
+            Self::Float32 => 4,
+            Self::Bfloat16 => 2,
+            Self::Int8 => 1,
+        }
+    }
+}
+
 /// How a static W8A8 layer was calibrated to take its input: as `round(x / scale + offset)`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Calibration {

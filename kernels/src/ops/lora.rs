@@ -1,25 +1,26 @@
-//! Low-rank adapters: what a device adds to its linear layers, chosen row by row.
+//! LoRA: low-rank updates that a device adds to its linear layers, chosen row by row.
 //!
 //! A device has a fixed number of *slots*, each with room for one adapter. Changing what a slot holds takes no
 //! device memory, so it cannot fail for lack of any.
 
-use crate::{Device, Precision, Result};
+use super::Device;
+use crate::{Result, WeightFormat};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Slots {
     pub count: usize,
-    /// No update has a higher rank.
+    /// No update has a higher rank than this.
     pub rank: usize,
-    /// Never [`Precision::Int8`].
-    pub precision: Precision,
+    /// Adapters are never held in [`WeightFormat::Int8`].
+    pub format: WeightFormat,
 }
 
-/// `up · down`, which an adapter adds to one weight matrix. Both are row-major.
+/// An adapter adds `up · down` to one weight matrix. Both are row-major.
 pub struct LowRank {
     pub rank: usize,
-    /// `[rank, inputs]`.
+    /// LoRA's A matrix, `[rank, inputs]`.
     pub down: Vec<f32>,
-    /// `[outputs, rank]`.
+    /// LoRA's B matrix, `[outputs, rank]`.
     pub up: Vec<f32>,
 }
 
@@ -27,35 +28,35 @@ pub struct LowRank {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Among {
     All,
-    /// Those that [`Device::keep_wanted`] leaves.
+    /// The rows that [`Device::keep_wanted`] leaves.
     Wanted,
 }
 
-pub trait Adapt: Device {
+pub trait Lora: Device {
     /// A [`LowRank`] in host memory, ready for a slot.
     type Update;
     /// What each slot adds to one linear layer.
     type Updates;
-    /// Each row's slot.
+    /// The slot of each row.
     type Selection;
 
     fn new_selection(&mut self, slots: Slots, capacity: usize) -> Result<Self::Selection>;
-    /// For a layer whose outputs are those of several *parts*, side by side. It counts as scratch.
+    /// Makes room for a layer whose outputs are those of several `parts`, side by side. It counts as scratch.
     fn new_updates(&mut self, slots: Slots, inputs: usize, parts: &[usize]) -> Result<Self::Updates>;
     fn pack_update(&mut self, slots: Slots, update: &LowRank) -> Self::Update;
     /// Sets what a slot adds to each part, between steps.
-    fn seat(
+    fn assign_slot(
         &mut self,
         updates: &mut Self::Updates,
         slot: usize,
         parts: &[Option<Self::Update>],
     ) -> Result<()>;
 
-    /// Before each [`Device::upload`]: the slot of each row, and the rows that are wanted.
-    fn assign(&mut self, selection: &mut Self::Selection, slots: &[Option<usize>], wanted: &[usize]);
-    /// Within a pass, before the updates that it is for.
+    /// Before each [`Device::upload`], this gives the slot of each row, and the rows that are wanted.
+    fn set_row_slots(&mut self, selection: &mut Self::Selection, slots: &[Option<usize>], wanted: &[usize]);
+    /// Within a pass, this says which rows the updates that follow will have.
     fn select(&mut self, selection: &mut Self::Selection, batch: &Self::Batch, among: Among) -> Result<()>;
-    /// `out += up · down · input`, for each row with its own slot's matrices.
+    /// Computes `out += up · down · input`, for each row with its own slot's matrices.
     fn add_updates(
         &mut self,
         updates: &Self::Updates,
@@ -63,7 +64,4 @@ pub trait Adapt: Device {
         input: &Self::Rows,
         out: &mut Self::Rows,
     ) -> Result<()>;
-    /// `silu(gate) ⊙ up`, from rows that hold one after the other. An update has to come before this, so
-    /// [`Device::load_gated`] will not do.
-    fn gate(&mut self, both: &Self::Rows, out: &mut Self::Rows) -> Result<()>;
 }

@@ -1,19 +1,22 @@
-//! What DeepSeek V4 needs of a device, beyond what a dense model does.
+//! What DeepSeek V4 needs of a device besides MoE: hyper-connections, the compressor, the indexer and sparse attention.
 //!
-//! A token's state is a few parallel *streams*. Attention reads a window of recent rows, and *entries*
-//! that each stand for a block of earlier tokens. Everything cached is addressed by position, and what a
+//! A token's state is a few parallel residual *streams*. Attention reads a window of recent rows, and compressed
+//! *entries* that each stand for a block of earlier tokens. Everything cached is addressed by position, and what a
 //! token may see follows from its position. So rejected drafts need no undoing: their rows are written
 //! again before anything reads them.
 //!
-//! A lane with nothing to do still runs every operation, on no rows.
+//! A DP rank with nothing to do still runs every operation, on no rows.
 
-use crate::offload::Paged;
-use crate::{Device, Matrix, Precision, Result, Rotary, Share};
+use super::attention::{KvFormat, Rotary};
+use super::offload::Paged;
+use super::{Moe, Offload};
+use crate::{Matrix, Result, WeightFormat};
 
-/// Tokens to an entry in the layers whose blocks overlap, and where an indexer chooses among the entries.
-pub const FINE_RATIO: usize = 4;
-/// Tokens to an entry in the layers that read every entry.
-pub const COARSE_RATIO: usize = 128;
+/// An entry stands for this many tokens in compressed sparse attention (CSA), where blocks overlap and an indexer
+/// chooses among the entries.
+pub const CSA_RATIO: usize = 4;
+/// An entry stands for this many tokens in heavily compressed attention (HCA), which reads every entry.
+pub const HCA_RATIO: usize = 128;
 
 /// A model's sizes and constants, as one rank sees them.
 #[derive(Clone, Debug)]
@@ -24,37 +27,27 @@ pub struct Shape {
     pub stream_epsilon: f32,
     pub norm_epsilon: f32,
 
-    /// This rank's own. All heads share one row per token as both key and value.
+    /// This rank's own heads. All heads share one row per token as both key and value.
     pub heads: usize,
     pub head_dim: usize,
-    /// This rank's runs of consecutive heads, each projected to `group_width` values.
+    /// This rank's runs of consecutive heads, each of which is projected to `group_width` values.
     pub groups: usize,
     pub group_width: usize,
     /// A token sees this many rows, its own included.
     pub window: usize,
-    /// For layers without entries. Here a rotation turns neighbouring pairs, at the end of a head.
+    /// The RoPE of layers without entries. Here a rotation turns neighbouring pairs, at the end of a head.
     pub window_rotary: Rotary,
-    /// For everything in a layer with entries.
+    /// The RoPE of everything in a layer with entries.
     pub entry_rotary: Rotary,
 
     /// Every rank has the whole indexer.
     pub index_heads: usize,
     pub index_dim: usize,
     pub index_top: usize,
-
-    /// On all ranks together.
-    pub experts: usize,
-    /// Which of them this rank holds.
-    pub expert_share: Share,
-    pub expert_width: usize,
-    pub experts_per_token: usize,
-    pub routing_scale: f32,
-    /// Infinite for no clamp.
-    pub swiglu_limit: f32,
 }
 
 impl Shape {
-    /// How many values at the end of a head are rotated.
+    /// Returns how many values at the end of a head are rotated.
     pub fn rotated(&self) -> usize {
         2 * self.window_rotary.frequencies.len()
     }
@@ -84,68 +77,44 @@ pub enum Content {
 #[derive(Clone, Copy, Debug)]
 pub struct StoreShape {
     pub content: Content,
-    /// Which of a span's page tables addresses it. Entries before a group's window mean nothing.
+    /// The index of the page table, in each span, that addresses the store.
     pub group: usize,
     pub page_tokens: usize,
-    /// Tokens to a row.
+    /// A row stands for this many tokens.
     pub ratio: usize,
     pub width: usize,
-    pub precision: Precision,
+    pub format: KvFormat,
 }
 
-/// A hyper-connection. `mix` has a row for each stream, which says how much of it is read. Around a
-/// sublayer it goes on with a row for each stream that is written, and one for each pair of streams.
-pub struct ConnectionWeights {
+/// `mix` has a row for each stream, which says how much of it is read. Around a sublayer it goes on with a row for
+/// each stream that is written, and one for each pair of streams.
+pub struct HyperConnectionWeights {
     pub mix: Matrix,
     pub base: Vec<f32>,
-    /// One for each of those parts.
+    /// There is one scale for each of those parts.
     pub scales: Vec<f32>,
 }
 
 pub struct CompressorWeights {
-    /// [`Content::Entries`] or [`Content::Keys`].
+    /// A compressor makes [`Content::Entries`] or [`Content::Keys`].
     pub content: Content,
     pub ratio: usize,
-    /// At [`FINE_RATIO`] these are twice as wide as an entry: one half for the next block, one for their own.
+    /// At [`CSA_RATIO`] these are twice as wide as an entry: one half for the next block, one for their own.
     pub values: Matrix,
     pub scores: Matrix,
-    pub precision: Precision,
-    /// `[ratio, scores.rows]`: added to the scores, by position within the block.
+    pub format: WeightFormat,
+    /// This `[ratio, scores.rows]` table is added to the scores, by position within the block.
     pub position_bias: Vec<f32>,
     pub norm: Vec<f32>,
 }
 
 pub struct IndexerWeights {
-    pub query: (Matrix, Precision),
-    pub head_weights: (Matrix, Precision),
+    pub query: (Matrix, WeightFormat),
+    pub head_weights: (Matrix, WeightFormat),
 }
 
-#[derive(Clone)]
-pub enum Routing {
-    /// `[vocabulary, experts_per_token]`, all in range.
-    ByToken(Vec<u32>),
-    /// The best scores win, after this bias is added.
-    ByScore(Vec<f32>),
-}
-
-pub struct ExpertWeights {
-    pub gate: Matrix,
-    pub up: Matrix,
-    pub down: Matrix,
-}
-
-pub struct MixtureWeights {
-    pub router: Matrix,
-    pub routing: Routing,
-    /// This rank's own.
-    pub routed: Vec<ExpertWeights>,
-    pub routed_precision: Precision,
-    pub shared: ExpertWeights,
-    pub shared_precision: Precision,
-}
-
-/// The inputs of [`Deepseek::index`].
-pub struct Index<'a, D: Deepseek + ?Sized> {
+/// The inputs of [`DeepseekV4::index`].
+pub struct Index<'a, D: DeepseekV4 + ?Sized> {
     pub indexer: &'a D::Indexer,
     /// The sublayer's input, from which each head's weight comes.
     pub input: &'a D::Rows,
@@ -154,51 +123,43 @@ pub struct Index<'a, D: Deepseek + ?Sized> {
     pub keys: &'a D::Store,
 }
 
-/// The inputs of [`Deepseek::attend`].
-pub struct Attend<'a, D: Deepseek + ?Sized> {
-    /// `[rows, heads * head_dim]`, neither normed nor rotated yet.
+/// The inputs of [`DeepseekV4::attend`].
+pub struct Attend<'a, D: DeepseekV4 + ?Sized> {
+    /// The queries are `[rows, heads * head_dim]`, and neither normed nor rotated yet.
     pub queries: &'a mut D::Rows,
-    /// `[rows, head_dim]`, normed but not rotated yet.
+    /// The latent rows are `[rows, head_dim]`, and normed but not rotated yet.
     pub latent: &'a mut D::Rows,
     pub sinks: &'a D::Sinks,
     pub window: &'a mut D::Store,
-    /// At [`FINE_RATIO`], a row sees only those that [`Deepseek::index`] has just chosen.
+    /// At [`CSA_RATIO`], a row sees only the entries that [`DeepseekV4::index`] has just chosen.
     pub entries: Option<&'a D::Store>,
 }
 
 /// Operations may overwrite the rows that they borrow mutably.
-pub trait Deepseek: Device {
+pub trait DeepseekV4: Moe + Offload {
     /// The streams, and whatever the operations keep or need for themselves. It counts as scratch.
     type Workspace;
     type Store: Paged<Self>;
-    type Connection;
+    type HyperConnection;
     type Compressor;
     type Indexer;
     type Sinks;
     type Grouped;
-    type Mixture;
 
     fn new_workspace(&mut self, shape: &Shape, capacity: Capacity) -> Result<Self::Workspace>;
     fn store_page_bytes(&self, work: &Self::Workspace, shape: &StoreShape) -> u64;
-    fn new_store(
-        &mut self,
-        work: &mut Self::Workspace,
-        shape: &StoreShape,
-        pages: usize,
-    ) -> Result<Self::Store>;
+    fn new_store(&mut self, work: &mut Self::Workspace, shape: &StoreShape, pages: usize) -> Result<Self::Store>;
 
-    fn load_connection(&mut self, shape: &Shape, weights: &ConnectionWeights) -> Result<Self::Connection>;
+    fn load_hyper_connection(
+        &mut self,
+        shape: &Shape,
+        weights: &HyperConnectionWeights,
+    ) -> Result<Self::HyperConnection>;
     fn load_compressor(&mut self, shape: &Shape, weights: &CompressorWeights) -> Result<Self::Compressor>;
     fn load_indexer(&mut self, shape: &Shape, weights: &IndexerWeights) -> Result<Self::Indexer>;
     fn load_sinks(&mut self, sinks: &[f32]) -> Result<Self::Sinks>;
     /// `weights` is `[groups * group_width, heads * head_dim / groups]`.
-    fn load_grouped(
-        &mut self,
-        shape: &Shape,
-        weights: &Matrix,
-        precision: Precision,
-    ) -> Result<Self::Grouped>;
-    fn load_mixture(&mut self, shape: &Shape, weights: &MixtureWeights) -> Result<Self::Mixture>;
+    fn load_grouped(&mut self, shape: &Shape, weights: &Matrix, format: WeightFormat) -> Result<Self::Grouped>;
 
     /// Works out what all layers of a pass share, such as the angles of its positions.
     fn begin(&mut self, work: &mut Self::Workspace, batch: &Self::Batch) -> Result<()>;
@@ -219,7 +180,7 @@ pub trait Deepseek: Device {
     fn read_streams(
         &mut self,
         work: &mut Self::Workspace,
-        connection: &Self::Connection,
+        connection: &Self::HyperConnection,
         out: &mut Self::Rows,
     ) -> Result<()>;
     /// Mixes the streams with one another, and adds a sublayer's output to each.
@@ -250,17 +211,6 @@ pub trait Deepseek: Device {
         &mut self,
         work: &mut Self::Workspace,
         layer: &Self::Grouped,
-        input: &Self::Rows,
-        out: &mut Self::Rows,
-    ) -> Result<()>;
-    /// Routes each row, and sums its experts' outputs, on whichever ranks they are, and the shared one's.
-    ///
-    /// Ranks with one [`Device::share`] between them have the same rows. Lanes each have their own.
-    fn mixture(
-        &mut self,
-        work: &mut Self::Workspace,
-        batch: &Self::Batch,
-        layer: &Self::Mixture,
         input: &Self::Rows,
         out: &mut Self::Rows,
     ) -> Result<()>;

@@ -11,19 +11,19 @@ pub struct PageCopy {
     pub to_host: bool,
 }
 
-/// Memory that is addressed by page. A model may have several for one cache group.
+/// Memory that is addressed by page. A model may have several such arrays for one cache group.
 pub trait Paged<D: Offload + ?Sized> {
     fn pages(&mut self) -> Vec<D::Pages<'_>>;
 }
 
-/// Every `cache` below is all the [`Paged::pages`] of a model, in one order.
+/// Every `cache` below is all the [`Paged::pages`] of a model, always in the same order.
 pub trait Offload {
     /// One array that has a piece of each page of a group.
     type Pages<'a>;
     /// Host memory, where each page lies in one piece.
     type HostPages;
 
-    /// With `counts[group]` pages for each group.
+    /// Takes host memory for `counts[group]` pages of each group.
     fn new_host_pages(&mut self, cache: &[Self::Pages<'_>], counts: &[usize]) -> Result<Self::HostPages>;
     /// Makes the copies in order, before a pass. The pass waits only for those that are `urgent`, so it must not
     /// use the pages of the others.
@@ -43,7 +43,7 @@ pub trait Offload {
     fn regain_cache(&mut self, _cache: &mut [Self::Pages<'_>]) -> Result<()> {
         Ok(())
     }
-    /// Once the cache is freed: moves all else that is on the device to the host, unless that is where it is.
+    /// Moves all else that is on the device to the host, unless it is there already. The cache must have been freed.
     fn offload_weights(&mut self) -> Result<()> {
         Ok(())
     }

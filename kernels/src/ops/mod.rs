@@ -1,0 +1,26 @@
+//! The seam between a model and the hardware, with one trait for each concern.
+//!
+//! A model is written once against these traits. The operations are whole ones, as an accelerator's
+//! operator library has them, and they write into buffers that the caller made at start-up.
+//! Every type behind the seam is opaque, so each device chooses its own layouts and number formats.
+
+pub mod attention;
+pub mod deepseek_v4;
+pub mod device;
+pub mod lora;
+pub mod moe;
+pub mod offload;
+pub mod runtime;
+
+pub use self::attention::Attention;
+pub use self::deepseek_v4::DeepseekV4;
+pub use self::device::Device;
+pub use self::lora::Lora;
+pub use self::moe::Moe;
+pub use self::offload::Offload;
+pub use self::runtime::Runtime;
+
+/// A device that can serve every model.
+pub trait Backend: Attention + Moe + Lora + DeepseekV4 + Runtime + 'static {}
+
+impl<D: Attention + Moe + Lora + DeepseekV4 + Runtime + 'static> Backend for D {}

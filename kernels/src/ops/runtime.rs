@@ -1,0 +1,97 @@
+//! What the worker needs of a device around a model's operations: memory, rendezvous, graphs and timing.
+
+use std::time::{Duration, Instant};
+
+use super::{Device, Offload};
+use crate::Result;
+
+/// Where a device keeps weights and cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MemoryKind {
+    /// The device shares the host's memory with other programs. What a step needs is known in advance.
+    Host,
+    /// The device has memory of its own, which has no other use. What a step needs has to be measured.
+    Dedicated,
+}
+
+/// The limits that suit a device, for the flags that are not given.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Defaults {
+    pub page_tokens: u32,
+    pub sequences: u32,
+    pub step_tokens: u32,
+    /// The device's operators can address this many cached tokens.
+    pub max_cache_tokens: u64,
+}
+
+/// The limits of the decode steps to come: those whose spans are equally long, with every row wanted.
+#[derive(Clone, Copy, Debug)]
+pub struct DecodeLimits {
+    pub sequences: usize,
+    /// A span has more than one token when drafts are verified.
+    pub span_tokens: usize,
+    pub step_tokens: usize,
+    pub sequence_tokens: usize,
+}
+
+pub trait Runtime: Device + Offload {
+    const MEMORY: MemoryKind;
+
+    /// Returns a few words about the device, for the log.
+    fn describe(&self) -> String;
+    fn defaults(&self) -> Result<Defaults>;
+    /// Returns how much memory this rank may take.
+    fn free_bytes(&mut self) -> Result<u64>;
+    /// Returns the memory behind the `Rows` made so far, with the device's own workspace for them.
+    fn scratch_bytes(&self) -> u64;
+
+    /// On a group's first rank, this returns what all its ranks need to [`Self::join`], if anything.
+    fn root_info(&mut self) -> Result<Vec<u8>> {
+        Ok(Vec::new())
+    }
+    /// Sets up collectives with the group's other ranks, once all have loaded.
+    fn join(&mut self, _root_info: &[u8]) -> Result<()> {
+        Ok(())
+    }
+    /// Returns the least `value` among the ranks that have joined. Only a device with dedicated memory needs it,
+    /// since its ranks must run the same steps while they measure.
+    fn all_reduce_min(&mut self, value: u32) -> Result<u32> {
+        Ok(value)
+    }
+    /// A wait for the device or for other ranks fails at `deadline`, or as much later as the process is paused.
+    fn set_deadline(&mut self, deadline: Instant);
+    /// With DP attention this comes before each upload, with the most rows that any rank has. A rank with
+    /// nothing to do uploads no spans.
+    fn set_dp_padding(&mut self, _rows: usize) {}
+
+    /// From now on, [`Self::run`] may capture decode steps as graphs. Returns the numbers of sequences to capture
+    /// during the warm-up, so that no request waits for that.
+    fn start_capturing(&mut self, _limits: DecodeLimits) -> Vec<usize> {
+        Vec::new()
+    }
+    /// Does the operations that `forward` calls. A device may capture them, by calling it a second time,
+    /// and later replay them without calling it. So for one `pass`, which tells a step's passes apart,
+    /// they must be the same for all batches, and read nothing back.
+    fn run(
+        &mut self,
+        _pass: usize,
+        _batch: &Self::Batch,
+        mut forward: impl FnMut(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        forward(self)
+    }
+    /// Waits for any work that is still queued.
+    fn finish(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Has the device note the time at which it gets here in its queue.
+    fn mark_time(&mut self) -> Result<()> {
+        Ok(())
+    }
+    /// After [`Self::finish`], this returns the time from each mark to the next. A device with no queue returns
+    /// none, since its times are the host's.
+    fn take_intervals(&mut self) -> Result<Vec<Duration>> {
+        Ok(Vec::new())
+    }
+}
