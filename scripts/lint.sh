@@ -8,7 +8,7 @@ source scripts/python-env.sh
 cargo fmt --all --check
 cargo clippy --locked --workspace --all-targets -- -D warnings
 cargo clippy --locked --no-default-features -- -D warnings
-shellcheck .ci/run deploy/*.sh deploy/*/*.sh scripts/*.sh
+shellcheck .ci/run deploy/*.sh deploy/*/*.sh scripts/*.sh scripts/*/*.sh
 ruff check
 ruff format --check
 mypy

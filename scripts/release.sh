@@ -25,7 +25,7 @@ for arch in "$@"; do
   [[ $arch == x86_64 || $arch == aarch64 ]] || fail "expected x86_64 or aarch64, not '$arch'" 2
   [[ -d $(rustc --print target-libdir --target "$arch-unknown-linux-gnu") ]] ||
     fail "first run: rustup target add $arch-unknown-linux-gnu" 2
-  scripts/emulated.sh "$arch" true || fail "the $arch binary could not be tried here" 2
+  scripts/checks/emulated.sh "$arch" true || fail "the $arch binary could not be tried here" 2
 done
 git diff --quiet HEAD || echo "$0: uncommitted changes are left out" >&2
 
@@ -70,7 +70,7 @@ make_binary() {
   needed=$(readelf --version-info "$folder/bin/pypto-serving" | grep -oP 'GLIBC_\K[\d.]+' | sort -V | tail -n 1)
   printf '%s\n' "$needed" "$glibc" | sort -V -C || fail "the $1 binary needs glibc $needed, not $glibc"
 
-  run=("$root/scripts/emulated.sh" "$1" "$folder/bin/pypto-serving")
+  run=("$root/scripts/checks/emulated.sh" "$1" "$folder/bin/pypto-serving")
   [[ $("${run[@]}" --version) == *"${commit:0:12}"* ]] || fail "the $1 binary does not name commit $commit"
   (cd / && "${run[@]}" --model "$root/tests/fixtures/qwen3-tiny" --backend cpu --tp 2 --prompt a --max-new-tokens 8) \
     >"$work/trial.log" 2>&1 || fail "the $1 binary cannot generate: $(cat "$work/trial.log")"

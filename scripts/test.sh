@@ -24,10 +24,10 @@ if [[ $# == 1 ]]; then
   PYPTO_SERVING_BIN=$target_dir/release/pypto-serving pytest -m 'full or not full'
   pip install --quiet --requirement tests/full/requirements.txt
   PYPTO_SERVING_BIN=$target_dir/release/pypto-serving pytest -rP tests/full
-  scripts/soak.py --minutes 30 -- "$target_dir/release/pypto-serving" --model tests/fixtures/qwen3-tiny --tp 2 --dp 2 \
+  scripts/checks/soak.py --minutes 30 -- "$target_dir/release/pypto-serving" --model tests/fixtures/qwen3-tiny --tp 2 --dp 2 \
     --enable-lora --lora-modules tuned=tests/fixtures/qwen3-tiny-lora
   if [[ -d $(rustc --print target-libdir --target aarch64-unknown-linux-gnu) ]]; then
-    scripts/test-arm.sh
+    scripts/checks/test-arm.sh
     scripts/release.sh x86_64 aarch64
   else
     echo "Rust has no aarch64 target here, so the NEON kernels and that archive are not tested" >&2

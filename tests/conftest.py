@@ -5,9 +5,8 @@ import openai
 import pytest
 from tokenizers import Tokenizer
 
-import deepseek
-import scripted
-from harness import SMOLLM2, TINY, Server
+from support import deepseek, scripted
+from support.harness import SMOLLM2, TINY, Server
 
 
 @pytest.fixture(scope="session")

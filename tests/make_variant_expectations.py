@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM
 
-from checkpoints import VARIANT_PROMPT, VARIANTS, variant
-from harness import FIXTURES
+from support.checkpoints import VARIANT_PROMPT, VARIANTS, variant
+from support.harness import FIXTURES
 
 
 def logprobs(name):

@@ -10,9 +10,9 @@ import textwrap
 
 import pytest
 
-import scripted
-from harness import ROOT, Server
-from scripted import ANSWER, CALLS, REPORT, cue
+from support import scripted
+from support.harness import ROOT, Server
+from support.scripted import ANSWER, CALLS, REPORT, cue
 
 # The patch holds the cue for the answer that follows it.
 PATCH = f'*** Begin Patch\n*** Update File: note.txt\n@@\n-old\n+a "new" line {cue("done", 3)}\n*** End Patch\n'

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from harness import ROOT, TINY
+from support.harness import ROOT, TINY
 
 
 @pytest.mark.timeout(3600)

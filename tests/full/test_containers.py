@@ -2,7 +2,7 @@
 
 import subprocess
 
-from harness import ROOT
+from support.harness import ROOT
 
 
 def test_hadolint_accepts_them():

@@ -13,7 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from harness import CHAT, COMPLETIONS, PATIENCE, ROOT, Process, Server, events, wait_for
+from support.harness import CHAT, COMPLETIONS, PATIENCE, ROOT, Process, Server, events, wait_for
 
 pytestmark = pytest.mark.skipif(
     not (shutil.which("nginx") or shutil.which("/usr/sbin/nginx")), reason="nginx is not installed"

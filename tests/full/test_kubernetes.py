@@ -7,10 +7,9 @@ import kubernetes_validate
 import pytest
 import yaml
 
-import hosts
-import standin
-from harness import BINARY, FIXTURES, ROOT, TINY, Process, run
-from hosts import Certificates
+from support import hosts, standin
+from support.harness import BINARY, FIXTURES, ROOT, TINY, Process, run
+from support.hosts import Certificates
 
 MANIFESTS = {path.stem: list(yaml.safe_load_all(path.read_text())) for path in ROOT.glob("deploy/kubernetes/*.yaml")}
 GROUP = MANIFESTS["several-hosts"][0]["spec"]["leaderWorkerTemplate"]

@@ -5,7 +5,7 @@ import statistics
 import subprocess
 import sys
 
-from harness import COMPLETIONS, FIXTURES, SMOLLM2
+from support.harness import COMPLETIONS, FIXTURES, SMOLLM2
 
 QUESTIONS = [
     ("What is the capital of France?", "Paris", "Lima", "the city of Oslo"),

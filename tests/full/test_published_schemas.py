@@ -10,8 +10,8 @@ import pydantic
 import pytest
 from anthropic.types import Message, RawMessageStreamEvent
 
-from harness import CHAT, COMPLETIONS
-from scripted import SCHEMA, cue, saying
+from support.harness import CHAT, COMPLETIONS
+from support.scripted import SCHEMA, cue, saying
 
 RESPONSES = "/v1/responses"
 FUNCTION = {"name": "weather", "parameters": SCHEMA}

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jsonschema
 import pytest
 
-from harness import CHAT, Server
+from support.harness import CHAT, Server
 
 LEAVES = [
     {"type": "string", "maxLength": 20},

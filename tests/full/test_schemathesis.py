@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import Server
+from support.harness import Server
 
 
 @pytest.mark.timeout(3000)
