@@ -9,15 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from models.test_reference import W8A8, assert_matches
 from support import checkpoints, standin
-from support.harness import CHAT, COMPLETIONS, FIXTURES, TINY, Server, run
+from support.checkpoints import like_qwen3_14b
+from support.harness import CHAT, COMPLETIONS, FIXTURES, TINY, TINY_W8A8, Server, run
+from support.references import LIMITS, assert_matches
 from support.traces import Trace
 
-LIMITS = {
-    tier: json.loads((model / "expected.json").read_text())["tolerance"][tier]
-    for tier, model in [("bfloat16", TINY), ("int8", W8A8)]
-}
 MATMULS = {
     ("bfloat16", "nd"): "aclnnMatmul",
     ("bfloat16", "nz"): "aclnnMatmulWeightNz",
@@ -36,7 +33,7 @@ COMBINATIONS = [
 
 @pytest.mark.parametrize(("tier", "layout", "ranks", "decode"), COMBINATIONS)
 def test_reference(tmp_path, tier, layout, ranks, decode):
-    model, log = W8A8 if tier == "int8" else TINY, tmp_path / "calls-0"
+    model, log = TINY_W8A8 if tier == "int8" else TINY, tmp_path / "calls-0"
     flags = ["--max-num-seqs", 8, "--tp", ranks, "--npu-weight-format", layout]
     flags += ["--npu-graphs"] * (decode == "captured")
     with standin.server(*flags, model=model, STANDIN_CALL_LOG=tmp_path / "calls-%d") as server:
@@ -46,29 +43,6 @@ def test_reference(tmp_path, tier, layout, ranks, decode):
     calls = standin.calls(log)
     assert max(MATMULS.values(), key=calls.__getitem__) == MATMULS[tier, layout]
     assert bool(calls["aclmdlRIExecuteAsync"]) == (decode == "captured")
-
-
-def like_qwen3_14b(folder, layers=2, heads=40, vocab=1024):
-    """Random weights with its heads: 128 channels, and five to each key-value head."""
-    sizes = {"hidden_size": 64, "intermediate_size": 256, "head_dim": 128, "vocab_size": vocab}
-    sizes |= {"num_attention_heads": heads, "num_key_value_heads": heads // 5}
-    queries, keys = heads * 128, heads // 5 * 128
-    model = checkpoints.copy(folder, num_hidden_layers=layers, **sizes)
-    shapes = {"q": (queries, 64), "k": (keys, 64), "v": (keys, 64), "o": (64, queries)}
-    shapes |= {"gate": (256, 64), "up": (256, 64), "down": (64, 256), "embed": (vocab, 64), "lm": (vocab, 64)}
-    random, tensors = np.random.default_rng(14), {}
-    for name in checkpoints.read_tensors(model):
-        *path, module, _ = name.split(".")
-        if "layers" in path and int(path[2]) >= layers:
-            continue
-        if "norm" in module:
-            tensors[name] = random.uniform(0.5, 1.5, 128 if module in ("q_norm", "k_norm") else 64)
-        else:
-            shape = shapes[module.split("_")[0]]
-            # Attention outweighs the embedding, so that a mistake in it shows.
-            tensors[name] = random.normal(0, (3 if module == "o_proj" else 1) / shape[1] ** 0.5, shape)
-    checkpoints.write_tensors(model, {name: tensor.astype(checkpoints.BF16) for name, tensor in tensors.items()})
-    return model
 
 
 @pytest.fixture(scope="module")

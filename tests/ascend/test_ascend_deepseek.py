@@ -8,28 +8,18 @@ import numpy as np
 import pytest
 
 import make_deepseek_shape
-from ascend.test_doctor import verdicts
-from models.test_reference import assert_matches
-from scheduling.test_speculation import total
 from support import standin
-from support.deepseek import LANES, RELEASED, W8A8_EXPECTED, mtp
+from support.deepseek import DP_RANKS, FUSED, NARROW, RELEASED, W8A8_EXPECTED, mtp, random_model
+from support.doctor import verdicts
 from support.harness import COMPLETIONS, Process, Server, refusal, run
+from support.references import assert_matches
 
 LIMIT = json.loads(W8A8_EXPECTED.read_text())["tolerance"]["int8"]["median"]
-GRAPHS, FUSED = "--npu-graphs", {"STANDIN_CUSTOM_OPS": 1}
-# The launches of a layer are counted from the one before, so there is one more than there are kinds.
-LAYERS = {"num_hidden_layers": 4, "compress_ratios": [0, 0, 4, 128, 0], "n_routed_experts": 8}
-# The sizes that no fused operator has a rule for.
-NARROW = {"num_attention_heads": 8, "o_groups": 2, "o_lora_rank": 64, "q_lora_rank": 64, "moe_intermediate_size": 64}
+GRAPHS = "--npu-graphs"
 
 
 def full(*values):
     return pytest.param(*values, marks=[pytest.mark.full, pytest.mark.timeout(900)])
-
-
-def random_model(folder, sparse=False, **sizes):
-    make_deepseek_shape.write(folder, make_deepseek_shape.make_config(full_size=False) | LAYERS | sizes, sparse)
-    return folder
 
 
 @pytest.fixture(scope="module")
@@ -58,8 +48,8 @@ def assert_agrees_with_the_cpu(server, model, lengths):
     "flags",
     [
         [*mtp(2)],
-        full([*LANES, GRAPHS, *mtp(2)]),
-        full([*LANES, "--npu-weight-format", "nd"]),
+        full([*DP_RANKS, GRAPHS, *mtp(2)]),
+        full([*DP_RANKS, "--npu-weight-format", "nd"]),
         full(["--tp", 8]),
         full(["--tp", 8, GRAPHS, *mtp(3)]),
     ],
@@ -73,11 +63,11 @@ def test_the_reference_holds(deepseek_w8a8, tmp_path, flags):
         assert bool(standin.calls(log)["aclmdlRIExecuteAsync"]) == (GRAPHS in flags)
         assert "Cannot capture" not in server.log() and not any(rank["restarts"] for rank in server.ranks())
         # About half are right on the CPU, and next to none from a broken draft layer.
-        drafted, accepted = (total(server, f"spec_decode_num_{name}_tokens") for name in ("draft", "accepted"))
+        drafted, accepted = (server.total(f"spec_decode_num_{name}_tokens") for name in ("draft", "accepted"))
         assert accepted >= drafted / 3
 
 
-@pytest.mark.parametrize("flags", [["--tp", 8], [*LANES, GRAPHS, *mtp(2)]], ids=["tp", "lanes"])
+@pytest.mark.parametrize("flags", [["--tp", 8], [*DP_RANKS, GRAPHS, *mtp(2)]], ids=["tp", "lanes"])
 def test_the_released_format_on_eight_ranks(flags):
     with small_server(RELEASED, *flags, step=6, length=128) as server:
         assert_agrees_with_the_cpu(server, RELEASED, [1, 9])
@@ -144,7 +134,9 @@ def test_doctor_compares_fused_and_stock_operators(tmp_path):
     assert not (tmp_path / "leaks").exists()
 
 
-@pytest.mark.parametrize(("ranks", "weights"), [(["--tp", 8], "35.72 GiB"), (LANES, "42.14 GiB")], ids=["tp", "lanes"])
+@pytest.mark.parametrize(
+    ("ranks", "weights"), [(["--tp", 8], "35.72 GiB"), (DP_RANKS, "42.14 GiB")], ids=["tp", "lanes"]
+)
 def test_the_full_size_fits_eight_cards_of_64_gb_and_not_of_32(tmp_path, ranks, weights):
     make_deepseek_shape.write(tmp_path, make_deepseek_shape.make_config(full_size=True), sparse=True)
     command = ["doctor", "--model", tmp_path, "--backend", "npu", *ranks]

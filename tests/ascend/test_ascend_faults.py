@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from ascend.test_ascend import like_qwen3_14b
 from support import standin
+from support.checkpoints import like_qwen3_14b
 from support.harness import TINY, refusal, run
 
 SMALL = ["--model", TINY, "--backend", "npu", "--max-num-batched-tokens", 32, "--max-model-len", 256]

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from ascend.test_ascend_deepseek import NARROW, random_model
 from check_declarations import PACKAGE, check, declarations, vendor_files
 from support import standin
+from support.deepseek import NARROW, random_model
 from support.harness import BINARY, ROOT
 
 

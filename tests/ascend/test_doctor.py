@@ -3,13 +3,8 @@
 import re
 
 from support import checkpoints, standin
+from support.doctor import verdicts
 from support.harness import TINY, refusal, run
-
-
-def verdicts(report):
-    """Each check's name, and whether it passed."""
-    lines = [re.fullmatch(r"  (\S.*?)  .*(ok|FAILED: .*)", line) for line in report.splitlines()]
-    return {line[1]: line[2] for line in lines if line}
 
 
 def test_on_a_cpu_host(tmp_path):

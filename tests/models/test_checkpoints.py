@@ -9,11 +9,10 @@ import pytest
 
 from support import checkpoints
 from support.checkpoints import ABSENT
-from support.harness import FIXTURES, TINY, Server, refusal, run
+from support.harness import TINY, TINY_W8A8, Server, refusal, run
 
 SHARD = "model-00002-of-00002.safetensors"
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 3281552\n"
-W8A8 = FIXTURES / "qwen3-tiny-w8a8"
 
 
 def assert_refused(model, *expected):
@@ -64,7 +63,7 @@ def test_damaged_files(tmp_path, name, change, expected):
         ({"num_hidden_layers": 5}, ["model.layers.4.", "missing"]),
         ({"attention_bias": True}, ["q_proj.bias", "missing"]),
         ({"architectures": ["MambaForCausalLM"]}, ["MambaForCausalLM", "Qwen3ForCausalLM"]),
-        ({"model_type": "qwen3_moe", "architectures": ABSENT}, ["qwen3_moe"]),
+        ({"model_type": "mixtral", "architectures": ABSENT}, ["mixtral"]),
         ({"quantization_config": {"quant_method": "gptq"}}, ["quantization", "gptq"]),
         ({"hidden_size": ABSENT}, ["hidden_size"]),
         ({"hidden_size": "256"}, ["hidden_size"]),
@@ -72,9 +71,8 @@ def test_damaged_files(tmp_path, name, change, expected):
         ({"num_key_value_heads": 0}, ["num_key_value_heads"]),
         ({"num_key_value_heads": 5}, ["num_key_value_heads"]),
         ({"hidden_act": "gelu"}, ["hidden_act"]),
-        ({"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 2}, ["use_sliding_window"]),
-        ({"use_sliding_window": True, "sliding_window": ABSENT, "max_window_layers": 0}, ["use_sliding_window"]),
-        ({"layer_types": ["sliding_attention"] * 4}, ["layer_types"]),
+        ({"use_sliding_window": True, "sliding_window": 0, "max_window_layers": 2}, ["sliding_window"]),
+        ({"layer_types": ["sliding_attention"] * 4}, ["layer_types", "sliding_window"]),
         ({"rope_scaling": {"type": "longrope"}}, ["longrope"]),
         ({"rope_scaling": {"type": "yarn"}}, ["factor"]),
         ({"partial_rotary_factor": 0.5}, ["partial_rotary_factor"]),
@@ -87,9 +85,9 @@ def test_wrong_or_unsupported_configs(tmp_path, config, expected):
 
 @pytest.mark.parametrize(("key", "value"), [("num_bits", 4), ("symmetric", False), ("strategy", "group")])
 def test_other_compressed_tensors_schemes(tmp_path, key, value):
-    quantization = json.loads((W8A8 / "config.json").read_text())["quantization_config"]
+    quantization = json.loads((TINY_W8A8 / "config.json").read_text())["quantization_config"]
     quantization["config_groups"]["group_0"]["weights"][key] = value
-    assert_refused(checkpoints.copy(tmp_path, W8A8, quantization_config=quantization), f"weights.{key}")
+    assert_refused(checkpoints.copy(tmp_path, TINY_W8A8, quantization_config=quantization), f"weights.{key}")
 
 
 @pytest.mark.parametrize(
@@ -101,7 +99,7 @@ def test_other_compressed_tensors_schemes(tmp_path, key, value):
     ],
 )
 def test_wrong_tensors(tmp_path, name, tensor, expected):
-    model = checkpoints.copy(tmp_path, W8A8)
+    model = checkpoints.copy(tmp_path, TINY_W8A8)
     tensors = checkpoints.read_tensors(model) | {name: tensor}
     checkpoints.write_tensors(model, {key: value for key, value in tensors.items() if value is not None})
     assert_refused(model, name, expected)

@@ -9,7 +9,7 @@ import make_deepseek_shape
 from check_reference import score
 from support import checkpoints
 from support.checkpoints import ABSENT
-from support.deepseek import LANES, RELEASED, edit_tensor, mtp
+from support.deepseek import DP_RANKS, RELEASED, edit_tensor, mtp
 from support.harness import Server, refusal, run
 
 PROMPT = checkpoints.VARIANT_PROMPT * 2
@@ -26,14 +26,14 @@ def answer(model, *flags):
         return server.complete(PROMPT, echo=True, logprobs=0, max_tokens=8)
 
 
-@pytest.mark.parametrize("ranks", [[], ["--tp", 8], LANES], ids=str)
+@pytest.mark.parametrize("ranks", [[], ["--tp", 8], DP_RANKS], ids=str)
 def test_the_reference_holds(deepseek_w8a8, ranks):
     assert_matches(RELEASED, "float32", "--dtype", "float32", *ranks)
     assert_matches(deepseek_w8a8, "int8", *ranks, *mtp(2))
 
 
 @pytest.mark.parametrize(
-    "ranks", [[], *(pytest.param(r, marks=pytest.mark.full) for r in (["--tp", 8], LANES))], ids=str
+    "ranks", [[], *(pytest.param(r, marks=pytest.mark.full) for r in (["--tp", 8], DP_RANKS))], ids=str
 )
 def test_the_reference_holds_for_w8a8_in_float32(deepseek_w8a8, ranks):
     assert_matches(deepseek_w8a8, "float32", "--dtype", "float32", *ranks)

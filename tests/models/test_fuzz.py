@@ -10,9 +10,10 @@ import random
 import re
 import shutil
 
+import numpy as np
 import pytest
 
-from support import bundles, msmodelslim
+from support import bundles, families, msmodelslim
 from support.deepseek import RELEASED, mtp
 from support.harness import FIXTURES, PATIENCE, TINY, run
 from support.mutations import damage_bytes, damage_json, damage_shard
@@ -84,7 +85,10 @@ def assert_orderly(copies, command, may_fail_with="the model computed NaN", env=
 
 
 @pytest.mark.parametrize("numbers", CASES, ids=["few", "many"])
-@pytest.mark.parametrize("kind", ["dense", "w8a8", "msmodelslim", "deepseek", "deepseek-w8a8"])
+@pytest.mark.parametrize(
+    "kind",
+    ["dense", "w8a8", "msmodelslim", "deepseek", "deepseek-w8a8", "qwen2", "mistral", "moe", "moe-fused", "moe-fp8"],
+)
 def test_damaged_checkpoints(request, tmp_path, kind, numbers):
     source, flags = {
         "dense": lambda: (TINY, []),
@@ -92,6 +96,11 @@ def test_damaged_checkpoints(request, tmp_path, kind, numbers):
         "msmodelslim": lambda: (msmodelslim.qwen3(tmp_path, "W8A8"), []),
         "deepseek": lambda: (RELEASED, mtp(1)),
         "deepseek-w8a8": lambda: (request.getfixturevalue("deepseek_w8a8"), []),
+        "qwen2": lambda: (families.checkpoint(tmp_path, "qwen2-layer-types"), []),
+        "mistral": lambda: (families.checkpoint(tmp_path, "mistral"), []),
+        "moe": lambda: (families.checkpoint(tmp_path, "moe"), ["--dp", 2, "--ep", 2]),
+        "moe-fused": lambda: (families.checkpoint(tmp_path, "moe-fused-windows"), ["--tp", 2]),
+        "moe-fp8": lambda: (families.fp8_pair(tmp_path, families.CONFIGS["moe"], np.float32)[0], []),
     }[kind]()
     copies = damaged_copies(source, tmp_path, numbers, damage_checkpoint)
     assert_orderly(copies, lambda folder: ["--model", folder, *ONE_PROMPT, *flags])

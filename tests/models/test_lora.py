@@ -9,35 +9,16 @@ import pytest
 from safetensors.numpy import save_file
 
 from check_reference import score
-from models.test_reference import KERNELS, W8A8
 from support import adapters, checkpoints, standin
 from support.adapters import LORA, manage
 from support.deepseek import RELEASED
-from support.harness import CHAT, COMPLETIONS, TINY, Server, refusal, run
+from support.harness import CHAT, COMPLETIONS, TINY, TINY_W8A8, Server, refusal, run
+from support.references import KERNELS
+from support.workloads import answer, ask, crowded
 
 EXPECTED = json.loads((LORA / "expected.json").read_text())
 PROMPT = checkpoints.VARIANT_PROMPT
 QUERY = "base_model.model.model.layers.0.self_attn.q_proj"
-
-
-def ask(model, prompt=PROMPT, **fields):
-    fixed = {"max_tokens": 12, "temperature": 0, "logprobs": 2, "ignore_eos": True, "return_token_ids": True}
-    return {"model": model, "prompt": prompt} | fixed | fields
-
-
-def answer(server, *args, **fields):
-    return server.post(COMPLETIONS, ask(*args, **fields))["choices"]
-
-
-def together(server, requests, meanwhile=lambda: None):
-    """All are open before any runs."""
-    with server.frozen():
-        connections = []
-        for request in requests:
-            connections.append(server.send(COMPLETIONS, request))
-            server.wait_open(len(connections))
-        meanwhile()
-    return [json.load(connection.getresponse())["choices"] for connection in connections]
 
 
 def scores(server, model):
@@ -83,14 +64,14 @@ def test_reference_on_cards_after_other_adapters_had_the_slots(family, flags):
     ) as npu:
         requests = [ask(model, PROMPT[:9]) for model in ("a3", "qwen3-tiny", "a1", "a2")]
         alone = [npu.post(COMPLETIONS, request)["choices"] for request in requests]
-        assert together(npu, requests) == alone and len({json.dumps(choices) for choices in alone}) == 4
+        assert crowded(npu, requests) == alone and len({json.dumps(choices) for choices in alone}) == 4
         assert_matches(npu, "bfloat16")
 
 
 @pytest.mark.parametrize("start", [Server, pytest.param(standin.server, marks=pytest.mark.full)])
 def test_an_int8_base_takes_adapters(managed, family, start):
     expected, base = scores(managed, "a0"), scores(managed, "qwen3-tiny")
-    with start(*adapters.flags(family), model=W8A8) as server:
+    with start(*adapters.flags(family), model=TINY_W8A8) as server:
         assert np.median(abs(scores(server, "a0") - expected)) < np.median(abs(base - expected)) / 2
 
 
@@ -129,8 +110,8 @@ def test_mixed_batches_give_each_its_own_bits_through_few_slots_and_a_restart(ma
     alone = [managed.post(COMPLETIONS, request)["choices"] for request in requests]
     flags = ["--max-loras", 2, "--dp", 2, "--max-num-batched-tokens", 23, "--threads", 6]
     with Server(*adapters.flags(family), *flags) as server:
-        assert together(server, requests) == alone
-        assert together(server, requests, meanwhile=lambda: server.kill_and_wait(0)) == alone
+        assert crowded(server, requests) == alone
+        assert crowded(server, requests, meanwhile=lambda: server.kill_and_wait(0)) == alone
 
 
 def test_the_base_model_is_as_it_was(managed, server):
@@ -164,7 +145,7 @@ def test_requests_in_flight_keep_their_adapter(managed, folder):
         assert manage(managed, "unload", name)[0] == 200
 
     batch = ask("a1", max_tokens=1), ask("a2"), ask(name)
-    assert together(managed, batch, replace)[1:] == [expected["a2"], expected["a0"]]
+    assert crowded(managed, batch, replace)[1:] == [expected["a2"], expected["a0"]]
     assert managed.call(COMPLETIONS, ask(name))[0] == manage(managed, "unload", name)[0] == 404
 
 
@@ -177,7 +158,7 @@ def test_listing_and_pinning(managed, family):
     assert [(card["id"], card["parent"], card["root"], card["pinned"]) for card in cards] == [
         (name, "qwen3-tiny", str(path), name == "a1") for name, path in family.items()
     ]
-    assert len(together(managed, [ask(model) for model in family])) == 4
+    assert len(crowded(managed, [ask(model) for model in family])) == 4
     assert manage(managed, "pin", "a1", pinned=False)[0] == 200
     chat = {"model": "a2", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
     assert managed.post(CHAT, chat)["model"] == managed.post("/v1/messages", chat)["model"] == "a2"

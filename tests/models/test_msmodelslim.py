@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from models.test_reference import assert_matches
-from scheduling.test_speculation import total
 from support import checkpoints, msmodelslim, standin
 from support.deepseek import mtp
-from support.harness import Server, refusal
-from support.msmodelslim import DESCRIPTION, W8A8
+from support.harness import TINY_W8A8, Server, refusal
+from support.msmodelslim import DESCRIPTION
+from support.references import assert_matches
 
 LAYER = "model.layers.1.self_attn.o_proj"
 
@@ -29,7 +28,7 @@ LAYER = "model.layers.1.self_attn.o_proj"
 )
 def test_kinds(tmp_path, layout, args, tier):
     with Server(*args, model=msmodelslim.qwen3(tmp_path, **layout)) as server:
-        assert_matches(server, W8A8 / "expected.json", tier)
+        assert_matches(server, TINY_W8A8 / "expected.json", tier)
         assert ("int8" in server.log()) == (tier == "int8")
         assert "no use for" not in server.log()
 
@@ -38,7 +37,7 @@ def test_kinds(tmp_path, layout, args, tier):
 def test_on_cards(tmp_path, kind, ranks):
     model, log = msmodelslim.qwen3(tmp_path, kind), tmp_path / "calls"
     with standin.server("--tp", ranks, model=model, STANDIN_CALL_LOG=log) as server:
-        assert_matches(server, W8A8 / "expected.json", "int8")
+        assert_matches(server, TINY_W8A8 / "expected.json", "int8")
     assert bool(standin.calls(log)["aclnnAscendQuantV3"]) == (kind == "W8A8")
 
 
@@ -47,7 +46,7 @@ def test_deepseek_and_its_draft_layers_own_head(tmp_path, deepseek_w8a8):
         with Server("--dtype", "float32", "--tp", 2, *mtp(2), model=model) as server:
             answer = server.complete(checkpoints.VARIANT_PROMPT, logprobs=0, max_tokens=40, ignore_eos=True)
             assert "no use for" not in server.log()
-            return answer, total(server, "spec_decode_num_accepted_tokens")
+            return answer, server.total("spec_decode_num_accepted_tokens")
 
     answer, accepted = outcome(msmodelslim.deepseek(tmp_path, deepseek_w8a8))
     assert (answer, accepted) == outcome(deepseek_w8a8) and accepted > 0

@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from models.test_reference import SMOLLM2_EXPECTED, W8A8, assert_matches, prompt_logprobs
 from support import checkpoints
-from support.harness import COMPLETIONS, FIXTURES, SMOLLM2, TINY, Server, refusal
+from support.harness import COMPLETIONS, FIXTURES, SMOLLM2, TINY, TINY_W8A8, Server, refusal
+from support.references import FLOAT32_LIMIT, SMOLLM2_EXPECTED, assert_matches, prompt_logprobs
 
 
 @pytest.mark.parametrize("flags", ["--tp 2", "--tp 4", "--tp 8", "--tp 16", "--dp 2", "--dp 2 --tp 2"])
 @pytest.mark.parametrize(
-    ("model", "dtype", "tier"), [(TINY, "float32", "float32"), (TINY, "auto", "bfloat16"), (W8A8, "auto", "int8")]
+    ("model", "dtype", "tier"), [(TINY, "float32", "float32"), (TINY, "auto", "bfloat16"), (TINY_W8A8, "auto", "int8")]
 )
 def test_reference(flags, model, dtype, tier):
     with Server("--dtype", dtype, *flags.split(), model=model) as server:
@@ -30,7 +30,7 @@ def test_a_real_model_on_three_ranks():
 def test_uneven_shards_biases_repeated_heads_and_a_tied_head(tmp_path, name, ranks):
     expected = np.array(json.loads((FIXTURES / "variants.expected.json").read_text())[name])
     actual = prompt_logprobs(checkpoints.variant(tmp_path, name), "--dtype", "float32", "--tp", ranks)
-    assert np.abs(actual - expected).max() < 2e-4
+    assert np.abs(actual - expected).max() < FLOAT32_LIMIT
 
 
 def test_each_rank_reads_and_holds_only_its_shard():

@@ -2,7 +2,6 @@
 
 import json
 import statistics
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,37 +9,19 @@ import pytest
 import perplexity
 from check_reference import score
 from support import checkpoints
-from support.harness import CHAT, FIXTURES, SMOLLM2, TINY, Server
-
-W8A8 = FIXTURES / "qwen3-tiny-w8a8"
-SMOLLM2_EXPECTED = FIXTURES / "smollm2-135m.expected.json"
-CPU_FLAGS = set(Path("/proc/cpuinfo").read_text().split())
-NEEDS = {
-    "avx512": {"avx512_bf16", "avx512_vnni"},
-    "avx512f": {"avx512bw", "avx512dq", "avx512vl"},
-    "avx2": {"avx2", "fma"},
-    "neon-i8mm": {"asimddp", "i8mm", "bf16"},
-    "neon": {"asimddp"},
-    "portable": set(),
-}
-KERNELS = [name for name, flags in NEEDS.items() if flags <= CPU_FLAGS]
-
-
-def assert_matches(server, expected, tier):
-    holds, figures = score(server.url, json.loads(expected.read_text()), tier)
-    assert holds, figures
-
-
-def prompt_logprobs(model, *args):
-    with Server(*args, model=model) as server:
-        choice = server.complete(checkpoints.VARIANT_PROMPT, echo=True, logprobs=0, max_tokens=0)
-    return np.array(choice["logprobs"]["token_logprobs"][1:])
+from support.harness import CHAT, FIXTURES, SMOLLM2, TINY, TINY_W8A8, Server
+from support.references import FLOAT32_LIMIT, KERNELS, SMOLLM2_EXPECTED, assert_matches, prompt_logprobs
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
 @pytest.mark.parametrize(
     ("model", "dtype", "tier"),
-    [(TINY, "float32", "float32"), (TINY, "auto", "bfloat16"), (W8A8, "auto", "int8"), (W8A8, "float32", "float32")],
+    [
+        (TINY, "float32", "float32"),
+        (TINY, "auto", "bfloat16"),
+        (TINY_W8A8, "auto", "int8"),
+        (TINY_W8A8, "float32", "float32"),
+    ],
 )
 def test_tiny_models(model, dtype, tier, kernels):
     with Server("--dtype", dtype, "--cpu-kernels", kernels, model=model) as server:
@@ -51,7 +32,7 @@ def test_tiny_models(model, dtype, tier, kernels):
 def test_quantizing_at_load_is_as_close_as_a_quantized_checkpoint():
     with Server("--quantization", "w8a8") as server:
         server.wait_log("to run in int8 and bfloat16")
-        assert_matches(server, W8A8 / "expected.json", "int8")
+        assert_matches(server, TINY_W8A8 / "expected.json", "int8")
 
 
 def test_the_cache_may_have_its_own_type():
@@ -92,13 +73,13 @@ def test_text_and_messages_give_the_reference_ids(request, name, expected):
 def test_config_variants(tmp_path, name):
     expected = np.array(json.loads((FIXTURES / "variants.expected.json").read_text())[name])
     model = checkpoints.variant(tmp_path, name)
-    assert np.abs(prompt_logprobs(model, "--dtype", "float32") - expected).max() < 2e-4
+    assert np.abs(prompt_logprobs(model, "--dtype", "float32") - expected).max() < FLOAT32_LIMIT
     limit = json.loads((TINY / "expected.json").read_text())["tolerance"]["bfloat16"]["median"]
     assert statistics.median(np.abs(prompt_logprobs(model) - expected)) < limit
 
 
 def test_one_scale_for_a_tensor_and_layers_left_unquantized(tmp_path):
-    model, decoded = checkpoints.copy(tmp_path / "a", W8A8), checkpoints.copy(tmp_path / "b")
+    model, decoded = checkpoints.copy(tmp_path / "a", TINY_W8A8), checkpoints.copy(tmp_path / "b")
     tensors, floats = checkpoints.read_tensors(model), {}
     for name in [name for name in tensors if not name.endswith("_scale")]:
         if "down_proj" in name:
@@ -111,5 +92,5 @@ def test_one_scale_for_a_tensor_and_layers_left_unquantized(tmp_path):
     checkpoints.write_tensors(decoded, floats)
     expected = prompt_logprobs(decoded, "--dtype", "float32")
     assert (prompt_logprobs(model, "--dtype", "float32") == expected).all()
-    limit = json.loads((W8A8 / "expected.json").read_text())["tolerance"]["int8"]["median"]
+    limit = json.loads((TINY_W8A8 / "expected.json").read_text())["tolerance"]["int8"]["median"]
     assert statistics.median(np.abs(prompt_logprobs(model) - expected)) < limit

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from support import checkpoints
-from support.deepseek import LANES, RELEASED
+from support.deepseek import DP_RANKS, RELEASED
 from support.harness import COMPLETIONS, SMOLLM2, TINY, Server, events, is_alive, run, wait_for
 
 STREAM = {"prompt": "a", "max_tokens": 20, "ignore_eos": True, "stream": True}
@@ -121,7 +121,7 @@ def test_ten_killed_routers_leave_nothing_and_block_nothing(tmp_path_factory):
 
 def test_eight_lanes_that_end_normally_in_a_task_leave_nothing(tmp_path):
     shared, env = set(os.listdir("/dev/shm")), {"TMPDIR": str(tmp_path), "TASKQUEUE_INSIDE": "1"}
-    with Server(*LANES, model=RELEASED, env=env) as server:
+    with Server(*DP_RANKS, model=RELEASED, env=env) as server:
         workers = server.workers()
         assert server.complete("a", max_tokens=2, ignore_eos=True)["finish_reason"] == "length"
         server.process.terminate()

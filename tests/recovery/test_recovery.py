@@ -14,14 +14,7 @@ import pytest
 from soak import Plan, soak
 from support import checkpoints, harness
 from support.harness import BINARY, COMPLETIONS, TINY, Server, events, is_alive, wait_for
-
-FIELDS = {"max_tokens": 600, "ignore_eos": True, "temperature": 0, "return_token_ids": True, "logprobs": 0}
-STREAM = FIELDS | {"prompt": [5], "stream": True}
-POISON_RUNS = r"\[rank-0\] \S+ Admitted as sequence \d+, with 39000 tokens(?s:.*)"
-
-
-def ids(chunks):
-    return [token for chunk in chunks for token in chunk["choices"][0]["token_ids"]]
+from support.recovery import FIELDS, POISON_RUNS, STREAM, ids
 
 
 @pytest.mark.parametrize(("flags", "seed"), [("--tp 1", 1), ("--tp 4", 2), ("--tp 2 --dp 2", 3)])

@@ -7,10 +7,10 @@ import time
 
 import pytest
 
-from recovery.test_recovery import FIELDS, POISON_RUNS, STREAM, ids
 from support import bundles, checkpoints, standin
 from support.deepseek import RELEASED, mtp
 from support.harness import COMPLETIONS, Server, events, wait_for
+from support.recovery import FIELDS, POISON_RUNS, STREAM, ids
 
 SHORT = {"prompt": [5, 6, 7], "max_tokens": 4, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
 SMALL_STEPS = ["--max-num-batched-tokens", 16, "--max-model-len", 64, "--max-num-seqs", 2]

@@ -4,11 +4,10 @@ import random
 
 import pytest
 
-from ascend.test_ascend_deepseek import FUSED, NARROW, random_model
-from models.test_lora import ask, together
 from support import standin
-from support.deepseek import RELEASED, mtp
+from support.deepseek import FUSED, NARROW, RELEASED, mtp, random_model
 from support.harness import COMPLETIONS, TINY, Server, refusal
+from support.workloads import ask, crowded
 
 TIER = ["--host-cache-bytes", "256MiB", "--max-model-len", 512, "--block-size", 128, "--num-kv-blocks", 4]
 FIRST, SECOND = (random.Random(seed).choices(range(980), k=length) for seed, length in [(1, 270), (2, 390)])
@@ -60,7 +59,7 @@ def test_the_fused_operators_int8_keys_come_back_with_their_scales(tmp_path):
 def test_a_request_goes_where_its_prefix_is_on_the_host(model, flags):
     with Server(*TIER, "--dp", 2, *flags, model=model) as server:
         _, expected = hit(server, FIRST)
-        together(server, [ask("", [token, *SECOND], max_tokens=1) for token in range(3)])
+        crowded(server, [ask("", [token, *SECOND], max_tokens=1) for token in range(3)])
         assert hit(server, FIRST) == (256, expected)
         assert sum(server.metric("external_prefix_cache_hits_total", engine=engine) for engine in "01") == 256
 
@@ -79,7 +78,7 @@ def test_salts_crowds_resets_and_restarts():
         expected = [hit(server, prompt)[1] for prompt in (FIRST, SECOND)]
         assert hit(server, FIRST, cache_salt="other")[0] == 0
         requests = [ask("", prompt) for prompt in (FIRST, FIRST, SECOND, FIRST)]
-        assert together(server, requests) == [expected[0], *expected, expected[0]] and hits(server)[1] >= 256 + 384
+        assert crowded(server, requests) == [expected[0], *expected, expected[0]] and hits(server)[1] >= 256 + 384
 
         server.post("/reset_prefix_cache?reset_external=false", b"")
         assert hit(server, SECOND) == (384, expected[1])
@@ -94,6 +93,8 @@ def test_salts_crowds_resets_and_restarts():
         ]
 
 
-@pytest.mark.parametrize("flags", [["1000"], ["4096TiB"], ["1.5G"], ["1GiB", "--no-enable-prefix-caching"]], ids=str)
+@pytest.mark.parametrize(
+    "flags", [["1000"], ["4096TiB"], ["1.5 pages"], ["1GiB", "--no-enable-prefix-caching"]], ids=str
+)
 def test_a_size_that_cannot_work_is_refused(flags):
     assert "--host-cache-bytes" in refusal("--model", TINY, "--prompt", "a", "--host-cache-bytes", *flags)

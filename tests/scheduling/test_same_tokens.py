@@ -1,39 +1,9 @@
 """Same request, same tokens: every log-probability is bit-identical however the request was run."""
 
-import json
-import random
-
 import pytest
 
-from support.harness import COMPLETIONS, Server
-
-STEM = random.Random(0).choices(range(980), k=330)
-STYLES = [
-    {},
-    {"temperature": 1.0, "seed": 42, "top_k": 50, "top_p": 0.9},
-    {"temperature": 0.8, "seed": 7, "repetition_penalty": 1.3, "frequency_penalty": 0.5, "presence_penalty": 0.2},
-    {"echo": True},
-]
-REQUESTS = [
-    {"prompt": [*STEM[:length], index], "max_tokens": 70, "logprobs": 3, "ignore_eos": True, "temperature": 0}
-    | {"return_token_ids": True}
-    | STYLES[index % len(STYLES)]
-    for index, length in enumerate([0, 15, 47, 64, 200, 255, 290, 330])
-]
-
-
-def alone(server, requests=REQUESTS):
-    return [server.post(COMPLETIONS, request)["choices"] for request in requests]
-
-
-def crowded(server, requests=REQUESTS):
-    """All are queued before any runs."""
-    with server.frozen():
-        connections = []
-        for request in requests:
-            connections.append(server.send(COMPLETIONS, request))
-            server.wait_open(len(connections))
-    return [json.load(connection.getresponse())["choices"] for connection in connections]
+from support.harness import Server
+from support.workloads import alone, crowded
 
 
 @pytest.fixture(scope="module", params=["--dtype=bfloat16", "--dtype=float32", "--quantization=w8a8"])

@@ -6,10 +6,11 @@ import signal
 
 import pytest
 
-from models.test_lora import PROMPT, answer, ask
 from support import adapters, checkpoints, standin
+from support.checkpoints import VARIANT_PROMPT
 from support.deepseek import RELEASED, mtp
 from support.harness import COMPLETIONS, Server, wait_for
+from support.workloads import answer, ask
 
 SLEEP = ["--enable-sleep-mode", "--host-cache-bytes", "8MiB", *adapters.flags({"tuned": adapters.LORA})]
 
@@ -25,7 +26,7 @@ def states(server):
 
 
 def answers(server):
-    return [answer(server, model, PROMPT[:40]) for model in ("", "tuned")]
+    return [answer(server, model, VARIANT_PROMPT[:40]) for model in ("", "tuned")]
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +48,7 @@ def test_tokens_are_the_same_after_waking_by_parts_and_twice(sleeper, level, sta
 
     assert not asleep_after(sleeper, f"/wake_up?tags={tags[1]}") and not asleep_after(sleeper, "/wake_up")
     assert states(sleeper) == {"awake"} and sleeper.call("/health")[0] == 200
-    assert sleeper.complete(PROMPT[:40], max_tokens=1)["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
+    assert sleeper.complete(VARIANT_PROMPT[:40], max_tokens=1)["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
     assert answers(sleeper) == before and {rank["restarts"] for rank in sleeper.ranks()} == {0}
 
 

@@ -6,15 +6,11 @@ import signal
 
 import pytest
 
-from scheduling.test_same_tokens import REQUESTS, alone, crowded
-from support.deepseek import LANES, NGRAM, mtp
+from support.deepseek import DP_RANKS, NGRAM, mtp
 from support.harness import COMPLETIONS, TINY, Server, events, refusal
+from support.workloads import REQUESTS, alone, crowded
 
 LONG = {"prompt": REQUESTS[4]["prompt"], "max_tokens": 300, "ignore_eos": True, "return_token_ids": True}
-
-
-def total(server, name):
-    return sum(sample.value for sample in server.samples() if sample.name == f"pypto:{name}_total")
 
 
 @pytest.fixture(scope="module")
@@ -42,9 +38,9 @@ def expected(plain):
 def test_crowds_chunks_and_prefix_hits(deepseek_w8a8, expected, flags):
     with Server(*flags, model=deepseek_w8a8) as server:
         assert crowded(server) == expected
-        hits = total(server, "prefix_cache_hits")
+        hits = server.total("prefix_cache_hits")
         assert crowded(server) == expected
-        assert total(server, "prefix_cache_hits") == hits + 128 + 128 + 256
+        assert server.total("prefix_cache_hits") == hits + 128 + 128 + 256
 
 
 def test_preemption(deepseek_w8a8, plain, expected):
@@ -61,12 +57,12 @@ def test_acceptance_is_the_references_and_shows_in_the_metrics(deepseek_w8a8):
     cases = json.loads((deepseek_w8a8 / "expected.json").read_text())["cases"]
     with Server("--dtype", "float32", *mtp(3), "--tp", 2, model=deepseek_w8a8) as server:
         for case in cases:
-            before = total(server, "spec_decode_num_accepted_tokens")
+            before = server.total("spec_decode_num_accepted_tokens")
             assert server.complete(case["prompt_ids"], max_tokens=5)["token_ids"] == case["greedy_ids"][:5]
             right = len(os.path.commonprefix([case["mtp"]["first_chain"], case["greedy_ids"][1:4]]))
-            assert total(server, "spec_decode_num_accepted_tokens") - before >= right
+            assert server.total("spec_decode_num_accepted_tokens") - before >= right
         drafts, drafted, accepted = (
-            total(server, f"spec_decode_num_{name}") for name in ("drafts", "draft_tokens", "accepted_tokens")
+            server.total(f"spec_decode_num_{name}") for name in ("drafts", "draft_tokens", "accepted_tokens")
         )
         places = [server.metric("spec_decode_num_accepted_tokens_per_pos_total", position=p) for p in "012"]
         assert drafts < drafted <= 3 * drafts and sum(places) == accepted < drafted
@@ -86,7 +82,7 @@ def test_every_way_of_stopping_works_inside_an_accepted_run(deepseek_w8a8, plain
         assert server.metric("spec_decode_num_accepted_tokens_per_pos_total", position="2") > 0
 
 
-@pytest.mark.parametrize("ranks", [["--tp", 4], LANES], ids=str)
+@pytest.mark.parametrize("ranks", [["--tp", 4], DP_RANKS], ids=str)
 def test_a_killed_rank_changes_no_token(deepseek_w8a8, ranks):
     styles = [{"temperature": 0}, {"temperature": 0.7, "seed": 3, "repetition_penalty": 1.2}]
     requests = [LONG | {"max_tokens": 100} | style for style in styles]
@@ -99,7 +95,7 @@ def test_a_killed_rank_changes_no_token(deepseek_w8a8, ranks):
         for chunks_so_far, stream, tokens in zip(chunks, streams, expected, strict=True):
             assert [t for chunk in [*chunks_so_far, *stream] for t in chunk["choices"][0]["token_ids"]] == tokens
         server.wait_recovered(1)
-        assert total(server, "spec_decode_num_accepted_tokens") > 0
+        assert server.total("spec_decode_num_accepted_tokens") > 0
 
 
 def test_lanes_share_the_load_and_give_one_answer_whichever_takes_it(deepseek_w8a8):
@@ -114,9 +110,9 @@ def test_a_dense_model_speculates_from_its_own_text(tp):
         expected = alone(server)
     with Server("--tp", tp, *NGRAM) as server:
         assert crowded(server) == expected
-        before = total(server, "spec_decode_num_accepted_tokens")
+        before = server.total("spec_decode_num_accepted_tokens")
         assert server.complete([7, 7], logit_bias={"7": 100}, max_tokens=41)["token_ids"] == [7] * 41
-        assert total(server, "spec_decode_num_accepted_tokens") == before + 30
+        assert server.total("spec_decode_num_accepted_tokens") == before + 30
 
 
 @pytest.mark.parametrize(

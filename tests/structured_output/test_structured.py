@@ -9,7 +9,7 @@ import jsonschema
 import pytest
 
 from support import checkpoints, scripted
-from support.deepseek import LANES, NGRAM, RELEASED, mtp
+from support.deepseek import DP_RANKS, NGRAM, RELEASED, mtp
 from support.harness import CHAT, COMPLETIONS, TINY, Server, events
 
 USER = [{"role": "user", "content": "a"}]
@@ -234,7 +234,7 @@ ENDLESS = {"prompt": "a", "guided_regex": "(<[a-c]{3}=[0-9]>){9999}", "temperatu
     [
         (TINY, ["--tp", 2], NGRAM),
         (RELEASED, ["--dp", 2, "--ep", 2], NGRAM),
-        pytest.param(RELEASED, LANES, mtp(2), marks=pytest.mark.full),
+        pytest.param(RELEASED, DP_RANKS, mtp(2), marks=pytest.mark.full),
     ],
     ids=["qwen3", "deepseek", "eight lanes"],
 )

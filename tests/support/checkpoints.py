@@ -124,3 +124,26 @@ def variant(folder, name):
             tensors[key.replace(".weight", ".bias")] = tensors[key][:, 0] * dtype(4)
     write_tensors(model, tensors)
     return model
+
+
+def like_qwen3_14b(folder, layers=2, heads=40, vocab=1024):
+    """Writes random weights with Qwen3-14B's heads: 128 channels, and five to each key-value head."""
+    sizes = {"hidden_size": 64, "intermediate_size": 256, "head_dim": 128, "vocab_size": vocab}
+    sizes |= {"num_attention_heads": heads, "num_key_value_heads": heads // 5}
+    queries, keys = heads * 128, heads // 5 * 128
+    model = copy(folder, num_hidden_layers=layers, **sizes)
+    shapes = {"q": (queries, 64), "k": (keys, 64), "v": (keys, 64), "o": (64, queries)}
+    shapes |= {"gate": (256, 64), "up": (256, 64), "down": (64, 256), "embed": (vocab, 64), "lm": (vocab, 64)}
+    random, tensors = np.random.default_rng(14), {}
+    for name in read_tensors(model):
+        *path, module, _ = name.split(".")
+        if "layers" in path and int(path[2]) >= layers:
+            continue
+        if "norm" in module:
+            tensors[name] = random.uniform(0.5, 1.5, 128 if module in ("q_norm", "k_norm") else 64)
+        else:
+            shape = shapes[module.split("_")[0]]
+            # Attention outweighs the embedding, so that a mistake in it shows.
+            tensors[name] = random.normal(0, (3 if module == "o_proj" else 1) / shape[1] ** 0.5, shape)
+    write_tensors(model, {name: tensor.astype(BF16) for name, tensor in tensors.items()})
+    return model

@@ -4,12 +4,24 @@ import hashlib
 import json
 import struct
 
+import make_deepseek_shape
 from support.harness import FIXTURES, run
 
 RELEASED = FIXTURES / "deepseek-v4-tiny"
 W8A8_EXPECTED = FIXTURES / "deepseek-v4-tiny-w8a8/expected.json"
-LANES = ["--dp", 8, "--ep", 8, "--tp", 1]
+DP_RANKS = ["--dp", 8, "--ep", 8, "--tp", 1]
 NGRAM = ["--speculative-config", '{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}']
+# This setting gives the stand-in for CANN the fused operators.
+FUSED = {"STANDIN_CUSTOM_OPS": 1}
+# The launches of a layer are counted from the one before, so there is one more than there are kinds.
+LAYERS = {"num_hidden_layers": 4, "compress_ratios": [0, 0, 4, 128, 0], "n_routed_experts": 8}
+# The sizes that no fused operator has a rule for.
+NARROW = {"num_attention_heads": 8, "o_groups": 2, "o_lora_rank": 64, "q_lora_rank": 64, "moe_intermediate_size": 64}
+
+
+def random_model(folder, sparse=False, **sizes):
+    make_deepseek_shape.write(folder, make_deepseek_shape.make_config(full_size=False) | LAYERS | sizes, sparse)
+    return folder
 
 
 def mtp(depth):

@@ -17,6 +17,7 @@ ROOT = Path(__file__).resolve().parents[2]
 BINARY = os.environ.get("PYPTO_SERVING_BIN", str(ROOT / "target/debug/pypto-serving"))
 FIXTURES = ROOT / "tests/fixtures"
 TINY = FIXTURES / "qwen3-tiny"
+TINY_W8A8 = FIXTURES / "qwen3-tiny-w8a8"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 PATIENCE = 240
@@ -200,6 +201,10 @@ class Server(Process):
     def metric(self, name, **labels):
         (value,) = [s.value for s in self.samples() if s.name == f"pypto:{name}" and labels.items() <= s.labels.items()]
         return value
+
+    def total(self, name):
+        """Returns a counter's sum over all its labels."""
+        return sum(sample.value for sample in self.samples() if sample.name == f"pypto:{name}_total")
 
     def wait_requests(self, running, waiting=0):
         def counts():

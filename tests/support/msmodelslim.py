@@ -7,9 +7,8 @@ from safetensors.numpy import save_file
 
 from support import checkpoints
 from support.checkpoints import ABSENT
-from support.harness import FIXTURES
+from support.harness import TINY_W8A8
 
-W8A8 = FIXTURES / "qwen3-tiny-w8a8"
 DESCRIPTION = "quant_model_description.json"
 NORM_BEFORE = dict.fromkeys(["q_proj", "k_proj", "v_proj"], "input_layernorm") | dict.fromkeys(
     ["gate_proj", "up_proj"], "post_attention_layernorm"
@@ -48,7 +47,7 @@ def qwen3(folder, kind, older=False, down="W8A8_DYNAMIC"):
 
     `older` is the layout of earlier releases, for an FP16 model.
     """
-    model = checkpoints.copy(folder, W8A8, quantization_config={"model_quant_type": kind})
+    model = checkpoints.copy(folder, TINY_W8A8, quantization_config={"model_quant_type": kind})
     stored = checkpoints.read_tensors(model)
     tensors = {name: tensor for name, tensor in stored.items() if "_proj" not in name}
     random, shifts, kinds = np.random.default_rng(0), {}, {}
