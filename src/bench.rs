@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::value_parser;
-use pypto_bench::Load;
+use pypto_clients::bench::{self, BenchSettings, Load};
 use pypto_common::log::{Format, Log};
 use pypto_common::{OrRefuse, refuse};
 use pypto_router::{Progress, Unit};
@@ -15,8 +15,8 @@ use serde_json::{Map, Value};
 use crate::flags::{Seconds, api_key};
 
 const MAX_COUNT: i64 = 1 << 24;
-const LEAST_REQUESTS: usize = 8;
-/// Enough that the start and the end of a run are not all of it.
+const MIN_REQUESTS: usize = 8;
+/// By default each client sends enough requests that the start and the end of a run are not all of it.
 const REQUESTS_PER_CLIENT: usize = 4;
 const SECONDS_AT_A_RATE: f64 = 10.0;
 
@@ -49,7 +49,7 @@ pub struct Bench {
     #[arg(long, value_name = "RATE", action = clap::ArgAction::Set, value_delimiter = ',', value_parser = rate, help_heading = "Load")]
     request_rate: Vec<f64>,
 
-    /// Stream the answers, which the times of tokens need
+    /// Stream the answers, which measuring TTFT and the time between tokens needs
     #[arg(long, help_heading = "Requests")]
     stream: bool,
     /// Use /v1/chat/completions instead of /v1/completions
@@ -58,7 +58,7 @@ pub struct Bench {
     /// The length of each prompt
     #[arg(long, value_name = "TOKENS", default_value_t = 128, value_parser = value_parser!(u32).range(1..=MAX_COUNT), help_heading = "Requests")]
     input_len: u32,
-    /// How much of that is the same in all prompts of a run
+    /// How much of each prompt is a prefix that all prompts of a run share
     #[arg(long, value_name = "TOKENS", default_value_t = 0, help_heading = "Requests")]
     shared_prefix_len: u32,
     /// The length of each answer
@@ -120,8 +120,8 @@ impl Bench {
         if host.contains('/') {
             refuse!("--host {host:?}: expected a name or an address; --url takes a URL");
         }
-        let bench = pypto_bench::Bench {
-            loads: self.loads()?,
+        let loads = self.loads()?;
+        let settings = BenchSettings {
             url: self.url.unwrap_or(format!("{host}:{}", self.port)),
             key: api_key(self.api_key)?,
             model: self.model,
@@ -134,24 +134,24 @@ impl Bench {
             timeout: self.timeout.0,
             seed: self.seed,
         };
-        let report = bench.run(|name| {
+        let report = bench::run(&settings, &loads, &|name| {
             let mut progress = Progress::new(name, Unit::Items);
-            move |done, total| progress.set(done, total)
+            Box::new(move |done, total| progress.set(done, total))
         })?;
 
         let text = if self.json { serde_json::to_string_pretty(&report)? + "\n" } else { report.to_string() };
         let printed = std::io::stdout().write_all(text.as_bytes()).context("cannot print the report");
         if let Some(path) = &self.svg {
-            fs::write(path, report.svg()).with_context(|| cannot_write(path))?;
+            fs::write(path, report.svg()?).with_context(|| cannot_write(path))?;
         }
-        printed.and(report.verdict())
+        printed.and(report.ensure_success())
     }
 
     fn loads(&self) -> Result<Vec<Load>> {
         let load = |concurrency: Option<u32>, rate: Option<f64>| {
             let concurrency = concurrency.map(|clients| clients as usize);
             let by_rate = rate.map(|rate| (rate * SECONDS_AT_A_RATE) as usize);
-            let usual = by_rate.unwrap_or(REQUESTS_PER_CLIENT * concurrency.unwrap_or(1)).max(LEAST_REQUESTS);
+            let usual = by_rate.unwrap_or(REQUESTS_PER_CLIENT * concurrency.unwrap_or(1)).max(MIN_REQUESTS);
             let requests = self.num_requests.map_or(usual, |requests| requests as usize);
             if let Some(clients) = concurrency.filter(|&clients| clients > requests && rate.is_none()) {
                 tracing::warn!("{requests} requests cannot keep {clients} clients busy; -n sets more");

@@ -1,8 +1,8 @@
 //! `pypto-serving chat`.
 
 use clap::Arg;
+use pypto_clients::chat::Session;
 use pypto_common::log::{Format, Log};
-use pypto_router::Session;
 
 use crate::flags::{EngineFlags, api_key};
 
@@ -54,10 +54,13 @@ impl Chat {
         });
         let session = Session { system: self.system, fields };
         if self.engine.has_model() {
-            return pypto_router::chat_with_model(self.engine.start()?, session);
+            return pypto_router::with_loopback_server(
+                self.engine.start()?,
+                Box::new(|address, key| session.run(&address.to_string(), Some(key))),
+            );
         }
         Log::stderr("chat".into(), Format::Text).install();
         let url = self.url.unwrap_or(format!("http://127.0.0.1:{}", self.port.unwrap_or(8000)));
-        pypto_router::chat_with_server(&url, api_key(self.api_key)?, session)
+        session.run(&url, api_key(self.api_key)?)
     }
 }

@@ -14,8 +14,8 @@ pub fn read_text(path: &Path) -> Result<String> {
     check_not_lfs_pointer(path, &bytes)?;
     let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
     if is_malformed {
-        let line =
-            text.chars().take_while(|&c| c != char::REPLACEMENT_CHARACTER).filter(|&c| c == '\n').count() + 1;
+        let valid_start = text.split(char::REPLACEMENT_CHARACTER).next().unwrap_or_default();
+        let line = valid_start.matches('\n').count() + 1;
         bail!(
             "cannot read {}: line {line} is not {}; save the file as UTF-8",
             path.display(),
@@ -25,7 +25,7 @@ pub fn read_text(path: &Path) -> Result<String> {
     Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
-/// `start` is the beginning of the file at `path`.
+/// Fails if `start`, the beginning of the file at `path`, is that of a Git LFS pointer.
 pub fn check_not_lfs_pointer(path: &Path, start: &[u8]) -> Result<()> {
     if start.starts_with(b"version https://git-lfs") {
         bail!(
@@ -36,7 +36,7 @@ pub fn check_not_lfs_pointer(path: &Path, start: &[u8]) -> Result<()> {
     Ok(())
 }
 
-/// The object that a file holds, exactly as it is written.
+/// Reads the JSON object that a file holds, exactly as it is written.
 pub fn read_object(path: &Path) -> Result<Value> {
     let value: Value =
         serde_json::from_str(&read_text(path)?).with_context(|| format!("{} is not JSON", path.display()))?;
@@ -48,12 +48,12 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     from_value(&read_object(path)?).with_context(|| path.display().to_string())
 }
 
-/// Like [`read_json`], with defaults for a file that is not there.
+/// Reads a file as [`read_json`] does, or returns the default if there is no such file.
 pub fn read_optional_json<T: DeserializeOwned + Default>(path: &Path) -> Result<T> {
     if is_present(path) { read_json(path) } else { Ok(T::default()) }
 }
 
-/// A broken link counts as present, so that reading it fails instead of passing it over.
+/// Returns whether anything is at `path`. A broken link counts, so that reading it fails instead of passing it over.
 pub fn is_present(path: &Path) -> bool {
     path.symlink_metadata().is_ok()
 }
@@ -72,8 +72,9 @@ pub fn from_object<T: DeserializeOwned>(
     serde_path_to_error::deserialize(MapDeserializer::new(object.keys().map(String::as_str).zip(values)))
 }
 
+/// Returns `value` with its whole floats as integers, or `None` if it should be read as it is.
 fn float_as_integer(value: &Value) -> Option<Value> {
-    /// Beyond this a float has lost digits.
+    /// A float of this size or more may have lost digits.
     const EXACT: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
     if let Value::Array(items) = value
         && items.iter().any(Value::is_f64)

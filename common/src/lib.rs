@@ -1,7 +1,9 @@
-//! What the router and the workers must agree on, besides the protocol.
+//! What the router, the workers and the clients share, besides the protocol.
 
 pub mod clock;
+pub mod crypto;
 pub mod files;
+pub mod grammar;
 pub mod log;
 mod refusal;
 pub mod shards;

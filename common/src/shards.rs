@@ -1,4 +1,4 @@
-//! The names of a checkpoint's weight files, and the index of one that is stored in several.
+//! The names of a checkpoint's weight files, and the index of a checkpoint that is sharded over several.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -13,7 +13,7 @@ pub const MSMODELSLIM_DESCRIPTION: NamePattern = NamePattern("quant_model_descri
 pub const MSMODELSLIM_INDEX: NamePattern = NamePattern("quant_model_weight", ".safetensors.index.json");
 pub const MSMODELSLIM_WEIGHTS: NamePattern = NamePattern("quant_model_weight", ".safetensors");
 
-/// How a file's name starts and ends. msModelSlim's names vary between releases, such as
+/// The prefix and the suffix of a file's name. msModelSlim's names vary between releases, such as
 /// `quant_model_weight_w8a8-00001-of-00004.safetensors`.
 #[derive(Clone, Copy)]
 pub struct NamePattern(&'static str, &'static str);
@@ -24,7 +24,7 @@ impl NamePattern {
     }
 }
 
-/// The names of the files that the index at `path` lists.
+/// Returns the names of the files that the index at `path` lists.
 pub fn read_index(path: &Path) -> Result<BTreeSet<String>> {
     #[derive(Deserialize)]
     struct Index {

@@ -1,4 +1,4 @@
-//! A log file of bounded size. When `NAME.log` is full it becomes `NAME.log.1`, and a new one starts.
+//! A log file with rotation by size. When `NAME.log` is full it becomes `NAME.log.1`, and a new one starts.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 pub struct LogFile {
     pub path: PathBuf,
-    /// Absent until it can be opened, which each line tries.
+    /// The open file. While there is none, each line tries to open it.
     file: Option<File>,
     max_bytes: u64,
     /// Whether the last line was lost.
@@ -15,7 +15,7 @@ pub struct LogFile {
 }
 
 impl LogFile {
-    /// Goes on from what earlier runs wrote.
+    /// Makes a log that appends to what earlier runs wrote.
     pub fn new(path: PathBuf, max_bytes: u64) -> Self {
         Self { path, file: None, max_bytes, is_failing: false }
     }
@@ -27,11 +27,14 @@ impl LogFile {
     }
 
     fn append(&mut self, line: &str) -> io::Result<()> {
-        // Someone may have moved or deleted it.
+        // Someone may have moved or deleted the open file.
         let identity = |found: fs::Metadata| (found.dev(), found.ino());
         let at_path = fs::metadata(&self.path).map(identity).ok();
         let kept = self.file.take().filter(|file| file.metadata().map(identity).ok() == at_path);
-        let mut file = kept.map_or_else(|| self.open(), Ok)?;
+        let mut file = match kept {
+            Some(file) => file,
+            None => self.open()?,
+        };
         let bytes = file.metadata()?.len();
         if bytes > 0 && bytes + line.len() as u64 > self.max_bytes {
             fs::rename(&self.path, self.path.with_extension("log.1")).or_else(|_| file.set_len(0))?;
@@ -43,7 +46,9 @@ impl LogFile {
     }
 
     fn open(&self) -> io::Result<File> {
-        self.path.parent().map_or(Ok(()), fs::create_dir_all)?;
+        if let Some(folder) = self.path.parent() {
+            fs::create_dir_all(folder)?;
+        }
         File::options().create(true).append(true).open(&self.path)
     }
 }

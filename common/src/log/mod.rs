@@ -22,7 +22,7 @@ pub use self::record::{Format, Record};
 #[derive(Clone, Debug)]
 pub struct LogSettings {
     pub format: Format,
-    /// A folder, and the most that one file in it may hold.
+    /// The folder of the log files, and the most bytes that one file may hold.
     pub files: Option<(PathBuf, u64)>,
 }
 
@@ -39,19 +39,20 @@ impl Log {
     }
 
     pub fn open(process: String, settings: &LogSettings) -> Self {
-        let file =
-            |(dir, max_bytes): &(PathBuf, _)| LogFile::new(dir.join(format!("{process}.log")), *max_bytes);
-        Self { file: settings.files.as_ref().map(file).map(Mutex::new), process, format: settings.format }
+        let file = settings.files.as_ref().map(|(folder, max_bytes)| {
+            Mutex::new(LogFile::new(folder.join(format!("{process}.log")), *max_bytes))
+        });
+        Self { process, format: settings.format, file }
     }
 
-    /// A line that no file takes, as on a full disk, goes to standard error.
+    /// Writes a line to the file. A line that no file takes, as on a full disk, goes to standard error.
     pub fn write(&self, record: &Record) {
         if !self.write_to_file(record) {
             stderr::write(&record.line(self.format));
         }
     }
 
-    /// Returns whether there is a file, and it took the line.
+    /// Returns whether this log has a file that took the line.
     pub fn write_to_file(&self, record: &Record) -> bool {
         let Some(Ok(mut file)) = self.file.as_ref().map(Mutex::lock) else { return false };
         let was_failing = file.is_failing;

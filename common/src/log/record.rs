@@ -1,11 +1,9 @@
 //! One log line.
 
-use std::fmt::{self, Write};
+use std::fmt;
 
 use serde::{Deserialize, Serialize};
 use tracing::field::{Field, Visit};
-use tracing_subscriber::fmt::format::Writer;
-use tracing_subscriber::fmt::time::{FormatTime, SystemTime};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Format {
@@ -17,7 +15,7 @@ pub enum Format {
 pub struct Record {
     pub time: String,
     pub level: String,
-    /// `router` or `rank-N`.
+    /// The process that wrote the line, such as `router` or `rank-0`.
     pub process: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub request_id: Option<String>,
@@ -26,19 +24,18 @@ pub struct Record {
 
 impl Record {
     pub fn now(level: &str, process: &str, message: String) -> Self {
-        let mut time = String::new();
-        let _ = SystemTime.format_time(&mut Writer::new(&mut time));
+        let time = format!("{:.6}", jiff::Timestamp::now());
         Self { time, level: level.into(), process: process.into(), request_id: None, message }
     }
 
-    /// Always exactly one line: control characters in the message are escaped.
+    /// Formats the record as exactly one line, with the control characters of its message escaped.
     pub fn line(&self, format: Format) -> String {
         if format == Format::Json {
             return serde_json::to_string(self).expect("a record is plain text") + "\n";
         }
         let mut line = format!("{} {:5} [{}] ", self.time, self.level, self.process);
         if let Some(id) = &self.request_id {
-            let _ = write!(line, "[{id}] ");
+            line += &format!("[{id}] ");
         }
         for character in self.message.chars() {
             if character.is_control() {
@@ -59,7 +56,7 @@ impl Visit for Record {
     fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
         match field.name() {
             "request_id" => self.request_id = Some(format!("{value:?}")),
-            _ => _ = write!(self.message, "{value:?}"),
+            _ => self.message += &format!("{value:?}"),
         }
     }
 }
@@ -71,6 +68,7 @@ mod tests {
     #[test]
     fn a_message_cannot_forge_a_line() {
         let line = Record::now("INFO", "router", "a\nb\x1b[0m é".into()).line(Format::Text);
+        assert_eq!(line.find("Z "), Some("2026-01-01T00:00:00.000000".len()), "{line}");
         assert!(line.ends_with(" INFO  [router] a\\nb\\u{1b}[0m é\n"), "{line}");
     }
 }

@@ -9,21 +9,23 @@ use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, poll};
 
 /// How long a reader that has kept up so far may take to make room.
-const PATIENCE_MS: u16 = 500;
-/// A pipe that has any room takes this much without blocking.
-const PIPE_ATOM_BYTES: usize = 4096;
+const WRITE_TIMEOUT_MS: u16 = 500;
+/// A pipe that has any room takes this many bytes without blocking.
+const PIPE_BUF_BYTES: usize = 4096;
 
 pub fn write(line: &str) {
     static STALLED: AtomicBool = AtomicBool::new(false);
     let mut stderr = std::io::stderr().lock();
-    // A progress bar may be on the line. It draws itself again.
+    // A progress bar may be on the line, and will draw itself again.
     let erase = if stderr.is_terminal() { "\r\x1b[K" } else { "" };
-    for part in [erase, line].concat().as_bytes().chunks(PIPE_ATOM_BYTES) {
-        let patience = if STALLED.load(Ordering::Relaxed) { 0 } else { PATIENCE_MS };
-        let ready =
-            std::iter::repeat_with(|| poll(&mut [PollFd::new(stderr.as_fd(), PollFlags::POLLOUT)], patience))
-                .find(|ready| *ready != Err(Errno::EINTR));
-        let stalled = ready == Some(Ok(0));
+    for part in [erase, line].concat().as_bytes().chunks(PIPE_BUF_BYTES) {
+        let timeout_ms = if STALLED.load(Ordering::Relaxed) { 0 } else { WRITE_TIMEOUT_MS };
+        let stalled = loop {
+            match poll(&mut [PollFd::new(stderr.as_fd(), PollFlags::POLLOUT)], timeout_ms) {
+                Err(Errno::EINTR) => continue,
+                ready => break ready == Ok(0),
+            }
+        };
         STALLED.store(stalled, Ordering::Relaxed);
         if stalled || stderr.write_all(part).is_err() {
             return;

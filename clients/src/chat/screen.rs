@@ -10,38 +10,46 @@ use serde_json::Value;
 pub struct Screen {
     answer: String,
     is_thinking: bool,
-    /// When the first and the latest token came.
-    times: Option<(Instant, Instant)>,
+    first_token_at: Option<Instant>,
+    last_token_at: Option<Instant>,
     tokens: u64,
     finish_reason: Option<String>,
 }
 
 impl Screen {
     pub fn show(&mut self, chunk: &Value) -> Result<()> {
-        let (choice, now) = (&chunk["choices"][0], Instant::now());
+        let choice = &chunk["choices"][0];
         if choice.is_object() {
-            self.times = Some((self.times.map_or(now, |(first, _)| first), now));
+            let now = Instant::now();
+            self.first_token_at.get_or_insert(now);
+            self.last_token_at = Some(now);
             self.tokens += 1;
         }
-        // With speculation, a chunk may hold several tokens.
-        self.tokens = chunk["usage"]["completion_tokens"].as_u64().unwrap_or(self.tokens);
-        self.finish_reason = choice["finish_reason"].as_str().map(String::from).or(self.finish_reason.take());
+        // With speculative decoding, a chunk may hold several tokens.
+        if let Some(tokens) = chunk["usage"]["completion_tokens"].as_u64() {
+            self.tokens = tokens;
+        }
+        if let Some(reason) = choice["finish_reason"].as_str() {
+            self.finish_reason = Some(reason.into());
+        }
         let text = |key| choice["delta"][key].as_str().filter(|text| !text.is_empty());
         if let Some(thought) = text("reasoning").or(text("reasoning_content")) {
-            let opening = if std::mem::replace(&mut self.is_thinking, true) { "" } else { "Thinking: " };
+            let opening = if self.is_thinking { "" } else { "Thinking: " };
+            self.is_thinking = true;
             print(&format!("{opening}{thought}"), true)?;
         }
         if let Some(text) = text("content") {
-            let gap = if std::mem::take(&mut self.is_thinking) { "\n\n" } else { "" };
+            let gap = if self.is_thinking { "\n\n" } else { "" };
+            self.is_thinking = false;
             print(&format!("{gap}{text}"), false)?;
             self.answer += text;
         }
         Ok(())
     }
 
-    /// Returns the answer without its thinking.
+    /// Prints the token count and the decode speed, and returns the answer without its thinking.
     pub fn finish(self) -> Result<String> {
-        let Some((first, last)) = self.times else { return Ok(self.answer) };
+        let Some((first, last)) = self.first_token_at.zip(self.last_token_at) else { return Ok(self.answer) };
         let mut notes = vec![format!("{} tokens", self.tokens)];
         if last > first {
             notes.push(format!(

@@ -1,4 +1,4 @@
-//! When a run's requests are sent.
+//! The arrival process: when a run's requests are sent.
 
 use std::fmt;
 use std::sync::Arc;
@@ -9,41 +9,47 @@ use rand::rngs::StdRng;
 use tokio::task::JoinSet;
 use tokio::time::sleep_until;
 
-use crate::figures::Tally;
-use crate::server::Server;
+use super::endpoint::Endpoint;
+use super::metrics::MetricsCollector;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Load {
     pub requests: usize,
-    /// The most that are open at once.
+    /// The most requests that are in flight at once.
     pub concurrency: Option<usize>,
-    /// Requests a second, with random gaps as from independent users. Without it, each goes as soon as it may.
+    /// Requests a second, as a Poisson process. Without a rate, each request is sent as soon as `concurrency` allows.
     pub rate: Option<f64>,
 }
 
 impl fmt::Display for Load {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let limits = [
-            self.concurrency.map(|clients| format!("{clients} at a time")),
-            self.rate.map(|rate| format!("{rate} a second")),
-        ];
-        write!(out, "{} requests, {}", self.requests, Vec::from_iter(limits.into_iter().flatten()).join(", "))
+        write!(out, "{} requests", self.requests)?;
+        if let Some(clients) = self.concurrency {
+            write!(out, ", {clients} at a time")?;
+        }
+        if let Some(rate) = self.rate {
+            write!(out, ", {rate} a second")?;
+        }
+        Ok(())
     }
 }
 
 impl Load {
-    pub(crate) async fn apply(
+    /// Sends the requests, and returns when all have ended. `progress` is told how many have, and their total.
+    pub(super) async fn apply(
         self,
-        server: &Arc<Server>,
+        endpoint: &Arc<Endpoint>,
         prompt: impl Fn(&mut StdRng) -> String,
         random: &mut StdRng,
-        tally: &mut Tally,
+        metrics: &mut MetricsCollector,
         mut progress: impl FnMut(u64, u64),
     ) {
-        let (mut open, mut unsent, mut next_due) = (JoinSet::new(), self.requests, Instant::now());
+        let mut in_flight = JoinSet::new();
+        let mut unsent = self.requests;
+        let mut next_due = Instant::now();
         progress(0, self.requests as u64);
-        while unsent > 0 || !open.is_empty() {
-            let may_send = unsent > 0 && open.len() < self.concurrency.unwrap_or(usize::MAX);
+        while unsent > 0 || !in_flight.is_empty() {
+            let may_send = unsent > 0 && in_flight.len() < self.concurrency.unwrap_or(usize::MAX);
             let turn = async {
                 // A timer would round even no wait up to a millisecond.
                 if next_due > Instant::now() {
@@ -52,16 +58,19 @@ impl Load {
             };
             tokio::select! {
                 () = turn, if may_send => {
-                    let (server, prompt) = (Arc::clone(server), prompt(random));
+                    let endpoint = Arc::clone(endpoint);
+                    let prompt = prompt(random);
                     // At a rate, a wait for a free client is part of the latency, or overload would not show.
                     let due = self.rate.map(|_| next_due);
-                    open.spawn(async move { server.ask(&prompt, due.unwrap_or_else(Instant::now)).await });
+                    in_flight.spawn(async move { endpoint.generate(&prompt, due.unwrap_or_else(Instant::now)).await });
                     unsent -= 1;
-                    next_due += self.rate.map_or(Duration::ZERO, |rate| poisson_gap(rate, random));
+                    if let Some(rate) = self.rate {
+                        next_due += poisson_gap(rate, random);
+                    }
                 }
-                Some(ended) = open.join_next() => {
-                    tally.add(ended.unwrap_or_else(|panic| Err(panic.into())));
-                    progress((self.requests - unsent - open.len()) as u64, self.requests as u64);
+                Some(ended) = in_flight.join_next() => {
+                    metrics.record(ended.unwrap_or_else(|panic| Err(panic.into())));
+                    progress((self.requests - unsent - in_flight.len()) as u64, self.requests as u64);
                 }
             }
         }
