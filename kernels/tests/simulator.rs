@@ -18,13 +18,6 @@ const SMALL_RINGS: Rings = Rings { heap: [1 << 20; 4], task_window: [64; 4], dep
 /// The simulator has one device.
 static TURN: Mutex<()> = Mutex::new(());
 
-type Run = fn(&mut Chip, &Program, &mut [Argument]) -> Result<()>;
-const CALL_PATHS: [Run; 3] = [
-    |chip, program, arguments| chip.run(program, arguments),
-    |chip, program, arguments| chip.run_polling(program, arguments, || true),
-    |chip, program, arguments| chip.run_polling(program, arguments, || false),
-];
-
 fn named_path(variable: &str) -> PathBuf {
     env::var_os(variable).unwrap_or_else(|| panic!("{variable} is not set")).into()
 }
@@ -60,20 +53,20 @@ fn ramp(step: f32) -> Vec<f32> {
     (0..SIDE * SIDE).map(|index| index as f32 * step).collect()
 }
 
-fn add_on_host(chip: &mut Chip, program: &Program, run: Run) -> Result<Vec<f32>> {
+fn add_on_host(chip: &mut Chip, program: &Program) -> Result<Vec<f32>> {
     let (a, b, mut sum) = (ramp(1.0), ramp(2.0), ramp(0.0));
     let mut arguments = [
         tile("sum", Data::Output(cast_slice_mut(&mut sum))),
         tile("b", Data::Input(cast_slice(&b))),
         tile("a", Data::Input(cast_slice(&a))),
     ];
-    run(chip, program, &mut arguments)?;
+    chip.run(program, &mut arguments)?;
     Ok(sum)
 }
 
 #[test]
 #[ignore = "needs a built Simpler simulator"]
-fn vector_add_is_exact_through_each_call_path() {
+fn vector_add_is_exact() {
     let _turn = TURN.lock();
     let mut chip = open(Setup { rings: SMALL_RINGS, ..Setup::default() }).unwrap();
     let program = chip.register(vector_add(|_| {})).unwrap();
@@ -83,8 +76,8 @@ fn vector_add_is_exact_through_each_call_path() {
     assert!(before < 256 << 20, "the default rings were taken: {before}");
     assert_eq!(chip.memory().unwrap(), None);
 
-    for (step, run) in [4.0, 5.0, 6.0].into_iter().zip(CALL_PATHS) {
-        assert_eq!(add_on_host(&mut chip, &program, run).unwrap(), ramp(3.0));
+    for step in [4.0, 5.0] {
+        assert_eq!(add_on_host(&mut chip, &program).unwrap(), ramp(3.0));
 
         // In two pieces, as stacked weights are.
         let (values, b, mut out) = (ramp(step), ramp(1.0), ramp(0.0));
@@ -95,7 +88,7 @@ fn vector_add_is_exact_through_each_call_path() {
             tile("b", Data::Input(cast_slice(&b))),
             tile("sum", Data::Device(&sum)),
         ];
-        run(&mut chip, &program, &mut arguments).unwrap();
+        chip.run(&program, &mut arguments).unwrap();
         sum.read(40, cast_slice_mut(&mut out[10..])).unwrap();
         assert_eq!(out[10..], ramp(step + 1.0)[10..]);
     }
@@ -104,15 +97,13 @@ fn vector_add_is_exact_through_each_call_path() {
 
 #[test]
 #[ignore = "needs a built Simpler simulator"]
-fn a_run_that_fails_gives_its_code_through_each_call_path() {
+fn a_run_that_fails_gives_its_code() {
     let _turn = TURN.lock();
     // One AICPU thread is too few, which the runtime notices only when it runs something.
     let mut chip = open(Setup { rings: SMALL_RINGS, aicpu_threads: 1, ..Setup::default() }).unwrap();
     let program = chip.register(vector_add(|_| {})).unwrap();
-    for run in CALL_PATHS {
-        let error = add_on_host(&mut chip, &program, run).unwrap_err();
-        assert!(error.to_string().starts_with("vector_add failed with code -1"), "{error}");
-    }
+    let error = add_on_host(&mut chip, &program).unwrap_err();
+    assert!(error.to_string().starts_with("vector_add failed with code -1"), "{error}");
 }
 
 #[test]
@@ -124,7 +115,7 @@ fn a_chip_survives_a_program_that_it_refuses() {
     let refused = chip.register(vector_add(|bytes| bytes[1032] = b'_'));
     assert!(matches!(refused, Err(Error::Failed { .. })));
     let program = chip.register(vector_add(|_| {})).unwrap();
-    assert_eq!(add_on_host(&mut chip, &program, Chip::run).unwrap(), ramp(3.0));
+    assert_eq!(add_on_host(&mut chip, &program).unwrap(), ramp(3.0));
 }
 
 #[test]

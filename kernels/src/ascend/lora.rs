@@ -7,10 +7,12 @@ use std::rc::Rc;
 
 use half::bf16;
 
+use super::Ascend;
 use super::cann::{Dtype, Scalar, Tensor};
-use super::{Ascend, Batch, Input, Rows};
-use crate::lora::{Adapt, Among, LowRank, Slots};
-use crate::{Device, Result};
+use super::runtime::{Batch, Input, Rows};
+use crate::Result;
+use crate::ops::Device;
+use crate::ops::lora::{Among, Lora, LowRank, Slots};
 
 /// Padded with zeros to the slots' rank.
 pub struct Update {
@@ -38,19 +40,20 @@ pub struct Selection {
 }
 
 impl Ascend {
-    fn zeros(&mut self, shape: &[usize]) -> Result<Tensor> {
-        let tensor = Tensor::new(&self.card, Dtype::Bf16, shape)?;
-        self.rows_bytes.push(tensor.bytes());
-        self.stream.zero(&tensor).map(|()| tensor)
+    fn new_slot_matrices(&mut self, shape: &[usize]) -> Result<Tensor> {
+        let tensor = self.stream.zeros(Dtype::Bf16, shape)?;
+        self.scratch_sizes.push(tensor.bytes());
+        Ok(tensor)
     }
 }
 
-impl Adapt for Ascend {
+impl Lora for Ascend {
     type Update = Update;
     type Updates = Updates;
     type Selection = Selection;
 
     fn new_selection(&mut self, Slots { count, rank, .. }: Slots, capacity: usize) -> Result<Selection> {
+        self.graphs.passes_may_differ = true;
         let width = count * rank;
         let is_own = |index: usize| index / width == 1 + index % width / rank;
         let masks: Vec<_> =
@@ -71,8 +74,11 @@ impl Adapt for Ascend {
         inputs: usize,
         parts: &[usize],
     ) -> Result<Updates> {
-        let down = self.zeros(&[parts.len(), count * rank, inputs])?;
-        let up = parts.iter().map(|&outputs| self.zeros(&[count * rank, outputs])).collect::<Result<_>>()?;
+        let down = self.new_slot_matrices(&[parts.len(), count * rank, inputs])?;
+        let up = parts
+            .iter()
+            .map(|&outputs| self.new_slot_matrices(&[count * rank, outputs]))
+            .collect::<Result<_>>()?;
         Ok(Updates { rank, down, up })
     }
 
@@ -86,7 +92,7 @@ impl Adapt for Ascend {
         Update { down: padded(&mut down.iter(), down.len()), up: padded(&mut transposed, up.len()) }
     }
 
-    fn seat(&mut self, updates: &mut Updates, slot: usize, parts: &[Option<Update>]) -> Result<()> {
+    fn assign_slot(&mut self, updates: &mut Updates, slot: usize, parts: &[Option<Update>]) -> Result<()> {
         let rows = slot * updates.rank..(slot + 1) * updates.rank;
         self.stream.synchronize()?;
         for (part, update) in parts.iter().enumerate() {
@@ -102,7 +108,7 @@ impl Adapt for Ascend {
         Ok(())
     }
 
-    fn assign(&mut self, selection: &mut Selection, slots: &[Option<usize>], _: &[usize]) {
+    fn set_row_slots(&mut self, selection: &mut Selection, slots: &[Option<usize>], _: &[usize]) {
         selection.indices.replace(slots.iter().map(|slot| slot.map_or(0, |slot| 1 + slot as i32)).collect());
     }
 
@@ -111,6 +117,9 @@ impl Adapt for Ascend {
             return self.keep_wanted(&mut selection.selected, batch);
         }
         let selected = self.resize(&mut selection.selected, batch.rows());
+        if selected.is_empty() {
+            return Ok(());
+        }
         self.stream.index_select(&selection.masks, 0, &batch.input(selection.input), &selected)
     }
 
@@ -144,10 +153,5 @@ impl Adapt for Ascend {
             start += up.shape()[1];
         }
         Ok(())
-    }
-
-    fn gate(&mut self, both: &Rows, out: &mut Rows) -> Result<()> {
-        let out = self.resize(out, both.len());
-        if out.elements() == 0 { Ok(()) } else { self.swiglu(&both.tensor(), &out) }
     }
 }

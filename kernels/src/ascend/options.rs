@@ -68,7 +68,7 @@ impl Fusion {
 
 /// Which weights are stored as FRACTAL_NZ, the matrix unit's own layout. The rest are row-major, or ND.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum WeightFormat {
+pub enum WeightLayout {
     /// Int8 ones.
     Auto,
     Nz,
@@ -78,7 +78,7 @@ pub enum WeightFormat {
 #[derive(Clone, Debug)]
 pub struct Options {
     pub unfused: Vec<Fusion>,
-    pub weight_format: WeightFormat,
+    pub weight_layout: WeightLayout,
     /// Capture decode steps as graphs.
     pub graphs: bool,
     /// How full the card may be, counting what other programs hold.
@@ -89,7 +89,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             unfused: Vec::new(),
-            weight_format: WeightFormat::Auto,
+            weight_layout: WeightLayout::Auto,
             graphs: false,
             memory_utilization: 0.9,
         }
@@ -112,14 +112,14 @@ impl Options {
                 self.unfused.push(fusion);
             }
         }
-        let is_possible = match self.weight_format {
-            WeightFormat::Auto => QuantMatmulWeightNz.is_present(),
-            WeightFormat::Nz => QuantMatmulWeightNz.is_present() && MatmulWeightNz.is_present(),
-            WeightFormat::Nd => true,
+        let is_possible = match self.weight_layout {
+            WeightLayout::Auto => QuantMatmulWeightNz.is_present(),
+            WeightLayout::Nz => QuantMatmulWeightNz.is_present() && MatmulWeightNz.is_present(),
+            WeightLayout::Nd => true,
         };
         if !is_possible {
             tracing::warn!("This CANN cannot multiply FRACTAL_NZ weights, so they stay ND");
-            self.weight_format = WeightFormat::Nd;
+            self.weight_layout = WeightLayout::Nd;
         }
         self
     }
@@ -127,10 +127,10 @@ impl Options {
 
 impl fmt::Display for Options {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str(match self.weight_format {
-            WeightFormat::Auto => "NZ for int8 weights",
-            WeightFormat::Nz => "NZ weights",
-            WeightFormat::Nd => "ND weights",
+        formatter.write_str(match self.weight_layout {
+            WeightLayout::Auto => "NZ for int8 weights",
+            WeightLayout::Nz => "NZ weights",
+            WeightLayout::Nd => "ND weights",
         })?;
         formatter.write_str(if self.graphs { ", captured decode" } else { ", eager" })?;
         self.unfused.iter().try_for_each(|fusion| write!(formatter, ", unfused {}", fusion.name()))

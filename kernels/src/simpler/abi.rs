@@ -122,9 +122,4 @@ api! {
     fn simpler_register_callable(Handle, i32, *const u8) -> c_int;
     fn simpler_unregister_callable(Handle, i32) -> c_int;
     fn simpler_run(Handle, *mut u8, i32, *const TaskArgs, *const CallConfig, *const RunDescriptor) -> c_int;
-    fn simpler_prepare_run(Handle, *mut u8, i32, *const TaskArgs, *const CallConfig, *const RunDescriptor) -> c_int;
-    fn simpler_launch_run(Handle, *mut u8) -> c_int;
-    fn simpler_poll_run(Handle, *mut u8) -> c_int;
-    fn simpler_wait_run(Handle, *mut u8) -> c_int;
-    fn simpler_finalize_run(Handle, *mut u8) -> c_int;
 }

@@ -130,44 +130,8 @@ impl Chip {
         let code = unsafe {
             (api.simpler_run)(*handle, self.run, program.id, &*self.arguments, &self.config, &descriptor)
         };
-        self.conclude(program, code)
-    }
-
-    /// Like [`Self::run`], but calls `meanwhile` while the chip is busy, for as long as it returns true.
-    pub fn run_polling(
-        &mut self,
-        program: &Program,
-        arguments: &mut [Argument],
-        mut meanwhile: impl FnMut() -> bool,
-    ) -> Result<()> {
-        let descriptor = self.bind(program, arguments)?;
-        let (Context { api, handle, is_lost, .. }, run) = (&*self.context, self.run);
-        // Should `meanwhile` panic, the run stays open, and its buffers must not be freed.
-        is_lost.set(true);
-        // SAFETY: as in `run`. Host memory is touched only in the first and the last of these calls, and a
-        // run that was prepared is finalized whatever happens to it.
-        let code = unsafe {
-            match (api.simpler_prepare_run)(
-                *handle,
-                run,
-                program.id,
-                &*self.arguments,
-                &self.config,
-                &descriptor,
-            ) {
-                0 => {
-                    let mut code = (api.simpler_launch_run)(*handle, run);
-                    if code == 0 {
-                        while (api.simpler_poll_run)(*handle, run) == 0 && meanwhile() {}
-                        code = (api.simpler_wait_run)(*handle, run);
-                    }
-                    let finalized = (api.simpler_finalize_run)(*handle, run);
-                    if code == 0 { finalized } else { code }
-                }
-                refused => refused,
-            }
-        };
-        self.conclude(program, code)
+        self.context.is_lost.set(code != 0);
+        check(&program.name, code)
     }
 
     fn bind(&mut self, program: &Program, arguments: &mut [Argument]) -> Result<RunDescriptor> {
@@ -194,11 +158,6 @@ impl Chip {
             accepted_state: ptr::null_mut(),
             accepted_value: 0,
         })
-    }
-
-    fn conclude(&self, program: &Program, code: i32) -> Result<()> {
-        self.context.is_lost.set(code != 0);
-        check(&program.name, code)
     }
 }
 

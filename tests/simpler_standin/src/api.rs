@@ -17,22 +17,13 @@ const RUN_ALIGNMENT: usize = 64;
 
 struct Context {
     memory: Memory,
-    /// Present between `simpler_init` and `finalize_device`.
+    /// The rings exist between `simpler_init` and `finalize_device`.
     rings: Option<Rings>,
     programs: HashMap<i32, Program>,
     storage: Option<Handle>,
     last_epoch: u64,
-    run: Option<Run>,
     /// A run has failed on the card, which takes no more.
     is_broken: bool,
-}
-
-struct Run {
-    program: i32,
-    /// Each host tensor with its staged copy.
-    tensors: Vec<(Tensor, Option<Block>)>,
-    /// Present once launched.
-    code: Option<i32>,
 }
 
 thread_local! {
@@ -45,17 +36,10 @@ fn with<T>(handle: Handle, call: impl FnOnce(&mut Context) -> T) -> T {
     CONTEXT.with_borrow_mut(|context| call(context.as_mut().expect("this thread has no context")))
 }
 
-/// For calls that need an initialised card with no run open.
-fn with_idle<T>(handle: Handle, call: impl FnOnce(&mut Context) -> T) -> T {
+/// Makes a call that needs an initialised card.
+fn with_open<T>(handle: Handle, call: impl FnOnce(&mut Context) -> T) -> T {
     with(handle, |context| {
-        assert!(context.rings.is_some() && context.run.is_none(), "the card is closed, or a run is open");
-        call(context)
-    })
-}
-
-fn with_run<T>(handle: Handle, storage: Handle, call: impl FnOnce(&mut Context) -> T) -> T {
-    with(handle, |context| {
-        assert!(context.storage == Some(storage) && context.run.is_some(), "that run is not open");
+        assert!(context.rings.is_some(), "the card is closed");
         call(context)
     })
 }
@@ -89,8 +73,14 @@ pub extern "C" fn get_runtime_alignment() -> usize {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn create_device_context() -> Handle {
-    let (rings, programs, storage, last_epoch, run, is_broken) = Default::default();
-    let context = Context { memory: Memory::new(), rings, programs, storage, last_epoch, run, is_broken };
+    let context = Context {
+        memory: Memory::new(),
+        rings: None,
+        programs: HashMap::new(),
+        storage: None,
+        last_epoch: 0,
+        is_broken: false,
+    };
     assert!(CONTEXT.replace(Some(context)).is_none(), "this thread has a context already");
     HANDLE
 }
@@ -140,12 +130,12 @@ pub unsafe extern "C" fn simpler_init(
 #[unsafe(no_mangle)]
 pub extern "C" fn simpler_provision_dma_workspace(handle: Handle, mask: u32, _: *const u8, _: u64) -> i32 {
     faults::record("simpler_provision_dma_workspace", &format!(r#""mask": {mask}"#));
-    with_idle(handle, |_| -i32::from(mask != 1))
+    with_open(handle, |_| -i32::from(mask != 1))
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn finalize_device(handle: Handle) -> i32 {
-    with_idle(handle, |context| {
+    with_open(handle, |context| {
         assert!(context.memory.used == 0 && context.programs.is_empty(), "something is left on the card");
         context.rings = None;
         0
@@ -154,12 +144,12 @@ pub extern "C" fn finalize_device(handle: Handle) -> i32 {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn device_malloc_ctx(handle: Handle, bytes: usize) -> *mut u8 {
-    with_idle(handle, |context| context.memory.allocate(bytes))
+    with_open(handle, |context| context.memory.allocate(bytes))
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn device_free_ctx(handle: Handle, address: *mut u8) {
-    with_idle(handle, |context| context.memory.free(address));
+    with_open(handle, |context| context.memory.free(address));
 }
 
 #[unsafe(no_mangle)]
@@ -170,7 +160,7 @@ pub unsafe extern "C" fn copy_to_device_ctx(
     bytes: usize,
 ) -> i32 {
     // SAFETY: the caller vouches for its side, and `locate` checks ours.
-    unsafe { ptr::copy(from, with_idle(handle, |context| context.memory.locate(to, bytes)), bytes) };
+    unsafe { ptr::copy(from, with_open(handle, |context| context.memory.locate(to, bytes)), bytes) };
     faults::due("copy_to_device_ctx", &[]).unwrap_or(0)
 }
 
@@ -182,7 +172,7 @@ pub unsafe extern "C" fn copy_from_device_ctx(
     bytes: usize,
 ) -> i32 {
     // SAFETY: the caller vouches for its side, and `locate` checks ours.
-    unsafe { ptr::copy(with_idle(handle, |context| context.memory.locate(from, bytes)), to, bytes) };
+    unsafe { ptr::copy(with_open(handle, |context| context.memory.locate(from, bytes)), to, bytes) };
     faults::record("copy_from_device_ctx", &format!(r#""bytes": {bytes}"#));
     faults::due("copy_from_device_ctx", &[]).unwrap_or(0)
 }
@@ -196,7 +186,7 @@ pub extern "C" fn committed_device_memory_ctx(handle: Handle) -> usize {
 #[unsafe(no_mangle)]
 pub extern "C" fn aclrtGetMemInfo(kind: i32, free: &mut usize, total: &mut usize) -> i32 {
     assert_eq!(kind, 1, "not HBM");
-    (*free, *total) = with_idle(HANDLE, |Context { memory, .. }| (memory.total - memory.used, memory.total));
+    (*free, *total) = with_open(HANDLE, |Context { memory, .. }| (memory.total - memory.used, memory.total));
     0
 }
 
@@ -204,7 +194,7 @@ pub extern "C" fn aclrtGetMemInfo(kind: i32, free: &mut usize, total: &mut usize
 pub unsafe extern "C" fn simpler_register_callable(handle: Handle, id: i32, callable: *const u8) -> i32 {
     // SAFETY: it is a `ChipCallable`.
     let program = Program::read(unsafe { Foreign::new(callable, 16) });
-    with_idle(handle, |context| match program {
+    with_open(handle, |context| match program {
         Some(program) if (0..64).contains(&id) && !context.programs.contains_key(&id) => {
             context.programs.insert(id, program);
             0
@@ -215,7 +205,7 @@ pub unsafe extern "C" fn simpler_register_callable(handle: Handle, id: i32, call
 
 #[unsafe(no_mangle)]
 pub extern "C" fn simpler_unregister_callable(handle: Handle, id: i32) -> i32 {
-    with_idle(handle, |context| context.programs.remove(&id).map_or(-1, |_| 0))
+    with_open(handle, |context| context.programs.remove(&id).map_or(-1, |_| 0))
 }
 
 #[unsafe(no_mangle)]
@@ -227,30 +217,11 @@ pub unsafe extern "C" fn simpler_run(
     config: *const u8,
     descriptor: *const u8,
 ) -> i32 {
-    // SAFETY: the contracts are the same.
-    match unsafe { simpler_prepare_run(handle, storage, id, arguments, config, descriptor) } {
-        0 => {
-            simpler_launch_run(handle, storage);
-            simpler_finalize_run(handle, storage)
-        }
-        refused => refused,
-    }
-}
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn simpler_prepare_run(
-    handle: Handle,
-    storage: Handle,
-    id: i32,
-    arguments: *const u8,
-    config: *const u8,
-    descriptor: *const u8,
-) -> i32 {
     let structs = [(storage.cast_const(), RUN_ALIGNMENT), (arguments, 64), (config, 1), (descriptor, 8)];
     // SAFETY: they are the run's storage, a `TaskArgs`, a `CallConfig` and a `RunDescriptor`.
     let [state, arguments, config, descriptor] =
         structs.map(|(at, align)| unsafe { Foreign::new(at, align) });
-    with_idle(handle, |context| {
+    with_open(handle, |context| {
         assert!(!context.is_broken, "a card is used after a run has failed on it");
         assert_eq!(Rings::read(config), context.rings, "each sizing takes its own arenas");
         assert!(*context.storage.get_or_insert(storage) == storage, "the run's storage has moved");
@@ -269,53 +240,27 @@ pub unsafe extern "C" fn simpler_prepare_run(
             }
             (tensor, staged)
         };
-        let tensors = tensors.into_iter().zip(&program.parameters).map(stage).collect();
-        context.run = Some(Run { program: id, tensors, code: None });
-        0
-    })
-}
+        let mut tensors: Vec<_> = tensors.into_iter().zip(&program.parameters).map(stage).collect();
 
-#[unsafe(no_mangle)]
-pub extern "C" fn simpler_launch_run(handle: Handle, storage: Handle) -> i32 {
-    with_run(handle, storage, |Context { memory, rings, programs, run, .. }| {
-        let run = run.as_mut().filter(|run| run.code.is_none()).expect("a run is launched once");
-        let (program, mut arguments) = (&programs[&run.program], Arguments::default());
-        for ((tensor, staged), (name, _)) in run.tensors.iter_mut().zip(&program.parameters) {
-            let start =
-                staged.as_mut().map_or_else(|| memory.locate(tensor.address, tensor.bytes), Block::start);
+        let mut arguments = Arguments::default();
+        for ((tensor, staged), (name, _)) in tensors.iter_mut().zip(&program.parameters) {
+            let start = match staged {
+                Some(block) => block.start(),
+                None => context.memory.locate(tensor.address, tensor.bytes),
+            };
             // SAFETY: that memory is ours, and stays for the run.
             unsafe { arguments.insert(name, tensor, start) };
         }
-        run.code = Some(programs::run(program, arguments, rings.expect("it was open")).err().unwrap_or(0));
-        0
-    })
-}
-
-#[unsafe(no_mangle)]
-pub extern "C" fn simpler_poll_run(handle: Handle, storage: Handle) -> i32 {
-    Some(simpler_wait_run(handle, storage)).filter(|&code| code < 0).unwrap_or(1)
-}
-
-#[unsafe(no_mangle)]
-pub extern "C" fn simpler_wait_run(handle: Handle, storage: Handle) -> i32 {
-    with_run(handle, storage, |context| {
-        context.run.as_ref().and_then(|run| run.code).expect("a launched run")
-    })
-}
-
-#[unsafe(no_mangle)]
-pub extern "C" fn simpler_finalize_run(handle: Handle, storage: Handle) -> i32 {
-    with_run(handle, storage, |context| {
-        let Some(Run { program, tensors, code: Some(code) }) = context.run.take() else { return 0 };
-        context.is_broken = code != 0;
-        for ((tensor, staged), (_, direction)) in
-            tensors.into_iter().zip(&context.programs[&program].parameters)
-        {
-            if let Some(mut block) = staged.filter(|_| code == 0 && *direction != 1) {
-                // SAFETY: the caller keeps a host tensor until now.
+        if let Err(code) = programs::run(program, arguments, context.rings.expect("the card is open")) {
+            context.is_broken = true;
+            return code;
+        }
+        for ((tensor, staged), (_, direction)) in tensors.into_iter().zip(&program.parameters) {
+            if let Some(mut block) = staged.filter(|_| *direction != 1) {
+                // SAFETY: the caller keeps a host tensor until the run returns.
                 unsafe { ptr::copy(block.start(), tensor.address, tensor.bytes) };
             }
         }
-        code
+        0
     })
 }

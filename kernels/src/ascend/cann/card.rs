@@ -9,6 +9,8 @@ use std::time::{Duration, Instant};
 use super::acl::{self, Handle};
 use super::library::Library;
 use super::memory::{Allocation, Buffer};
+use super::status::Failure;
+use super::usage::{USAGE, UsageGuard};
 use crate::deadline::Deadline;
 use crate::{Error, Result};
 
@@ -19,11 +21,13 @@ const PATIENCE: Duration = Duration::from_secs(600);
 pub struct Installation {
     /// Those that this process can see.
     pub cards: u32,
+    usage: UsageGuard,
 }
 
 impl Installation {
     /// Fails with [`Error::Unsupported`] if a library, a needed symbol or the cards are missing.
     pub fn open(collectives: bool) -> Result<Self> {
+        let usage = USAGE.enter()?;
         let is_needed = |library: Library| collectives || library != Library::Collectives;
         for library in Library::ALL.into_iter().filter(|&library| is_needed(library)) {
             library.open().map_err(Error::Unsupported)?;
@@ -40,7 +44,7 @@ impl Installation {
         }
         let reason = match Self::count_cards() {
             Ok(0) => "CANN sees no card".into(),
-            Ok(cards) => return Ok(Self { cards }),
+            Ok(cards) => return Ok(Self { cards, usage }),
             Err(error) => error.to_string(),
         };
         Err(Error::Unsupported(format!(
@@ -50,9 +54,11 @@ impl Installation {
 
     fn count_cards() -> Result<u32> {
         // SAFETY: null asks for the default configuration.
-        match unsafe { acl::aclInit(ptr::null()) } {
-            Err(Error::Ascend(failure)) if failure.code == acl::ACL_ERROR_REPEAT_INITIALIZE => {}
-            outcome => outcome?,
+        if let Err(mut error) = unsafe { acl::aclInit(ptr::null()) }
+            && Failure::behind(&mut error)
+                .is_none_or(|failure| failure.code != acl::ACL_ERROR_REPEAT_INITIALIZE)
+        {
+            return Err(error);
         }
         let mut cards = 0;
         // SAFETY: it writes one number.
@@ -75,6 +81,7 @@ impl Installation {
             let last = self.cards - 1;
             return Err(Error::Unsupported(format!("there is no card {index}; CANN sees cards 0 to {last}")));
         }
+        let usage = USAGE.enter()?;
         // SAFETY: neither takes a pointer.
         let soc = unsafe { acl::aclrtSetDevice(index as i32).and_then(|()| acl::aclrtGetSocName()) }?;
         Ok(Rc::new(Card {
@@ -87,12 +94,15 @@ impl Installation {
             streams: RefCell::default(),
             buffers: RefCell::default(),
             retired: RefCell::default(),
+            _usage: usage,
         }))
     }
 
-    /// Ends this process's use of CANN, which cannot be taken up again. Every card must be gone.
+    /// Ends this process's use of CANN, which cannot be taken up again. It fails while any thread has a card or
+    /// another installation open.
     pub fn close(self) -> Result<()> {
-        // SAFETY: it takes no arguments.
+        self.usage.leave_last()?;
+        // SAFETY: nothing else uses CANN, and nothing can start to.
         unsafe { acl::aclFinalize() }
     }
 }
@@ -119,6 +129,7 @@ pub struct Card {
     pub(super) buffers: RefCell<Vec<Weak<Buffer>>>,
     /// Memory that nobody holds any more, but that queued work or a graph may still use.
     pub(super) retired: RefCell<Vec<Allocation>>,
+    _usage: UsageGuard,
 }
 
 impl Card {

@@ -8,7 +8,7 @@ use super::acl::{self, Handle, HcclDataType, HcclRootInfo};
 use super::card::Card;
 use super::stream::Stream;
 use super::tensor::{Dtype, Tensor};
-use crate::{Error, Result, Share};
+use crate::{Error, Result, Shard};
 
 #[derive(Clone, Copy)]
 pub enum Reduce {
@@ -19,7 +19,7 @@ pub enum Reduce {
 pub struct Communicator {
     card: Rc<Card>,
     handle: Handle,
-    pub share: Share,
+    pub shard: Shard,
 }
 
 impl Communicator {
@@ -38,15 +38,15 @@ impl Communicator {
     }
 
     /// Waits for all ranks, up to `HCCL_CONNECT_TIMEOUT`.
-    pub fn join(card: &Rc<Card>, share: Share, root_info: &[u8]) -> Result<Self> {
+    pub fn join(card: &Rc<Card>, shard: Shard, root_info: &[u8]) -> Result<Self> {
         let root =
             root_info.try_into().map_err(|_| Error::Unsupported("HCCL's root info is cut short".into()));
         let (root, mut handle) = (HcclRootInfo(root?), ptr::null_mut());
         // SAFETY: it reads the struct, and writes one handle.
         unsafe {
-            acl::HcclCommInitRootInfo(share.ranks as u32, &raw const root, share.rank as u32, &raw mut handle)
+            acl::HcclCommInitRootInfo(shard.ranks as u32, &raw const root, shard.rank as u32, &raw mut handle)
         }?;
-        Ok(Self { card: Rc::clone(card), handle, share })
+        Ok(Self { card: Rc::clone(card), handle, shard })
     }
 
     /// In place, on a dense tensor.
@@ -69,7 +69,7 @@ impl Communicator {
 
     /// Sums `whole` over the ranks, and gives each its own `part` of that. Both are dense.
     pub fn reduce_scatter(&self, stream: &Stream, whole: &Tensor, part: &Tensor) -> Result<()> {
-        assert_eq!(part.bytes() * self.share.ranks, whole.bytes());
+        assert_eq!(part.bytes() * self.shard.ranks, whole.bytes());
         let (from, to, count) = (whole.address(), part.address(), part.elements() as u64);
         let (dtype, sum) = (data_type(part), acl::HCCL_REDUCE_SUM);
         // SAFETY: the sizes were checked, and both outlive queued work.
@@ -78,7 +78,7 @@ impl Communicator {
 
     /// Puts each rank's `part` into `whole`, in rank order. Both are dense.
     pub fn all_gather(&self, stream: &Stream, part: &Tensor, whole: &Tensor) -> Result<()> {
-        assert_eq!(part.bytes() * self.share.ranks, whole.bytes());
+        assert_eq!(part.bytes() * self.shard.ranks, whole.bytes());
         let (from, to, count) = (part.address(), whole.address(), part.elements() as u64);
         // SAFETY: the sizes were checked, and both outlive queued work.
         unsafe { acl::HcclAllGather(from, to, count, data_type(part), self.handle, stream.queue()) }

@@ -48,6 +48,19 @@ impl Function {
     }
 }
 
+/// Fails if the installed CANN lacks any of `functions`, which `feature` needs.
+pub fn require<'a>(functions: impl IntoIterator<Item = &'a Function>, feature: &str) -> Result<()> {
+    let missing = functions.into_iter().filter(|function| !function.is_present());
+    let names: Vec<_> = missing.map(|function| function.name).collect();
+    if names.is_empty() {
+        return Ok(());
+    }
+    Err(Error::Unsupported(format!(
+        "the installed CANN lacks {}; {feature} needs CANN 9.1",
+        names.join(", ")
+    )))
+}
+
 /// A number, and the C++ expression that must equal it.
 pub struct Constant {
     pub expression: &'static str,

@@ -11,9 +11,10 @@ use super::acl::{
     self, Char, Handle, Status, aclDataType, aclIntArray, aclOpExecutor, aclScalar, aclTensor, aclTensorList,
 };
 use super::foreign::{CType, Function, Outcome};
+use super::status::Failure;
 use super::stream::Stream;
 use super::tensor::{Dtype, Tensor};
-use crate::{Error, Result};
+use crate::Result;
 
 /// A number that an operator takes as an `aclScalar`.
 #[derive(Clone, Copy, Debug)]
@@ -195,7 +196,7 @@ impl Stream {
                 .check(operator.name)
             });
         outcome.map_err(|mut error| {
-            if let Error::Ascend(failure) = &mut error {
+            if let Some(failure) = Failure::behind(&mut error) {
                 let given = arguments.iter().map(|(name, value)| format!("{name}: {value:?}"));
                 let given: Vec<_> = given.filter(|text| !text.ends_with("None")).collect();
                 failure.detail += &format!(" [{}]", given.join(", "));

@@ -71,9 +71,7 @@ impl Buffer {
         let mut allocate =
             || unsafe { acl::aclrtMalloc(&raw mut address, self.bytes, acl::ACL_MEM_MALLOC_HUGE_FIRST) };
         match allocate() {
-            Err(Error::Ascend(failure))
-                if failure.is_out_of_memory() && !self.card.retired.borrow().is_empty() =>
-            {
+            Err(Error::OutOfDeviceMemory(_)) if !self.card.retired.borrow().is_empty() => {
                 self.card.reclaim().and_then(|()| allocate())?;
             }
             outcome => outcome?,
@@ -157,7 +155,8 @@ impl Stack {
     }
 }
 
-/// Host memory that a stream can copy to and from without blocking.
+/// Host memory that any stream can copy to and from without blocking. The host cannot read or write it, so
+/// those copies cannot race with Rust code. Values that the host needs go through a [`super::Staging`].
 pub struct Pinned {
     card: Rc<Card>,
     pub(super) address: *mut c_void,
@@ -173,14 +172,6 @@ impl Pinned {
             address.cast::<u8>().write_bytes(0, bytes);
         }
         Ok(Self { card: Rc::clone(card), address, bytes })
-    }
-
-    /// What it holds may be lost.
-    pub fn grow(&mut self, bytes: usize) -> Result<()> {
-        if self.bytes < bytes {
-            *self = Self::new(&self.card, bytes.next_power_of_two())?;
-        }
-        Ok(())
     }
 }
 

@@ -9,31 +9,33 @@ mod acl;
 mod capture;
 mod card;
 mod communicator;
-pub mod deepseek_operators;
 mod foreign;
 mod launch;
 mod library;
 mod memory;
+pub mod moe_operators;
 pub mod operators;
 pub mod package;
+mod staging;
 mod status;
 mod stream;
 mod tensor;
+mod usage;
 
 pub use self::capture::{Graph, TaskGroup};
 pub use self::card::{Card, CardMemory, Installation};
 pub use self::communicator::{Communicator, Reduce};
-pub use self::foreign::{Constant, Function};
+pub use self::foreign::{Constant, Function, require};
 pub use self::launch::{Integer, Scalar};
 pub use self::library::Library;
 pub use self::memory::{Pinned, padded};
-pub use self::status::Failure;
+pub use self::staging::Staging;
 pub use self::stream::{Event, Stream};
 pub use self::tensor::{Dtype, Tensor};
 
 /// Every foreign function that this program can call. A new table is added here.
 pub fn functions() -> impl Iterator<Item = &'static Function> {
-    [acl::FUNCTIONS, operators::FUNCTIONS, deepseek_operators::FUNCTIONS, package::FUNCTIONS]
+    [acl::FUNCTIONS, operators::FUNCTIONS, moe_operators::FUNCTIONS, package::FUNCTIONS]
         .into_iter()
         .flatten()
         .copied()

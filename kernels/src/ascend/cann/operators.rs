@@ -4,7 +4,9 @@
 use std::ffi::CStr;
 
 use super::launch::{Scalar, operators};
+use super::stream::Stream;
 use super::tensor::{Dtype, Tensor};
+use crate::Result;
 
 type Maybe<'a> = Option<&'a Tensor>;
 
@@ -89,5 +91,22 @@ operators! {
             sparse_mode: i64, inner_precision: i64, page_tokens: i64, antiquant_mode: i64, wants_log_sums: bool,
             key_mode: i64, value_mode: i64, out: &Tensor, log_sums: &Tensor,
         );
+    }
+}
+
+impl Stream {
+    /// Multiplies int8 operands, with the operator that suits the weight's layout. `bias` is added to the integer
+    /// sums, before the scales are applied.
+    pub fn int8_matmul(
+        &self,
+        x: &Tensor,
+        x_scales: Maybe,
+        weight: &Tensor,
+        weight_scales: &Tensor,
+        bias: Maybe,
+        out: &Tensor,
+    ) -> Result<()> {
+        let matmul = if weight.is_fractal() { Self::quant_matmul_nz } else { Self::quant_matmul };
+        matmul(self, x, weight, x_scales, weight_scales, None, None, None, None, bias, false, false, 0, out)
     }
 }

@@ -26,7 +26,7 @@ operators! {
             norm_epsilon: f64, out: &Tensor, written: &Tensor, mixed: &Tensor,
         );
         fn write_streams = HcPost(x: &Tensor, streams: &Tensor, written: &Tensor, mixed: &Tensor, out: &Tensor);
-        fn route = MoeGatingTopKHash(
+        fn moe_gating = MoeGatingTopKHash(
             logits: &Tensor, bias: Maybe, tokens: Maybe, table: Maybe, k: i64, groups_kept: i64, groups: i64,
             group_mode: i64, renormalise: i64, scoring: i64, wants_scores: bool, scale: f64, epsilon: f64,
             weights: &Tensor, experts: &Tensor, scores: &Tensor,

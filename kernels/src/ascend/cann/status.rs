@@ -5,7 +5,7 @@ use std::fmt;
 
 use super::acl::{self, Char, HCCL_SUCCESS, HcclResult, Status};
 use super::foreign::Outcome;
-use crate::Result;
+use crate::{Error, Result};
 
 /// A call that CANN or HCCL refused. A kernel's fault shows at the next synchronise.
 #[derive(Debug, thiserror::Error)]
@@ -24,7 +24,15 @@ impl Failure {
         Self { call, code, detail: message.split_whitespace().collect::<Vec<_>>().join(" ") }
     }
 
-    pub fn is_out_of_memory(&self) -> bool {
+    /// Returns the failure behind an error, if CANN or HCCL caused it.
+    pub fn behind(error: &mut Error) -> Option<&mut Self> {
+        match error {
+            Error::OutOfDeviceMemory(cause) | Error::Fault(cause) => cause.downcast_mut(),
+            _ => None,
+        }
+    }
+
+    fn is_out_of_memory(&self) -> bool {
         matches!(self.code, 3 | 24 | 207001 | 207018)
     }
 
@@ -64,6 +72,16 @@ impl Failure {
             561001 | 561002 => "the operator cannot handle these shapes",
             561003 | 561107 | 561112 => "no kernel found; the ops package is missing or for another card",
             _ => "see CANN's log",
+        }
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        if failure.is_out_of_memory() {
+            Self::OutOfDeviceMemory(failure.into())
+        } else {
+            Self::Fault(failure.into())
         }
     }
 }

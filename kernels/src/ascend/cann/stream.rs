@@ -6,8 +6,6 @@ use std::ptr;
 use std::rc::Rc;
 use std::time::Duration;
 
-use bytemuck::Pod;
-
 use super::acl::{self, Handle, aclrtMemcpyKind};
 use super::card::Card;
 use super::memory::{Pinned, Stack};
@@ -77,6 +75,13 @@ impl Stream {
         unsafe { acl::aclrtMemsetAsync(tensor.address(), tensor.bytes(), 0, tensor.bytes(), self.queue()) }
     }
 
+    /// Allocates a tensor, and queues the zeroing of it.
+    pub fn zeros(&self, dtype: Dtype, shape: &[usize]) -> Result<Tensor> {
+        let tensor = Tensor::new(&self.card, dtype, shape)?;
+        self.zero(&tensor)?;
+        Ok(tensor)
+    }
+
     /// Copies between dense tensors of one size. That takes no kernel if both start on 64 bytes.
     pub fn copy(&self, from: &Tensor, to: &Tensor) -> Result<()> {
         assert_eq!(from.bytes(), to.bytes(), "{from:?} to {to:?}");
@@ -88,55 +93,25 @@ impl Stream {
         unsafe { self.transfer(from.address(), to.address(), to.bytes(), acl::ACL_MEMCPY_DEVICE_TO_DEVICE) }
     }
 
-    /// Queues a copy of `values` to a dense tensor. It first waits for whatever may be reading `via`,
-    /// which must serve this stream alone.
-    pub fn send<T: Pod>(&self, values: &[T], via: &mut Pinned, to: &Tensor) -> Result<()> {
-        let bytes = to.bytes();
-        assert!(size_of_val(values) == bytes && bytes <= via.bytes);
-        self.synchronize()?;
-        // SAFETY: all three have that many bytes, and no copy is using the pinned ones.
-        unsafe {
-            via.address.cast::<u8>().copy_from_nonoverlapping(values.as_ptr().cast(), bytes);
-            self.transfer(via.address, to.address(), bytes, acl::ACL_MEMCPY_HOST_TO_DEVICE)
-        }
-    }
-
-    /// Waits for the stream, and returns the bytes of a dense tensor. `via` grows if it must.
-    pub fn receive<'a>(&self, from: &Tensor, via: &'a mut Pinned) -> Result<&'a [u8]> {
-        let bytes = from.bytes();
-        via.grow(bytes)?;
-        // SAFETY: both have that many bytes, and the copy has ended before the host reads them.
-        unsafe {
-            self.transfer(from.address(), via.address, bytes, acl::ACL_MEMCPY_DEVICE_TO_HOST)?;
-            self.synchronize()?;
-            Ok(std::slice::from_raw_parts(via.address.cast(), bytes))
-        }
-    }
-
     /// Queues a copy of a dense tensor into `to`, from byte `start` on.
-    pub fn stash(&self, from: &Tensor, to: &Pinned, start: usize) -> Result<()> {
+    pub fn copy_to_host(&self, from: &Tensor, to: &Pinned, start: usize) -> Result<()> {
         assert!(start + from.bytes() <= to.bytes);
         let to = to.address.wrapping_byte_add(start);
         // SAFETY: both have that many bytes.
         unsafe { self.transfer(from.address(), to, from.bytes(), acl::ACL_MEMCPY_DEVICE_TO_HOST) }
     }
 
-    /// The reverse of [`Self::stash`].
-    pub fn fetch(&self, from: &Pinned, start: usize, to: &Tensor) -> Result<()> {
+    /// Queues a copy into a dense tensor, from byte `start` of `from` on.
+    pub fn copy_from_host(&self, from: &Pinned, start: usize, to: &Tensor) -> Result<()> {
         assert!(start + to.bytes() <= from.bytes);
         let from = from.address.wrapping_byte_add(start);
         // SAFETY: both have that many bytes.
         unsafe { self.transfer(from, to.address(), to.bytes(), acl::ACL_MEMCPY_HOST_TO_DEVICE) }
     }
 
-    /// [`Self::receive`] for start-up and tests, where allocating does not matter.
-    pub fn read<T: Pod>(&self, from: &Tensor) -> Result<Vec<T>> {
-        Ok(bytemuck::cast_slice(self.receive(from, &mut Pinned::new(&self.card, from.bytes())?)?).to_vec())
-    }
-
     /// # Safety
     /// Both sides must have `bytes`, in memory of this module, which outlives queued work.
-    unsafe fn transfer(
+    pub(super) unsafe fn transfer(
         &self,
         from: *mut c_void,
         to: *mut c_void,

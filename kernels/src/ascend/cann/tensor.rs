@@ -140,6 +140,10 @@ impl Tensor {
         self.shape.iter().product()
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.elements() == 0
+    }
+
     pub fn bytes(&self) -> usize {
         self.elements() * self.dtype.bytes()
     }

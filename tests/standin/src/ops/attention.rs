@@ -1,10 +1,13 @@
-//! Fused causal attention over a paged cache, in the TND layout.
+//! Fused attention over a paged cache, causal or banded, in the TND layout.
 
 use super::math::{add_scaled, dot, softmax};
 use super::prelude::*;
 
 const HEAD: usize = 128;
 const MASK: usize = 2048;
+/// The sparse modes. Both align the last query with the last key.
+const CAUSAL: i64 = 3;
+const BAND: i64 = 4;
 
 /// V4 adds arguments in two places.
 macro_rules! fused_attention {
@@ -17,8 +20,8 @@ macro_rules! fused_attention {
             key_antiquant_offset: Null, value_antiquant_scale: Null, value_antiquant_offset: Null, key_prefix: Null,
             value_prefix: Null, prefix_len: Null, query_rope: Null, key_rope: Null, key_rope_antiquant_scale: Null,
             $($tensor: Null,)*
-            num_heads: usize, scale: f64, pre_tokens: Is<2147483647>, next_tokens: Is<2147483647>, layout: String,
-            num_kv_heads: usize, sparse_mode: Is<3>, inner_precise: Is<0>, block_size: usize, antiquant_mode: Is<0>,
+            num_heads: usize, scale: f64, pre_tokens: i64, next_tokens: i64, layout: String,
+            num_kv_heads: usize, sparse_mode: i64, inner_precise: Is<0>, block_size: usize, antiquant_mode: Is<0>,
             lse_flag: Flag<false>, key_antiquant_mode: Is<0>, value_antiquant_mode: Is<0>,
             $($mode: Is<0>,)*
             out: Tensor, lse: MaybeEmpty,
@@ -38,6 +41,7 @@ macro_rules! fused_attention {
                     kv_heads: self.num_kv_heads,
                     block_size: self.block_size,
                     scale: self.scale as f32,
+                    keys_before: if self.sparse_mode == BAND { self.pre_tokens as usize } else { usize::MAX },
                     out: &self.out,
                 }
             }
@@ -46,6 +50,12 @@ macro_rules! fused_attention {
         impl Operator for $name {
             fn check(&self) -> Result {
                 require!(self.layout == "TND", "the layout must be TND, not {}", self.layout);
+                // A positive nextTokens would show the future, and a negative limit leaves rows with no key.
+                let is_causal_band = (0..=i32::MAX.into()).contains(&self.pre_tokens) && self.next_tokens == 0;
+                require!(
+                    self.sparse_mode == CAUSAL || (self.sparse_mode == BAND && is_causal_band),
+                    "sparseMode must be 3, or 4 with a preTokens of 0 or more and a nextTokens of 0"
+                );
                 self.lse.0.typed(&[F32])?;
                 self.attention().check()
             }
@@ -77,6 +87,8 @@ struct Attention<'a> {
     kv_heads: usize,
     block_size: usize,
     scale: f32,
+    /// A query sees its own key, and this many before it.
+    keys_before: usize,
     out: &'a Tensor,
 }
 
@@ -165,22 +177,23 @@ impl Attention<'_> {
             Ok(rows.collect::<Result<Vec<_>>>()?.concat())
         };
         let (keys, values) = (gather(self.keys)?, gather(self.values)?);
-        // Hardware may multiply the last block's unused values by 0, which leaves a NaN a NaN.
-        let residue: f32 = values[kv_len * HEAD..].iter().map(|value| 0.0 * value).sum();
+        // Hardware may multiply masked values and the last block's unused ones by 0, which leaves a NaN a NaN.
+        let residue: f32 = values.iter().map(|value| 0.0 * value).sum();
         let count = queries.len() / HEAD / self.heads;
         let mut weights = Vec::new();
         for (row, (query, result)) in queries.chunks(HEAD).zip(results.chunks_mut(HEAD)).enumerate() {
             let (token, head) = (row / self.heads, row % self.heads);
             if head / (self.heads / self.kv_heads) == kv_head {
-                let visible = keys.chunks(HEAD).take(kv_len - count + token + 1);
+                let own = kv_len - count + token;
+                let first = own.saturating_sub(self.keys_before);
+                let visible = keys[first * HEAD..(own + 1) * HEAD].chunks(HEAD);
                 weights.clear();
                 weights.extend(visible.map(|key| dot(query, key) * self.scale));
                 softmax(&mut weights);
                 result.fill(residue);
-                weights
-                    .iter()
-                    .zip(values.chunks(HEAD))
-                    .for_each(|(&weight, value)| add_scaled(result, weight, value));
+                for (&weight, value) in weights.iter().zip(values.chunks(HEAD).skip(first)) {
+                    add_scaled(result, weight, value);
+                }
             }
         }
         Ok(())

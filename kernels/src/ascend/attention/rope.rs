@@ -1,0 +1,56 @@
+//! Rotary position embedding, from a table of every position's cosines and sines.
+
+use std::rc::Rc;
+
+use half::bf16;
+
+use crate::Result;
+use crate::ascend::cann::{Card, Dtype, Scalar, Stream, Tensor};
+use crate::ascend::{Ascend, Fusion};
+use crate::ops::attention::Rotary;
+
+const FUSED_DIM: usize = 128;
+/// The fused kernel holds all heads of a token on chip, in about 2.5 KB each of 192 KB.
+const MAX_FUSED_HEADS: usize = 72;
+/// `[batch, tokens, heads, dim]`.
+const LAYOUT: i64 = 1;
+
+/// `[2, positions, dim]`: cosines, then sines. Both halves of a row are the same.
+pub fn table(card: &Rc<Card>, rotary: &Rotary, positions: usize) -> Result<Tensor> {
+    let dim = 2 * rotary.frequencies.len();
+    let mut table = Vec::with_capacity(2 * positions * dim);
+    for function in [f32::cos, f32::sin] {
+        for position in 0..positions {
+            let value = |frequency| bf16::from_f32(function(position as f32 * frequency) * rotary.scale);
+            table.extend(rotary.frequencies.iter().map(value));
+            table.extend_from_within(table.len() - dim / 2..);
+        }
+    }
+    Tensor::from_host(card, Dtype::Bf16, &[2, positions, dim], &table)
+}
+
+/// Rotates dense `[rows, heads, dim]` queries and keys in place. `angles` is `[2 * rows, dim]`.
+pub fn rotate(device: &Ascend, query: &Tensor, key: &Tensor, angles: &Tensor) -> Result<()> {
+    let (rows, dim) = (query.shape()[0], query.shape()[2]);
+    let [cos, sin] = [0, 1].map(|half| angles.reshape(&[2, rows, 1, dim]).select(0, half));
+    if device.options.fuses(Fusion::Rotary)
+        && dim == FUSED_DIM
+        && query.shape()[1] + key.shape()[1] <= MAX_FUSED_HEADS
+    {
+        let [query, key, cos, sin] = [query, key, &cos, &sin].map(|tensor| tensor.split(0, &[1, rows]));
+        return device.stream.apply_rotary(&query, &key, &cos, &sin, LAYOUT);
+    }
+    [query, key].into_iter().try_for_each(|heads| rotate_plainly(&device.stream, heads, &cos, &sin))
+}
+
+/// `x * cos + [-high, low] * sin`.
+fn rotate_plainly(stream: &Stream, x: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<()> {
+    let dim = x.shape()[2];
+    let (low, high) = (x.narrow(2, 0..dim / 2), x.narrow(2, dim / 2..dim));
+    let (negated, turned) = (stream.temp_like(&high)?, stream.temp_like(x)?);
+    stream.muls(&high, Scalar(-1.0), &negated)?;
+    stream.cat(&[&negated, &low], 2, &turned)?;
+    stream.mul(&turned, sin, &turned)?;
+    stream.mul(x, cos, x)?;
+    stream.add(x, &turned, Scalar(1.0), x)
+}

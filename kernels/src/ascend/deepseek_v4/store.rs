@@ -1,0 +1,157 @@
+//! One layer's paged rows. Two pages of its own come before the pool's: one for padding to write, and one of zeros.
+
+use super::lists::{FUSED_PAGE_ROWS, List};
+use super::{Pass, Workspace};
+use crate::ascend::Ascend;
+use crate::ascend::cann::{Dtype, Tensor};
+use crate::ascend::runtime::Pages;
+use crate::ops::attention::KvFormat;
+use crate::ops::deepseek_v4::{Content, HCA_RATIO, StoreShape};
+use crate::ops::device::Span;
+use crate::ops::offload::Paged;
+use crate::{Error, Result};
+
+const RESERVED_PAGES: usize = 2;
+
+/// How a sequence's rows are found in a store.
+#[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
+pub struct Paging {
+    group: usize,
+    pub page_rows: usize,
+    /// Tokens to a row.
+    pub ratio: usize,
+}
+
+impl Paging {
+    /// A page, and its first slot too.
+    pub const DISCARDED: i32 = 0;
+    pub const ZEROS: i32 = 1;
+
+    pub fn zero_slot(self) -> i32 {
+        Self::ZEROS * self.page_rows as i32
+    }
+
+    /// A padding span has no pages.
+    pub fn page(self, span: &Span, index: usize) -> Option<i32> {
+        Some(span.pages.get(self.group)?.get(index)?.cast_signed().wrapping_add(RESERVED_PAGES as i32))
+    }
+
+    pub fn slot(self, span: &Span, row: usize) -> Option<i32> {
+        let page = self.page(span, row / self.page_rows)?;
+        Some(page.wrapping_mul(self.page_rows as i32) + (row % self.page_rows) as i32)
+    }
+
+    /// Whether the fused attention can read the pages where they are.
+    pub fn suits_fused(self) -> bool {
+        self.page_rows.is_multiple_of(FUSED_PAGE_ROWS)
+    }
+}
+
+pub struct Store {
+    pub(super) paging: Paging,
+    /// `[pages, page_rows, width]`.
+    pub(super) pages: Tensor,
+    /// `[pages, page_rows, 1]` in `f16`, for the fused indexer's int8 keys.
+    pub(super) scales: Option<Tensor>,
+}
+
+fn dtype(work: &Workspace, content: Content) -> Dtype {
+    match content {
+        Content::State { .. } => Dtype::F32,
+        Content::Keys if work.is_fused => Dtype::I8,
+        _ => Dtype::Bf16,
+    }
+}
+
+impl Store {
+    pub(super) fn page_bytes(work: &Workspace, shape: &StoreShape) -> usize {
+        let dtype = dtype(work, shape.content);
+        let scale_bytes = if dtype == Dtype::I8 { Dtype::F16.bytes() } else { 0 };
+        shape.page_tokens / shape.ratio * (shape.width * dtype.bytes() + scale_bytes)
+    }
+
+    pub(super) fn new(
+        device: &mut Ascend,
+        work: &mut Workspace,
+        shape: &StoreShape,
+        pages: usize,
+    ) -> Result<Self> {
+        let paging =
+            Paging { group: shape.group, page_rows: shape.page_tokens / shape.ratio, ratio: shape.ratio };
+        match shape.content {
+            Content::State { .. } => assert!(HCA_RATIO.is_multiple_of(paging.page_rows)),
+            _ if shape.format == KvFormat::Bfloat16 => {}
+            _ => {
+                return Err(Error::Unsupported(
+                    "float32 is the CPU's reference; the NPU runs bfloat16 or W8A8".into(),
+                ));
+            }
+        }
+        work.lists.add(device, lists(shape.content, paging, work.is_fused));
+        if work.is_fused {
+            work.schedules.add(device, shape)?;
+        }
+
+        // Rows that a token may not see are read with a weight of zero, which a NaN would pass through.
+        let zeroed =
+            |dtype, width| device.stream.zeros(dtype, &[RESERVED_PAGES + pages, paging.page_rows, width]);
+        let dtype = dtype(work, shape.content);
+        let scales = (dtype == Dtype::I8).then(|| zeroed(Dtype::F16, 1)).transpose()?;
+        Ok(Self { paging, pages: zeroed(dtype, shape.width)?, scales })
+    }
+
+    /// `[slots, width]`.
+    pub(super) fn rows(&self) -> Tensor {
+        by_slot(&self.pages)
+    }
+
+    /// `rows` has one for each block of the batch.
+    pub(super) fn write(&self, pass: Pass, rows: &Tensor) -> Result<()> {
+        let slots = pass.list(List::Written(self.paging)).reshape(&[rows.shape()[0], 1]);
+        let Some(scales) = &self.scales else { return pass.stream.scatter_rows(&self.rows(), &slots, rows) };
+        let (keys, key_scales) = pass.work.indexer.quantize(pass.stream, rows)?;
+        pass.stream.scatter_rows(&self.rows(), &slots, &keys)?;
+        pass.stream.scatter_rows(&by_slot(scales), &slots, &key_scales.reshape(slots.shape()))
+    }
+}
+
+impl Paged<Ascend> for Store {
+    fn pages(&mut self) -> Vec<Pages> {
+        let pool = |all: &Tensor| Pages {
+            group: self.paging.group,
+            tensor: all.narrow(0, RESERVED_PAGES..all.shape()[0]),
+        };
+        [&self.pages].into_iter().chain(&self.scales).map(pool).collect()
+    }
+}
+
+fn by_slot(pages: &Tensor) -> Tensor {
+    let width = pages.shape()[2];
+    pages.reshape(&[pages.elements() / width, width])
+}
+
+/// What the operations on a store need with each step.
+fn lists(content: Content, paging: Paging, is_fused: bool) -> Vec<List> {
+    let ratio = paging.ratio;
+    let mut lists = match (content, is_fused) {
+        (Content::State { .. }, true) => {
+            return vec![List::StateTable(paging), List::RowBounds, List::Starts];
+        }
+        (Content::State { ratio }, false) => {
+            vec![List::Offsets { ratio }, List::Candidates { state: paging, ratio }]
+        }
+        (Content::Window, false) => vec![List::Window(paging), List::LastBlock { ratio }],
+        (_, false) => vec![List::Table(paging), List::LastBlock { ratio }],
+        (_, true) if paging.suits_fused() => {
+            vec![List::Table(paging), List::RowBounds, List::RowEnds, List::Ends]
+        }
+        (_, true) => vec![List::Repaged(paging), List::RepagedTable(paging)],
+    };
+    lists.push(List::Written(paging));
+    match content {
+        Content::Window => lists.extend([false, true].map(|has_entries| List::Angles { has_entries, ratio })),
+        Content::Entries | Content::Keys => lists.push(List::Angles { has_entries: true, ratio }),
+        Content::State { .. } => {}
+    }
+    lists
+}

@@ -1,0 +1,67 @@
+//! Static W8A8: inputs are quantized with one stored scale and offset, whatever the token.
+
+use std::rc::Rc;
+
+use half::bf16;
+
+use super::weights::bf16_vector;
+use crate::ascend::cann::{Card, Dtype, Stream, Tensor};
+use crate::{Calibration, Element, Matrix, Result};
+
+pub struct StaticW8a8 {
+    /// For each input: what it is multiplied by, and what is then added.
+    factors: Tensor,
+    offsets: Tensor,
+    /// For each output: what is added to its integer sum, and what that is then multiplied by.
+    bias: Tensor,
+    scales: Tensor,
+}
+
+impl StaticW8a8 {
+    /// Parts that run as one product must take their input alike.
+    pub fn shared_by(parts: &[Matrix]) -> Option<Calibration> {
+        let first = parts[0].calibration;
+        first.filter(|_| parts.iter().all(|part| part.calibration == first && part.element == Element::I8))
+    }
+
+    /// Each rank takes the offset out of its own sums, so that its partial results stay small enough for BF16.
+    pub fn load(
+        card: &Rc<Card>,
+        parts: &[Matrix],
+        weight_scales: &[f32],
+        input: Calibration,
+    ) -> Result<Self> {
+        // The operator takes these in BF16. What follows allows for their rounding.
+        let [factor, offset] =
+            [input.scale.recip(), input.offset].map(|value| bf16::from_f32(value).to_f32());
+        let scales: Vec<_> = weight_scales.iter().map(|scale| scale / factor).collect();
+        let (mut bias, mut weights) = (Vec::new(), vec![0; parts[0].columns]);
+        for (part, row) in parts.iter().flat_map(|part| (0..part.rows).map(move |row| (part, row))) {
+            part.storage.read(row * weights.len(), &mut weights)?;
+            let sum: i32 = weights.iter().map(|weight| i32::from(weight.cast_signed())).sum();
+            let steps = part.bias.as_ref().map_or(0.0, |own| own[row] / scales[bias.len()]);
+            bias.push((f64::from(steps) - f64::from(offset) * f64::from(sum)).round() as i32);
+        }
+        Ok(Self {
+            factors: bf16_vector(card, &vec![factor; weights.len()])?,
+            offsets: bf16_vector(card, &vec![offset; weights.len()])?,
+            bias: Tensor::from_host(card, Dtype::I32, &[bias.len()], &bias)?,
+            scales: Tensor::from_host(card, Dtype::F32, &[scales.len()], &scales)?,
+        })
+    }
+
+    pub fn multiply(&self, stream: &Stream, x: &Tensor, weight: &Tensor, out: &Tensor) -> Result<()> {
+        let quantized = stream.temp(Dtype::I8, x.shape())?;
+        stream.static_quant(
+            x,
+            &self.factors,
+            Some(&self.offsets),
+            false,
+            c"round",
+            Dtype::I8.code(),
+            -1,
+            &quantized,
+        )?;
+        stream.int8_matmul(&quantized, None, weight, &self.scales, Some(&self.bias), out)
+    }
+}

@@ -1,0 +1,228 @@
+//! The experts' MLPs. The card sorts rows by expert and keeps the counts to itself, so every buffer has room
+//! for all routes, and only the first rows of each are written.
+
+use half::bf16;
+
+use super::router::Routes;
+use crate::ascend::Ascend;
+use crate::ascend::cann::{Dtype, Stream, Tensor};
+use crate::ascend::device::Linear;
+use crate::ascend::device::weights::{Weights, f32_tensor, weight_type};
+use crate::ops::moe::{ExpertWeights, MoeSpec, MoeWeights};
+use crate::{Error, Matrix, Result, WeightFormat};
+
+/// The modes in which MoeInitRouting quantizes the rows that it sorts, or leaves them as they are.
+const DYNAMIC_QUANT: i64 = 1;
+const NO_QUANT: i64 = -1;
+/// In this mode a group list holds each group's row count, and not running totals.
+const COUNTS: i64 = 1;
+/// In this mode GroupedMatmul writes all groups' results into one tensor.
+const ONE_RESULT: i64 = 2;
+/// GroupedMatmul's limits on the number of matrices, and on either side of one.
+const MAX_GROUPS: usize = 1024;
+const MAX_WIDTH: usize = 65535;
+
+/// One expert that takes every row.
+pub struct Mlp {
+    gate_up: Linear,
+    down: Linear,
+}
+
+impl Mlp {
+    pub fn load(device: &Ascend, expert: &ExpertWeights, format: WeightFormat) -> Result<Self> {
+        Ok(Self {
+            gate_up: Linear::load(device, &[expert.gate.clone(), expert.up.clone()], format)?,
+            down: Linear::load(device, std::slice::from_ref(&expert.down), format)?,
+        })
+    }
+
+    pub fn apply(&self, device: &Ascend, spec: &MoeSpec, input: &Tensor, out: &Tensor) -> Result<()> {
+        let gate_up = device.stream.temp(Dtype::Bf16, &[input.shape()[0], 2 * spec.intermediate])?;
+        self.gate_up.apply(device, input, &gate_up)?;
+        self.down.apply(device, &activate(device, spec, &gate_up, None)?, out)
+    }
+}
+
+/// This rank's routed experts.
+pub struct RoutedExperts {
+    /// This `[experts + 1]` table in `f32` has a 1 for each of this rank's experts. The last entry is for padding.
+    is_local: Tensor,
+    mlps: LocalMlps,
+}
+
+enum LocalMlps {
+    /// GroupedMatmul needs two groups, so a rank's only expert takes every row, most with a weight of zero.
+    Single(Box<Mlp>),
+    Grouped(Box<GroupedMlp>),
+}
+
+impl RoutedExperts {
+    pub fn check(spec: &MoeSpec) -> Result<()> {
+        let most_local = spec.experts.div_ceil(spec.ep_shard.ranks);
+        if most_local > MAX_GROUPS {
+            return Err(Error::Unsupported(format!(
+                "an NPU can hold {MAX_GROUPS} experts of a layer, not {most_local}; use more ranks"
+            )));
+        }
+        let widest = spec.hidden.max(2 * spec.intermediate);
+        if widest > MAX_WIDTH {
+            return Err(Error::Unsupported(format!(
+                "an expert's layer may have {MAX_WIDTH} inputs or outputs on the NPU, not {widest}"
+            )));
+        }
+        Ok(())
+    }
+
+    pub fn load(device: &Ascend, spec: &MoeSpec, weights: &MoeWeights) -> Result<Self> {
+        let mlps = match &weights.routed[..] {
+            [only] => LocalMlps::Single(Mlp::load(device, only, weights.routed_format)?.into()),
+            several => LocalMlps::Grouped(GroupedMlp::load(device, several, weights.routed_format)?.into()),
+        };
+        let local = spec.ep_shard.of(spec.experts);
+        let is_local: Vec<_> = (0..=spec.experts).map(|expert| f32::from(local.contains(&expert))).collect();
+        Ok(Self { is_local: f32_tensor(device, &[is_local.len()], &is_local)?, mlps })
+    }
+
+    /// Writes the weighted sum of these experts' outputs for each row. The routes name experts below `expert_ids`.
+    pub fn apply(
+        &self,
+        device: &Ascend,
+        spec: &MoeSpec,
+        rows: &Tensor,
+        routes: &Routes,
+        expert_ids: usize,
+        out: &Tensor,
+    ) -> Result<()> {
+        let stream = &device.stream;
+        let Routes { experts, weights } = routes;
+        if spec.ep_shard.ranks > 1 {
+            let is_local = stream.temp(Dtype::F32, &[experts.elements()])?;
+            stream.index_select(&self.is_local, 0, &experts.reshape(is_local.shape()), &is_local)?;
+            stream.mul(weights, &is_local.reshape(weights.shape()), weights)?;
+        }
+        match &self.mlps {
+            LocalMlps::Grouped(mlps) => mlps.apply(device, spec, rows, routes, expert_ids, out),
+            LocalMlps::Single(mlp) => {
+                let row_weights = stream.temp(Dtype::F32, &[rows.shape()[0], 1])?;
+                stream.sum(weights, &[1], true, Dtype::F32, &row_weights)?;
+                mlp.apply(device, spec, rows, out)?;
+                stream.mul(out, &stream.converted(&row_weights, Dtype::Bf16)?, out)
+            }
+        }
+    }
+}
+
+/// Several experts, each of which takes only its own rows.
+struct GroupedMlp {
+    gate_up: GroupedLinear,
+    down: GroupedLinear,
+}
+
+impl GroupedMlp {
+    fn load(device: &Ascend, experts: &[ExpertWeights], format: WeightFormat) -> Result<Self> {
+        let gate_up: Vec<_> =
+            experts.iter().map(|expert| vec![expert.gate.clone(), expert.up.clone()]).collect();
+        let down: Vec<_> = experts.iter().map(|expert| vec![expert.down.clone()]).collect();
+        Ok(Self {
+            gate_up: GroupedLinear::load(device, &gate_up, format)?,
+            down: GroupedLinear::load(device, &down, format)?,
+        })
+    }
+
+    /// Routes to other ranks' experts must have a weight of zero.
+    fn apply(
+        &self,
+        device: &Ascend,
+        spec: &MoeSpec,
+        rows: &Tensor,
+        Routes { experts, weights }: &Routes,
+        expert_ids: usize,
+        out: &Tensor,
+    ) -> Result<()> {
+        let stream = &device.stream;
+        let routes = experts.elements();
+        let local = spec.ep_shard.of(spec.experts);
+        let dtype = self.gate_up.weights.dtype();
+        let sorted_indices = stream.temp(Dtype::I32, &[routes])?;
+        let counts = stream.temp(Dtype::I64, &[local.len()])?;
+        let outputs = stream.temp(Dtype::Bf16, &[routes, spec.hidden])?;
+        let row_scales = stream.temp(Dtype::F32, &[routes])?;
+        let sorted = stream.temp(dtype, outputs.shape())?;
+        let quant_mode = if dtype == Dtype::I8 { DYNAMIC_QUANT } else { NO_QUANT };
+        #[rustfmt::skip]
+        stream.moe_permute(
+            rows, experts, None, None, routes as i64, 0, expert_ids as i64, 0, COUNTS, true, quant_mode,
+            &[local.start as i64, local.end as i64], 0, &sorted, &sorted_indices, &counts, &row_scales,
+        )?;
+
+        // A route to another rank has the index -1. It is pointed at the first row, which may never be written.
+        if spec.ep_shard.ranks > 1 {
+            stream.relu(&sorted_indices, &sorted_indices)?;
+            stream.zero(&outputs.select(0, 0))?;
+        }
+        let gate_up = stream.temp(Dtype::Bf16, &[routes, 2 * spec.intermediate])?;
+        self.gate_up.multiply(stream, &sorted, &row_scales, &counts, &gate_up)?;
+        let mut activated = activate(device, spec, &gate_up, Some(&counts))?;
+        if dtype == Dtype::I8 {
+            let quantized = stream.temp(Dtype::I8, activated.shape())?;
+            stream.dynamic_quant(&activated, None, &quantized, &row_scales)?;
+            activated = quantized;
+        }
+        self.down.multiply(stream, &activated, &row_scales, &counts, &outputs)?;
+        let weights = stream.converted(weights, Dtype::Bf16)?;
+        stream.moe_unpermute(&outputs, &sorted_indices, Some(&weights), false, None, out)
+    }
+}
+
+/// Returns SwiGLU of each row, clamped if the model asks for it. Rows past the sum of `counts` are undefined.
+fn activate(device: &Ascend, spec: &MoeSpec, gate_up: &Tensor, counts: Option<&Tensor>) -> Result<Tensor> {
+    let out = device.stream.temp(Dtype::Bf16, &[gate_up.shape()[0], spec.intermediate])?;
+    match spec.swiglu_limit {
+        Some(limit) => {
+            device.stream.clamped_swiglu(gate_up, counts, -1, 1.0, limit.into(), 0.0, false, &out)?
+        }
+        None => device.silu_and_mul(gate_up, &out)?,
+    }
+    Ok(out)
+}
+
+/// The same linear layer of several experts.
+struct GroupedLinear {
+    /// The matrices, `[experts, inputs, outputs]`.
+    weights: Tensor,
+    /// The `[experts, outputs]` scales of int8 weights. A BF16 result takes only BF16 scales.
+    scales: Option<Tensor>,
+}
+
+impl GroupedLinear {
+    fn load(device: &Ascend, experts: &[Vec<Matrix>], format: WeightFormat) -> Result<Self> {
+        let dtype = weight_type(format)?;
+        let outputs = experts[0].iter().map(|part| part.rows).sum();
+        let stacks: Vec<_> = experts.iter().map(Vec::as_slice).collect();
+        let Weights { tensor, scales } = Weights::load(device, &stacks, 0..outputs, dtype)?;
+        let scales: Vec<_> = scales.into_iter().map(bf16::from_f32).collect();
+        let scales = (dtype == Dtype::I8)
+            .then(|| Tensor::from_host(&device.card, Dtype::Bf16, &[experts.len(), outputs], &scales));
+        Ok(Self { weights: tensor, scales: scales.transpose()? })
+    }
+
+    /// Expert `i` takes the next `counts[i]` rows of `x`. Only int8 rows have `row_scales`.
+    #[rustfmt::skip]
+    fn multiply(&self, stream: &Stream, x: &Tensor, row_scales: &Tensor, counts: &Tensor, out: &Tensor) -> Result<()> {
+        let scales = self.scales.as_ref();
+        let row_scales = scales.and(Some(row_scales));
+        let scales = scales.as_ref().map(std::slice::from_ref);
+        let row_scales = row_scales.as_ref().map(std::slice::from_ref);
+        if self.weights.is_fractal() {
+            stream.grouped_matmul_nz(
+                &[x], &[&self.weights], None, scales, None, None, None, row_scales, counts, None, None, None,
+                ONE_RESULT, 0, COUNTS, 0, None, 0, &[out], None, None,
+            )
+        } else {
+            stream.grouped_matmul(
+                &[x], &[&self.weights], None, scales, None, None, None, row_scales, counts, None, None, None,
+                ONE_RESULT, 0, COUNTS, 0, None, &[out], None, None,
+            )
+        }
+    }
+}

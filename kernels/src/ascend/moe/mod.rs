@@ -1,0 +1,128 @@
+//! The MoE layer, from CANN's stock operators. No size depends on the routes, so the host never waits for them and
+//! the layer can be captured.
+
+mod dispatch;
+mod experts;
+mod router;
+
+use self::dispatch::DpDispatcher;
+use self::experts::{Mlp, RoutedExperts};
+use self::router::Router;
+use super::cann::moe_operators::{
+    Adds, ClippedSwiglu, Div, GroupedMatmulV5, GroupedMatmulWeightNz, InplaceMaskedFillScalar,
+    MoeInitRoutingV3, MoeTokenUnpermute, ReduceSum, Softplus, Sqrt,
+};
+use super::cann::operators::Topk;
+use super::cann::{self, Integer, Reduce, Scalar, Tensor};
+use super::runtime::{Batch, Input, Rows};
+use super::{Ascend, WeightLayout};
+use crate::Result;
+use crate::ops::moe::{Moe, MoeSpec, MoeWeights, Scoring};
+
+pub struct MoeWorkspace {
+    /// The token of each row, padded to the most rows that any DP rank has.
+    tokens: Input,
+    dispatcher: Option<DpDispatcher>,
+}
+
+pub struct MoeLayer {
+    spec: MoeSpec,
+    router: Router,
+    routed: RoutedExperts,
+    shared: Option<Mlp>,
+}
+
+impl MoeLayer {
+    /// Writes the weighted sum of what this rank's experts make of each row. `is_padding` is `[rows, 1]`.
+    fn sum_local_experts(
+        &self,
+        device: &Ascend,
+        rows: &Tensor,
+        tokens: &Tensor,
+        is_padding: Option<&Tensor>,
+        out: &Tensor,
+    ) -> Result<()> {
+        let routes = self.router.route(device, &self.spec, rows, tokens)?;
+        // Padding rows go to one more expert, which no rank has, so they cost no products.
+        if let Some(is_padding) = is_padding {
+            device.stream.masked_fill(&routes.experts, is_padding, Integer(self.spec.experts as i32))?;
+        }
+        let expert_ids = self.spec.experts + usize::from(is_padding.is_some());
+        self.routed.apply(device, &self.spec, rows, &routes, expert_ids, out)
+    }
+}
+
+/// A CANN without these operators can still run dense models.
+fn require_operators(device: &Ascend, spec: &MoeSpec) -> Result<()> {
+    let mut needed =
+        vec![&Adds, &Div, &ReduceSum, &Topk, &MoeInitRoutingV3, &GroupedMatmulV5, &MoeTokenUnpermute];
+    if device.options.weight_layout != WeightLayout::Nd {
+        needed.push(&GroupedMatmulWeightNz);
+    }
+    if device.has_dp_attention() {
+        needed.push(&InplaceMaskedFillScalar);
+    }
+    if spec.scoring == Scoring::SqrtSoftplus {
+        needed.extend([&Softplus, &Sqrt]);
+    }
+    if spec.swiglu_limit.is_some() {
+        needed.push(&ClippedSwiglu);
+    }
+    cann::require(needed, "MoE")
+}
+
+impl Moe for Ascend {
+    type MoeWorkspace = MoeWorkspace;
+    type MoeLayer = MoeLayer;
+
+    fn new_moe_workspace(&mut self, spec: &MoeSpec, step_tokens: usize) -> Result<MoeWorkspace> {
+        require_operators(self, spec)?;
+        RoutedExperts::check(spec)?;
+        let tokens = self.add_input(|step, list| {
+            let tokens = step.spans.iter().flat_map(|span| span.tokens).map(|&token| token as i32);
+            list.extend(tokens.chain(std::iter::repeat(0)).take(step.dp_rows));
+        });
+        let dispatcher =
+            if self.has_dp_attention() { Some(DpDispatcher::new(self, step_tokens)?) } else { None };
+        Ok(MoeWorkspace { tokens, dispatcher })
+    }
+
+    fn load_moe(&mut self, spec: &MoeSpec, weights: &MoeWeights) -> Result<MoeLayer> {
+        let shared = weights.shared.as_ref().map(|(expert, format)| Mlp::load(self, expert, *format));
+        Ok(MoeLayer {
+            spec: *spec,
+            shared: shared.transpose()?,
+            router: Router::load(self, spec, weights)?,
+            routed: RoutedExperts::load(self, spec, weights)?,
+        })
+    }
+
+    fn moe(
+        &mut self,
+        workspace: &mut MoeWorkspace,
+        batch: &Batch,
+        layer: &MoeLayer,
+        input: &Rows,
+        out: &mut Rows,
+    ) -> Result<()> {
+        let out = self.resize(out, input.len());
+        let input = input.tensor();
+        let tokens = batch.input(workspace.tokens);
+        if let Some(dispatcher) = &mut workspace.dispatcher {
+            dispatcher.exchange(self, batch, &tokens, &input, &out, |chunk, sums| {
+                layer.sum_local_experts(self, &chunk.rows, &chunk.tokens, Some(&chunk.is_padding), sums)
+            })?;
+        } else if !input.is_empty() {
+            layer.sum_local_experts(self, &input, &tokens, None, &out)?;
+            if let Some(group) = self.tp_communicator() {
+                group.all_reduce(&self.stream, &out, Reduce::Sum)?;
+            }
+        }
+        if let Some(shared) = layer.shared.as_ref().filter(|_| !input.is_empty()) {
+            let from_shared = self.stream.temp_like(&out)?;
+            shared.apply(self, &layer.spec, &input, &from_shared)?;
+            self.stream.add(&out, &from_shared, Scalar(1.0), &out)?;
+        }
+        Ok(())
+    }
+}
