@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Checks the Ascend back end's foreign declarations against the vendor's own files. It needs no card.
+"""Checks the Ascend backend's foreign declarations against the vendor's own files. It needs no card.
 
     scripts/check_declarations.py target/debug/pypto-serving [--toolkit $ASCEND_HOME_PATH]
 
@@ -24,7 +24,8 @@ vllm-ascend==0.23.0 --hash=sha256:4f0d25d3b6d8ae85753b53d4bd8d910418865baf413fa7
 """
 WHEEL_TAGS = "--python-version 3.11 --platform manylinux_2_28_x86_64 --platform manylinux_2_34_x86_64"
 CACHE = Path(os.environ.get("CARGO_TARGET_DIR", Path(__file__).resolve().parent.parent / "target")) / "vendor"
-INCLUDE, STOCK_LIBRARY = "torch_npu/include", "torch_npu/lib/libtorch_npu.so"
+INCLUDE = "torch_npu/include"
+STOCK_LIBRARY = "torch_npu/lib/libtorch_npu.so"
 PACKAGE = "vllm_ascend/_cann_ops_custom/vendors/custom_transformer/op_api"
 
 # The vendor marks some arguments of an operator `const` and not others, which makes no difference to a call.
@@ -64,7 +65,7 @@ def vendor_files() -> Path:
 
 
 def operator_headers(include: Path) -> dict[str, Path]:
-    """The header that declares each first phase."""
+    """Returns the header that declares each operator's GetWorkspaceSize function."""
     declared = re.compile(r"aclnnStatus\s+(aclnn\w+GetWorkspaceSize)\s*\(")
     headers = sorted(include.glob("aclnnop/*.h"))
     return {name: header for header in headers for name in declared.findall(header.read_text(errors="replace"))}
@@ -91,16 +92,19 @@ def check(declared: Declarations, toolkit: Path | None = None) -> tuple[list[str
     adapter = (vendor / INCLUDE / "third_party/op-plugin/op_plugin/utils/op_api_common_base.h").read_text()
     base = re.findall(r"typedef [^;]*\(\*_acl\w+\)[^;]*;", adapter)
     for constant in declared["constants"]:
-        expression, value = constant["expression"], constant["value"]
+        expression = constant["expression"]
+        value = constant["value"]
         base.append(f'static_assert(static_cast<int64_t>({expression}) == {value}, "{expression} is not {value}");')
 
     operators = [function for function in declared["functions"] if len(function["symbols"]) == 2]
     for function in declared["functions"]:
         if function not in operators:
-            (name,), ours = function["symbols"], function["prototype"]
+            (name,) = function["symbols"]
+            ours = function["prototype"]
             theirs = f"_{name}" if function["library"] == "Descriptors" else f"decltype(&{name})"
             base.append(f'static_assert(std::is_same_v<{theirs}, {ours}>, "{name} is not {ours}");')
-    mistakes, uncovered = failed_assertions("\n".join(base), vendor, vendor / INCLUDE), []
+    mistakes = failed_assertions("\n".join(base), vendor, vendor / INCLUDE)
+    uncovered = []
 
     # Some names are in both sets with different arguments, so each is checked by itself.
     stock = [function for function in operators if function["library"] == "Operators"]
@@ -110,9 +114,11 @@ def check(declared: Declarations, toolkit: Path | None = None) -> tuple[list[str
         (custom, vendor / PACKAGE / "lib/libcust_opapi.so", vendor / PACKAGE / "include"),
     ]:
         names = set(re.findall(rb"aclnn\w+GetWorkspaceSize", library.read_bytes()))
-        headers, lines = operator_headers(include), []
+        headers = operator_headers(include)
+        lines = []
         for function in functions:
-            (first, name), ours = function["symbols"], function["prototype"]
+            (first, name) = function["symbols"]
+            ours = function["prototype"]
             if first.encode() not in names:
                 mistakes.append(f"{library.name} does not know {name}")
             if first in headers:

@@ -43,7 +43,7 @@ from typing import Any, NamedTuple
 
 HOST = "127.0.0.1"
 PRODUCT = "pypto-serving"
-PROMPT_IDS = range(1000, 8000)  # Ordinary tokens in every benchmark model.
+PROMPT_IDS = range(1000, 8000)  # These ids are ordinary tokens in every benchmark model.
 Metrics = dict[str, float]
 
 
@@ -61,14 +61,14 @@ WORKLOADS = {
 }
 
 
-class Server(NamedTuple):
+class ServerProgram(NamedTuple):
     name: str
     kind: str
     program: str
     extra: list[str]
 
 
-def parse_server(spec: str) -> Server:
+def parse_server(spec: str) -> ServerProgram:
     head, *extra = shlex.split(spec)
     name, _, program = head.partition("=")
     kind = name.partition(":")[0]
@@ -77,14 +77,16 @@ def parse_server(spec: str) -> Server:
     program = program or os.environ.get(f"{kind.upper().replace('-', '_')}_BIN", kind)
     if not (found := shutil.which(program)):
         raise argparse.ArgumentTypeError(f"cannot find {program}")
-    return Server(name, kind, found, extra)
+    return ServerProgram(name, kind, found, extra)
 
 
 def command(
-    server: Server, args: argparse.Namespace, port: int, seqs: int, length: int
+    server: ServerProgram, args: argparse.Namespace, port: int, seqs: int, length: int
 ) -> tuple[list[str], dict[str, str]]:
-    """The command line and environment that run `server` at its best."""
-    model, threads, int8 = args.model, len(args.cpus), args.precision == "int8"
+    """Return the command line and environment that run `server` at its best."""
+    model = args.model
+    threads = len(args.cpus)
+    int8 = args.precision == "int8"
     limits = f"--max-model-len {length} --max-num-seqs {seqs} --no-enable-prefix-caching"
     env = {"DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"}
     if server.kind == PRODUCT:
@@ -158,7 +160,7 @@ def tree_pss_mib(pid: int) -> float:
 
 
 def wait_for_quiet(cpus: list[int]) -> None:
-    """A server may go on polling after its turn, as vLLM does, which would slow the next one."""
+    """Wait until the cores are idle. A server may go on polling after its turn, as vLLM does, and slow the next."""
 
     def busy_ticks() -> int:
         rows = {name: ticks for name, *ticks in map(str.split, Path("/proc/stat").read_text().splitlines())}
@@ -226,11 +228,13 @@ def measure(pool: ThreadPoolExecutor, port: int, args: argparse.Namespace, load:
     return metrics
 
 
-class Entrant:
+class LaunchedServer:
     """One launch of a server, and what has been measured of it."""
 
-    def __init__(self, server: Server, args: argparse.Namespace, clients: int) -> None:
-        self.server, self.args, self.clients = server, args, clients
+    def __init__(self, server: ServerProgram, args: argparse.Namespace, clients: int) -> None:
+        self.server = server
+        self.args = args
+        self.clients = clients
         self.samples: dict[str, list[float]] = {}
         self.slow: set[str] = set()
         self.pid = self.port = 0
@@ -254,7 +258,7 @@ class Entrant:
         if name in self.slow:
             return
         wait_for_quiet(self.args.cpus)
-        began = self.first_token()  # Brings back any weights that were paged out while it waited.
+        began = self.first_token()  # This request brings back any weights that were paged out.
         for metric, value in measure(pool, self.port, self.args, WORKLOADS[name], f"{name}/{index}").items():
             self.samples.setdefault(f"{name}: {metric}", []).append(value)
         if time.monotonic() - began > self.args.patience:
@@ -267,31 +271,31 @@ class Entrant:
         self.stack.close()
 
 
-def race(args: argparse.Namespace, clients: int, failures: list[str]) -> list[Entrant]:
+def run_workloads(args: argparse.Namespace, clients: int, failures: list[str]) -> list[LaunchedServer]:
     """Run the chosen workloads that have `clients` clients. A server that fails drops out."""
     loads = {name: WORKLOADS[name] for name in args.workloads if WORKLOADS[name].clients == clients}
     length = 256 * (max(load.tokens_in + load.tokens_out for load in loads.values()) // 256 + 1)
-    entrants = [Entrant(server, args, clients) for server in args.server]
+    launches = [LaunchedServer(server, args, clients) for server in args.server]
 
     def in_turn(action: Callable[..., None], *arguments: object) -> None:
-        for entrant in entrants.copy():
+        for launched in launches.copy():
             try:
-                with entrant.stack:  # Stops the server and prints its log, unless the action succeeds.
-                    action(entrant, *arguments)
-                    kept = entrant.stack.pop_all()
-                entrant.stack = kept
+                with launched.stack:  # Stops the server and prints its log, unless the action succeeds.
+                    action(launched, *arguments)
+                    kept = launched.stack.pop_all()
+                launched.stack = kept
             except (OSError, RuntimeError, ValueError, http.client.HTTPException) as error:
-                entrants.remove(entrant)
-                failures.append(f"{entrant.server.name}, {clients}-client launch: {error}")
+                launches.remove(launched)
+                failures.append(f"{launched.server.name}, {clients}-client launch: {error}")
                 print(f"FAILED {failures[-1]}", file=sys.stderr)
 
     with ThreadPoolExecutor(clients) as pool, contextlib.ExitStack() as stack:
-        for entrant in entrants:
-            stack.callback(entrant.stop)
-        in_turn(Entrant.launch, pool, length)
+        for launched in launches:
+            stack.callback(launched.stop)
+        in_turn(LaunchedServer.launch, pool, length)
         for name, index in product(loads, range(args.rounds)):
-            in_turn(Entrant.take_turn, pool, name, index)
-    return entrants
+            in_turn(LaunchedServer.take_turn, pool, name, index)
+    return launches
 
 
 def print_table(medians: dict[str, Metrics]) -> None:
@@ -330,8 +334,8 @@ def main() -> int:
 
     failures: list[str] = []
     for clients in sorted({WORKLOADS[name].clients for name in args.workloads}):
-        for entrant in race(args, clients, failures):
-            samples[entrant.server.name] |= entrant.samples
+        for launched in run_workloads(args, clients, failures):
+            samples[launched.server.name] |= launched.samples
     medians = {
         name: {metric: statistics.median(values) for metric, values in column.items()}
         for name, column in samples.items()

@@ -31,7 +31,7 @@ LIMITS = ["VOCAB", "BLOCK_SIZE", "BATCH_PAD", "MAX_SEQ"]
 DTYPES = {"fp32": "f32", "fp16": "f16", "bfloat16": "bf16", "int8": "i8", "uint8": "u8"}
 DTYPES |= {"int16": "i16", "int32": "i32", "int64": "i64"}
 DIRECTIONS = {1: "in", 2: "out", 3: "inout"}
-# What the kernels' makers recommend for concurrent load.
+# The ring sizes that the kernels' makers recommend for concurrent load.
 RINGS = {"heap": [4 << 30] * 4, "task_window": [1 << 20] * 4, "dep_pool": [1 << 20] * 4}
 
 
@@ -52,8 +52,8 @@ SOURCES = {
 
 class Compiled(NamedTuple):
     program: Program
-    config: Json  # Its `RUNTIME_CONFIG`.
-    built_with: Json  # Its `binary_context.json`.
+    config: Json  # The compiled program's `RUNTIME_CONFIG`.
+    built_with: Json  # The compiled program's `binary_context.json`.
 
 
 def fail(message: str) -> SystemExit:
@@ -90,7 +90,9 @@ def compile_program(name: str, module: ModuleType, platform: str, work: Path) ->
 
 
 def parameters(function: Any, code: bytes) -> list[Json]:
-    """Of the chip program, whose order is not its wrapper's. The directions are those that the runtime will see."""
+    """Returns the chip program's parameters, whose order is not its wrapper's, with the directions that the
+    runtime will see.
+    """
     infos = load("pypto.ir.compiled_program")._extract_func_param_infos(function)[0]
     (count,) = struct.unpack_from("<i", code, 1024)
     if count != len(infos) or any(info.shape is None for info in infos):
@@ -114,7 +116,7 @@ def runtime_files(platform: str, flavour: str) -> dict[str, tuple[str, bytes]]:
 
 
 def revision(folder: Path) -> str:
-    """For the record only, since the kernels are yours to change."""
+    """Returns a checkout's revision. It is only recorded, since the kernels are yours to change."""
     command = ["git", "-C", str(folder), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
     try:
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
@@ -150,7 +152,8 @@ def main() -> None:
             print(f"Compiling {name} for {args.platform}", file=sys.stderr)
             compiled[name] = compile_program(name, module, args.platform, Path(work))
 
-    configs, stamps = [c.config for c in compiled.values()], [c.built_with for c in compiled.values()]
+    configs = [c.config for c in compiled.values()]
+    stamps = [c.built_with for c in compiled.values()]
     flavour = agreed("their runtime", {config["runtime"] for config in configs})
     header = {
         "family": "qwen3",

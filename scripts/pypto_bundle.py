@@ -23,13 +23,16 @@ class Program:
 
 
 def check_free(out: Path) -> None:
-    """A server may be running from a bundle, so one is never written over."""
+    """Refuses an output folder that is in use, since a server may be running from the bundle in it."""
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise SystemExit(f"error: {out} exists already; name a new or empty folder")
 
 
 def write(out: Path, header: Json, runtime_files: dict[str, tuple[str, bytes]], programs: dict[str, Program]) -> None:
-    """`header` is the manifest without its files. `runtime_files` has a name and contents for each role."""
+    """Writes a bundle.
+
+    `header` is its manifest without the files, and `runtime_files` has a name and contents for each role.
+    """
     check_free(out)
     out = out.resolve()
     out.parent.mkdir(parents=True, exist_ok=True)

@@ -3,11 +3,11 @@
 #
 #   scripts/release.sh [x86_64] [aarch64] [--no-default-features]
 #
-# The first is always the sources with every crate that they need. The binaries are built from that, offline.
+# The first archive is always the sources with every crate that they need. The binaries are built from that, offline.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-# That of RHEL 8, openEuler 20.03 and Kylin V10. Zig links against it on any host.
+# The oldest supported glibc is that of RHEL 8, openEuler 20.03 and Kylin V10. Zig links against it on any host.
 glibc=2.28
 tools=(cargo-zigbuild==0.24.0 ziglang==0.17.1)
 

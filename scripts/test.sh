@@ -13,7 +13,7 @@ fi
 # shellcheck source=scripts/python-env.sh
 source scripts/python-env.sh
 
-# With the tests, so that their dependencies' features do not cause a second build.
+# The binary is built with the tests, so that their dependencies' features do not cause a second build.
 cargo build --locked --workspace --bins --tests
 cargo test --locked --workspace
 PYPTO_SERVING_BIN=$target_dir/debug/pypto-serving pytest --numprocesses 2 --dist loadfile

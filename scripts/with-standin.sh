@@ -23,7 +23,7 @@ build=$cache/$({
 home=$build/cann-$(echo "${STANDIN_WITHOUT:-} ${STANDIN_SPLIT_LIBRARIES:-}" | digest)
 package=vendors/custom_transformer
 
-# Optimised, since it runs whole models, and in a folder of its own, so that `cargo test` can call this.
+# The build is optimised, since it runs whole models, and in a folder of its own, so that `cargo test` can call this.
 build_core() {
   local flags='-C opt-level=3 -C debuginfo=0 -C overflow-checks=off -C target-cpu=native'
   (cd "$root" && RUSTFLAGS=$flags CARGO_BUILD_BUILD_DIR=$cache/cargo \

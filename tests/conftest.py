@@ -11,14 +11,14 @@ from support.harness import SMOLLM2, TINY, Server
 
 @pytest.fixture(scope="session")
 def server():
-    """qwen3-tiny, for tests that leave it as they found it."""
+    """A server of qwen3-tiny, for tests that leave it as they found it."""
     with Server("--max-model-len", 2048) as running:
         yield running
 
 
 @pytest.fixture(scope="session")
 def smollm2():
-    """A real model, downloaded as a user's would be."""
+    """A server of a real model, downloaded as a user's would be."""
     with Server(model=SMOLLM2) as running:
         yield running
 
@@ -30,7 +30,7 @@ def tokenizer():
 
 @pytest.fixture(scope="session", params=scripted.DIALECTS)
 def actor(request, tmp_path_factory):
-    """A model that says the texts of scripted.py, in each dialect."""
+    """A server whose model says the texts of support/scripted.py, in each dialect."""
     model = scripted.build(tmp_path_factory.mktemp("actor"), request.param)
     with Server("--served-model-name", "actor", "--max-model-len", 4096, model=model) as running:
         yield running
@@ -52,7 +52,7 @@ def anthropic_client(actor, monkeypatch):
 
 @pytest.fixture(scope="session")
 def deepseek_w8a8(tmp_path_factory):
-    """deepseek-v4-tiny, converted, with the expected values of that."""
+    """The folder of deepseek-v4-tiny converted to W8A8, with its expected values."""
     folder = tmp_path_factory.mktemp("converted") / "deepseek-v4-tiny-w8a8"
     deepseek.convert(folder)
     shutil.copy(deepseek.W8A8_EXPECTED, folder)

@@ -27,15 +27,20 @@ from safetensors.numpy import save_file
 from launch import launch
 
 Json = dict[str, Any]
-ADAPTERS, RANK, CLIENTS = 8, 16, 16
-PROMPT_TOKENS, NEW_TOKENS = 32, 48
-PREFIX_TOKENS, PAGE_TOKENS = 4096, 32
+ADAPTERS = 8
+RANK = 16
+CLIENTS = 16
+PROMPT_TOKENS = 32
+NEW_TOKENS = 48
+PREFIX_TOKENS = 4096
+PAGE_TOKENS = 32
 ROUNDS = 3
 
 
-class Server:
+class MemoryClient:
     def __init__(self, url: str) -> None:
-        self.url, self.opener = url, urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        self.url = url
+        self.opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def post(self, path: str, body: Json | None = None) -> Json:
         with self.opener.open(self.url + path, json.dumps(body).encode()) as answer:
@@ -43,13 +48,14 @@ class Server:
         return reply
 
     def complete(self, prompt: list[int], tokens: int, model: str = "") -> tuple[float, int]:
-        """The seconds that it takes, and the tokens that were cached."""
-        began, body = time.monotonic(), {"model": model, "prompt": prompt, "max_tokens": tokens}
+        """Returns the seconds that a completion takes, and how many of its tokens were cached."""
+        began = time.monotonic()
+        body = {"model": model, "prompt": prompt, "max_tokens": tokens}
         usage = self.post("/v1/completions", body | {"ignore_eos": True, "temperature": 0})["usage"]
         return time.monotonic() - began, usage["prompt_tokens_details"]["cached_tokens"]
 
     def throughput(self, models: list[str]) -> float:
-        """Output tokens a second, for one request to each of `models` at once."""
+        """Returns the output tokens a second, for one request to each of `models` at once."""
         began = time.monotonic()
         with ThreadPoolExecutor(len(models)) as pool:
             list(pool.map(lambda model: self.complete(fresh(PROMPT_TOKENS), NEW_TOKENS, model), models))
@@ -66,20 +72,24 @@ def fresh(tokens: int) -> list[int]:
 
 
 @contextlib.contextmanager
-def serve(binary: Path, model: Path, *flags: object) -> Iterator[Server]:
+def serve(binary: Path, model: Path, *flags: object) -> Iterator[MemoryClient]:
     with launch(binary, model, *flags) as url:
-        yield Server(url)
+        yield MemoryClient(url)
 
 
 def write_adapter(folder: Path, config: Json, seed: int) -> None:
-    """Random updates to every projection."""
-    hidden, inner, heads = config["hidden_size"], config["intermediate_size"], config["num_attention_heads"]
+    """Writes a LoRA adapter with random updates to every projection."""
+    hidden = config["hidden_size"]
+    inner = config["intermediate_size"]
+    heads = config["num_attention_heads"]
     dim = config.get("head_dim") or hidden // heads
-    queries, keys = heads * dim, config["num_key_value_heads"] * dim
+    queries = heads * dim
+    keys = config["num_key_value_heads"] * dim
     shapes = {"self_attn.q": (queries, hidden), "self_attn.k": (keys, hidden), "self_attn.v": (keys, hidden)}
     shapes |= {"self_attn.o": (hidden, queries), "mlp.gate": (inner, hidden), "mlp.up": (inner, hidden)}
     shapes |= {"mlp.down": (hidden, inner)}
-    generator, tensors = np.random.default_rng(seed), {}
+    generator = np.random.default_rng(seed)
+    tensors = {}
     for layer in range(config["num_hidden_layers"]):
         for module, (outputs, inputs) in shapes.items():
             for side, shape in [("A", (RANK, inputs)), ("B", (outputs, RANK))]:
@@ -91,8 +101,9 @@ def write_adapter(folder: Path, config: Json, seed: int) -> None:
 
 
 def lora(binary: Path, model: Path) -> None:
-    """The two servers take turns, so that drift in the machine's speed hits both alike."""
-    names, config = [f"a{index}" for index in range(ADAPTERS)], json.loads((model / "config.json").read_text())
+    """Measures what adapters cost. The two servers take turns, so that drift in speed hits both alike."""
+    names = [f"a{index}" for index in range(ADAPTERS)]
+    config = json.loads((model / "config.json").read_text())
     with tempfile.TemporaryDirectory() as folder:
         for seed, name in enumerate(names):
             write_adapter(Path(folder, name), config, seed)
@@ -109,9 +120,11 @@ def sleep(binary: Path, model: Path) -> None:
     with serve(binary, model, "--enable-sleep-mode") as server:
         for level in (1, 2):
             server.complete(fresh(1024), 1)
-            awake, began = server.worker_mib(), time.monotonic()
+            awake = server.worker_mib()
+            began = time.monotonic()
             server.post(f"/sleep?level={level}")
-            asleep, slept = server.worker_mib(), time.monotonic()
+            asleep = server.worker_mib()
+            slept = time.monotonic()
             server.post("/wake_up")
             print(
                 f"Level {level}: {awake:.0f} MiB awake, {asleep:.0f} asleep ({1 - asleep / awake:.1%} given back); "
@@ -120,7 +133,7 @@ def sleep(binary: Path, model: Path) -> None:
 
 
 def host(binary: Path, model: Path) -> None:
-    """Two prompts take turns in a pool with room for one, so each of them comes back whole."""
+    """Measures the host tier. Two prompts take turns in a KV cache with room for one, so each comes back whole."""
     pool = ["--block-size", PAGE_TOKENS, "--num-kv-blocks", PREFIX_TOKENS // PAGE_TOKENS + 1]
     with serve(binary, model, *pool, "--host-cache-bytes", "4GiB") as server:
         prompts = [fresh(PREFIX_TOKENS + 1) for _ in range(2)]

@@ -26,7 +26,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
 Body = dict[str, Any]
 
 
@@ -46,7 +47,7 @@ def numbers(count: int, least: float) -> Body:
 
 
 def loads(scale: float, serial: int) -> dict[str, Callable[[], Body]]:
-    """The body of each kind of load. Bodies with another `serial` share no cache."""
+    """Returns a maker of request bodies for each kind of load. Bodies with another `serial` share no cache."""
 
     def times(count: int) -> int:
         return max(1, round(count * scale))
@@ -70,7 +71,8 @@ def loads(scale: float, serial: int) -> dict[str, Callable[[], Body]]:
 
 class Bench:
     def __init__(self, port: int, pid: int) -> None:
-        self.port, self.pid = port, pid
+        self.port = port
+        self.pid = pid
         self.done = threading.Event()
         self.statuses: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self.small_seconds: list[float] = []
@@ -124,14 +126,15 @@ class Bench:
             self.small_seconds.append(time.monotonic() - began)
 
     def time_steps(self) -> None:
-        """An urgent stream has a token in every step."""
+        """Times the engine's steps with a high-priority stream, which gets a token in every step."""
         body = {"prompt": "c", "max_tokens": 2000, "ignore_eos": True, "stream": True, "priority": -1}
         while not self.done.is_set():
             with contextlib.closing(self.send(body)) as connection:
                 last = None
                 for _ in connection.getresponse():
                     now = time.monotonic()
-                    self.longest_step, last = max(self.longest_step, now - (last or now)), now
+                    self.longest_step = max(self.longest_step, now - (last or now))
+                    last = now
 
     def overload(self, minutes: float) -> None:
         idle = self.memory_mib("VmRSS")
@@ -148,7 +151,8 @@ class Bench:
         time.sleep(10)
         for name, statuses in sorted(self.statuses.items()):
             print(f"{name}: {dict(statuses)}")
-        peak, after = self.memory_mib("VmHWM"), self.memory_mib("VmRSS")
+        peak = self.memory_mib("VmHWM")
+        after = self.memory_mib("VmRSS")
         print(f"Router: {idle:.0f} MiB idle, {peak:.0f} at most, {after:.0f} afterwards")
         workers = [
             int(pid) for task in Path(f"/proc/{self.pid}/task").glob("*/children") for pid in task.read_text().split()
@@ -164,8 +168,10 @@ class Bench:
             for scale in (0.1, 1, 10):
                 body = loads(scale, 0)[name]()
                 Path(f"/proc/{self.pid}/clear_refs").write_text("5")
-                before, began = self.memory_mib("VmRSS"), time.monotonic()
-                status, seconds = self.call(body), time.monotonic() - began
+                before = self.memory_mib("VmRSS")
+                began = time.monotonic()
+                status = self.call(body)
+                seconds = time.monotonic() - began
                 figures.append(f"x{scale}: {status}, {seconds:.2f} s, +{self.memory_mib('VmHWM') - before:.0f} MiB")
             print(f"{name}: {'; '.join(figures)}", flush=True)
 

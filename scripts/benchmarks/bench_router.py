@@ -31,9 +31,11 @@ TRACED_STEPS = 600
 PHASES = ["schedule", "encode_step", "decode_result", "process_step_output"]
 
 
-class Server:
+class RouterClient:
     def __init__(self, binary: str, process: subprocess.Popen[bytes], folder: Path) -> None:
-        self.binary, self.process, self.folder = binary, process, folder
+        self.binary = binary
+        self.process = process
+        self.folder = folder
         self.opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         self.wait_for(lambda: "startup complete" in self.log())
         self.url = re.findall(r"Listening on (\S+)", self.log())[0]
@@ -60,7 +62,7 @@ class Server:
         return [self.binary, "bench", "--url", self.url, "--stream", "--json", *flags.split()]
 
     def bench(self, flags: str) -> Json:
-        """A run's figures, and the router's CPU time for it."""
+        """Runs `bench`, and returns its figures with the router's CPU time for the run."""
         before = self.router_cpu_seconds()
         result = subprocess.run(self.bench_command(flags), capture_output=True, text=True)
         if result.returncode != 0:
@@ -69,7 +71,7 @@ class Server:
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[list[Json]]:
-        """Gives a list that has the trace's spans, in order of time, once the block has ended."""
+        """Yields a list that holds the trace's spans, in order of time, once the block has ended."""
         spans: list[Json] = []
         self.opener.open(f"{self.url}/start_profile", b"")
         yield spans
@@ -79,12 +81,12 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(args: argparse.Namespace, flags: str) -> Iterator[Server]:
+def serve(args: argparse.Namespace, flags: str) -> Iterator[RouterClient]:
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
         command = [args.binary, "--model", args.model, "--port", "0", "--backend", "cpu", *flags.split()]
         process = subprocess.Popen([*command, "--profile", "--profile-output", folder], stderr=log)
         try:
-            yield Server(args.binary, process, Path(folder))
+            yield RouterClient(args.binary, process, Path(folder))
         finally:
             process.kill()
             process.wait()
@@ -101,8 +103,8 @@ def streams(args: argparse.Namespace) -> None:
         print(f"| {workers}, {step_ms} ms a step | {name} | {rate:,.0f} | {cpu * 1e6:.1f} |", flush=True)
 
 
-def trace_full_steps(server: Server, queue: int, context: int) -> list[Json]:
-    """Requests end and begin during the trace, as they would in use."""
+def trace_full_steps(server: RouterClient, queue: int, context: int) -> list[Json]:
+    """Traces steps with full batches. Requests end and begin during the trace, as they would in use."""
     flags = f"-c {BATCH + queue} -n 1000000 --input-len {context} --max-tokens 500"
     load = subprocess.Popen(server.bench_command(flags), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     try:
@@ -120,13 +122,14 @@ def steps(args: argparse.Namespace) -> None:
     print("| Waiting | Context | Plan | Encode | Decode | Settle | Sum of medians, µs | Sum of means |")
     print("|---" * 8 + "|")
     traces: dict[tuple[int, int], list[Json]] = {(200, 1000): [], (2000, 1000): [], (200, 10_000): []}
-    # In turns, so that drift in the machine's speed hits all alike.
+    # The loads take turns, so that drift in the machine's speed hits all alike.
     for load in list(traces) * ROUNDS:
         with serve(args, f"--internal-idle-step-ms 8 --max-num-seqs {BATCH} --profile-level verbose") as server:
             traces[load] += trace_full_steps(server, *load)
     for (queue, context), spans in traces.items():
         times = [[span["dur"] for span in spans if span["name"] == f"scheduler.{phase}"] for phase in PHASES]
-        medians, means = list(map(statistics.median, times)), list(map(statistics.mean, times))
+        medians = list(map(statistics.median, times))
+        means = list(map(statistics.mean, times))
         cells = [queue, context, *medians, sum(medians), sum(means)]
         print("| " + " | ".join(f"{cell:,.0f}" for cell in cells) + " |", flush=True)
 

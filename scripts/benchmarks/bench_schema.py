@@ -21,12 +21,12 @@ FIELDS = {
     "about": {"type": "string", "maxLength": 80},
 }
 PERSON = {"type": "object", "properties": FIELDS, "required": list(FIELDS), "additionalProperties": False}
-# Too long to finish, so that every answer has as many tokens.
+# This schema is too long to finish, so that every answer has the same number of tokens.
 SCHEMA = {"type": "array", "items": PERSON, "minItems": 50}
 
 
 def rate(url: str, fields: dict[str, Any]) -> float:
-    """Tokens a second, from the first to the last."""
+    """Returns a request's decode rate in tokens a second, from its first token to its last."""
     body = {"messages": [{"role": "user", "content": "List some people in JSON."}], "enable_thinking": False} | fields
     body |= {"max_tokens": TOKENS, "ignore_eos": True, "temperature": 0, "stream": True}
     with urllib.request.urlopen(f"{url}/v1/chat/completions", json.dumps(body).encode()) as answer:

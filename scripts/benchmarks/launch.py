@@ -13,7 +13,7 @@ from pathlib import Path
 
 @contextlib.contextmanager
 def launch(binary: Path, model: Path, *flags: object) -> Iterator[str]:
-    """Yields its URL once it serves, and stops it afterwards."""
+    """Starts a server, yields its URL once it serves, and stops it afterwards."""
     command = [str(word) for word in (binary, "--model", model, "--port", 0, *flags)]
     with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stderr=log) as process:
         try:

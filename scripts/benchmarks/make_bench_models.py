@@ -11,6 +11,9 @@ For every model NAME, the same weights land in --out four times:
 The SmolLM2 models are real and come from huggingface.co. The Qwen3 ones have
 seeded random weights: they cost what the real shapes cost and write nonsense.
 
+qwen3-30b-a3b-shape, which bench_moe.py runs, is written only when --models names it, and
+only as the first of those four. It takes 1.2 GB, and 1.2 GB more for each layer.
+
 Needs: numpy, ml_dtypes, safetensors, gguf, huggingface_hub.
 """
 
@@ -75,6 +78,27 @@ RANDOM_MODELS: dict[str, Json] = {
         "vocab_size": 8192,
     },
 }
+MOE_MODELS: dict[str, Json] = {
+    "qwen3-30b-a3b-shape": {
+        **QWEN3,
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "model_type": "qwen3_moe",
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+        "num_attention_heads": 32,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "num_hidden_layers": 4,
+        "num_key_value_heads": 4,
+        "tie_word_embeddings": False,
+        "vocab_size": 151936,
+    },
+}
+# Embeddings of this size outweigh what the layers add to them. A random router then follows the token, and spreads
+# tokens over all experts. With small ones it would follow the average of the context, and repeat its choices.
+MOE_EMBEDDING_DEVIATION = 4.0
 INT8: Json = {"num_bits": 8, "type": "int", "symmetric": True}
 W8A8_CONFIG: Json = {
     "quant_method": "compressed-tensors",
@@ -118,10 +142,18 @@ def resize_tokenizer(path: Path, size: int) -> None:
     write_json(path, tokenizer)
 
 
+def mlp_shapes(module: str, hidden: int, inner: int) -> dict[str, tuple[int, ...]]:
+    shapes = {"gate_proj": (inner, hidden), "up_proj": (inner, hidden), "down_proj": (hidden, inner)}
+    return {f"{module}.{name}": shape for name, shape in shapes.items()}
+
+
 def random_qwen3(config: Json) -> dict[str, Tensor]:
-    hidden, inner, head = config["hidden_size"], config["intermediate_size"], config["head_dim"]
-    query, key = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
-    layer = {
+    hidden = config["hidden_size"]
+    head = config["head_dim"]
+    query = config["num_attention_heads"] * head
+    key = config["num_key_value_heads"] * head
+    experts = config.get("num_experts", 0)
+    layer: dict[str, tuple[int, ...]] = {
         "input_layernorm": (hidden,),
         "self_attn.q_proj": (query, hidden),
         "self_attn.k_proj": (key, hidden),
@@ -130,10 +162,13 @@ def random_qwen3(config: Json) -> dict[str, Tensor]:
         "self_attn.q_norm": (head,),
         "self_attn.k_norm": (head,),
         "post_attention_layernorm": (hidden,),
-        "mlp.gate_proj": (inner, hidden),
-        "mlp.up_proj": (inner, hidden),
-        "mlp.down_proj": (hidden, inner),
     }
+    if experts:
+        layer["mlp.gate"] = (experts, hidden)
+        for expert in range(experts):
+            layer |= mlp_shapes(f"mlp.experts.{expert}", hidden, config["moe_intermediate_size"])
+    else:
+        layer |= mlp_shapes("mlp", hidden, config["intermediate_size"])
     shapes = {"model.embed_tokens": (config["vocab_size"], hidden), "model.norm": (hidden,)}
     if not config["tie_word_embeddings"]:
         shapes["lm_head"] = (config["vocab_size"], hidden)
@@ -143,19 +178,15 @@ def random_qwen3(config: Json) -> dict[str, Tensor]:
     rng = np.random.default_rng(0)
     tensors = {}
     for name, shape in shapes.items():
-        noise = 0.02 * rng.standard_normal(shape, dtype=np.float32)
+        deviation = MOE_EMBEDDING_DEVIATION if experts and name == "model.embed_tokens" else 0.02
+        noise = deviation * rng.standard_normal(shape, dtype=np.float32)
         tensors[f"{name}.weight"] = (noise + 1 if len(shape) == 1 else noise).astype(BF16)
     # Some servers stop at a control token despite ignore_eos, so none may win.
     tensors.get("lm_head.weight", tensors["model.embed_tokens.weight"])[:FIRST_TEXT_TOKEN] = 0
     return tensors
 
 
-def write_checkpoint(name: str, folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    if name in REAL_MODELS:
-        download(REAL_MODELS[name], ("config.json", "model.safetensors", *TOKENIZER_FILES), folder)
-        return
-    config = RANDOM_MODELS[name]
+def write_random_checkpoint(config: Json, folder: Path) -> None:
     download(REAL_MODELS["smollm2-135m"], TOKENIZER_FILES, folder)
     resize_tokenizer(folder / "tokenizer.json", config["vocab_size"])
     write_json(folder / "config.json", config)
@@ -242,11 +273,22 @@ def main() -> None:
     known = [*REAL_MODELS, *RANDOM_MODELS]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, required=True, metavar="DIR")
-    parser.add_argument("--models", nargs="+", choices=known, default=known)
+    parser.add_argument("--models", nargs="+", choices=[*known, *MOE_MODELS], default=known)
+    parser.add_argument("--layers", type=int, metavar="N", help="the number of layers in each random model")
     args = parser.parse_args()
+    if args.layers is not None and args.layers < 1:
+        parser.error("--layers must be at least 1")
     for name in args.models:
         folder = args.out / name
-        write_checkpoint(name, folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        if name in REAL_MODELS:
+            download(REAL_MODELS[name], ("config.json", "model.safetensors", *TOKENIZER_FILES), folder)
+        else:
+            depth = {"num_hidden_layers": args.layers} if args.layers else {}
+            write_random_checkpoint((RANDOM_MODELS | MOE_MODELS)[name] | depth, folder)
+        if name in MOE_MODELS:
+            print(f"{name}: written in BF16", flush=True)
+            continue
         tensors = load_file(folder / "model.safetensors")
         write_w8a8(folder, tensors, args.out / f"{name}.w8a8")
         for kind in ("BF16", "Q8_0"):

@@ -80,8 +80,11 @@ def compressor(module: str, ratio: int, dim: int, hidden: int) -> dict[str, Tens
 
 
 def attention(config: Json, ratio: int) -> dict[str, Tensor]:
-    hidden, dim, rank = config["hidden_size"], config["head_dim"], config["q_lora_rank"]
-    heads, groups = config["num_attention_heads"], config["o_groups"]
+    hidden = config["hidden_size"]
+    dim = config["head_dim"]
+    rank = config["q_lora_rank"]
+    heads = config["num_attention_heads"]
+    groups = config["o_groups"]
     grouped = groups * config["o_lora_rank"]
     tensors = bf16("attn.wq_a", rank, hidden) | bf16("attn.q_norm", rank) | int8("attn.wq_b", heads * dim, rank)
     tensors |= bf16("attn.wkv", dim, hidden) | bf16("attn.kv_norm", dim) | {"attn.attn_sink": Tensor("F32", (heads,))}
@@ -89,14 +92,17 @@ def attention(config: Json, ratio: int) -> dict[str, Tensor]:
     if ratio:
         tensors |= compressor("attn.compressor", ratio, dim, hidden)
     if ratio == 4:
-        heads, dim = config["index_n_heads"], config["index_head_dim"]
+        heads = config["index_n_heads"]
+        dim = config["index_head_dim"]
         tensors |= int8("attn.indexer.wq_b", heads * dim, rank) | bf16("attn.indexer.weights_proj", heads, hidden)
         tensors |= compressor("attn.indexer.compressor", ratio, dim, hidden)
     return tensors
 
 
 def layer(config: Json, index: int) -> dict[str, Tensor]:
-    hidden, inner, experts = config["hidden_size"], config["moe_intermediate_size"], config["n_routed_experts"]
+    hidden = config["hidden_size"]
+    inner = config["moe_intermediate_size"]
+    experts = config["n_routed_experts"]
     tensors = attention(config, config["compress_ratios"][index]) | bf16("ffn.gate", experts, hidden)
     for sublayer in ("attn", "ffn"):
         tensors |= connection(config, f"hc_{sublayer}", (2 + config["hc_mult"]) * config["hc_mult"], 3)
@@ -125,7 +131,9 @@ def as_released(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def shards(config: Json) -> list[dict[str, Tensor]]:
-    hidden, vocab, layers = config["hidden_size"], config["vocab_size"], config["num_hidden_layers"]
+    hidden = config["hidden_size"]
+    vocab = config["vocab_size"]
+    layers = config["num_hidden_layers"]
     ending = connection(config, "hc_head", config["hc_mult"], 1) | bf16("norm", hidden)
     drafter = layer(config, layers) | ending | bf16("enorm", hidden) | bf16("hnorm", hidden)
     drafter |= int8("e_proj", hidden, hidden) | int8("h_proj", hidden, hidden)
@@ -135,7 +143,7 @@ def shards(config: Json) -> list[dict[str, Tensor]]:
 
 
 def random_bytes(rng: np.random.Generator, config: Json, name: str, tensor: Tensor) -> bytes:
-    """Values that keep activations near 1."""
+    """Returns random contents for a tensor, with values that keep activations near 1."""
     if tensor.dtype == "I8":
         return rng.integers(-127, 128, tensor.shape, dtype=np.int8).tobytes()
     if tensor.dtype == "I64":
@@ -154,13 +162,17 @@ def random_bytes(rng: np.random.Generator, config: Json, name: str, tensor: Tens
 
 def write(folder: Path, config: Json, sparse: bool, released: bool = False) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    rng, places = np.random.default_rng(0), {}
+    rng = np.random.default_rng(0)
+    places = {}
     for number, served in enumerate(shards(config)):
         tensors = as_released(served) if released else served
-        path, header, end = folder / f"model-{number:05}.safetensors", {}, 0
+        path = folder / f"model-{number:05}.safetensors"
+        header = {}
+        end = 0
         for name, tensor in tensors.items():
             header[name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": [end, end + tensor.size()]}
-            places[name], end = path.name, end + tensor.size()
+            places[name] = path.name
+            end = end + tensor.size()
         text = json.dumps(header).encode()
         with path.open("wb") as file:
             file.write(struct.pack("<Q", len(text)) + text)

@@ -21,7 +21,10 @@ ROWS = {
 }
 NAMES = {"llama-server": "llama.cpp", "ik-llama-server": "ik_llama.cpp", "vllm": "vLLM"}
 OURS, PEER = "#0969da", "#afb8c1"
-COLUMN, LABEL, LONGEST_BAR, LINE = 420, 110, 250, 17
+COLUMN = 420
+LABEL = 110
+LONGEST_BAR = 250
+LINE = 17
 
 
 def text(x: float, y: float, content: str, style: str = "") -> str:
@@ -29,16 +32,18 @@ def text(x: float, y: float, content: str, style: str = "") -> str:
 
 
 def column(report: dict[str, Any], left: int) -> tuple[list[str], int]:
-    """One report's shapes, and their height. Each row has a scale of its own."""
+    """Returns one report's SVG shapes, and their height. Each row has a scale of its own."""
     title = f"{report['model']}, {report['precision']}: tokens a second"
-    shapes, y = [text(left, 24, title, 'font-size="14" font-weight="bold"')], 24
+    shapes = [text(left, 24, title, 'font-size="14" font-weight="bold"')]
+    y = 24
     for metric, label in ROWS.items():
         rates = {name: medians[metric] for name, medians in report["medians"].items() if metric in medians}
         y += LINE + 12
         shapes.append(text(left, y, label, 'font-weight="bold"'))
         for name, rate in rates.items():
             y += LINE
-            width, fill = LONGEST_BAR * rate / max(rates.values()), OURS if name.startswith("pypto") else PEER
+            width = LONGEST_BAR * rate / max(rates.values())
+            fill = OURS if name.startswith("pypto") else PEER
             shapes += [
                 text(left, y, NAMES.get(name, name)),
                 f'<rect x="{left + LABEL}" y="{y - 11}" width="{width:.0f}" height="13" fill="{fill}"/>',

@@ -69,7 +69,7 @@ def p90(values: list[float]) -> float:
 
 
 def score(url: str, expected: Json, tier: str, model: str | None = None) -> tuple[bool, str]:
-    """Whether the server is within the tier's limits, and a line of figures."""
+    """Returns whether the server is within the tier's limits, and a line of figures."""
     extra = {"model": model} if model else {}
 
     def run(case: Json) -> Errors:

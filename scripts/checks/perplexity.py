@@ -21,7 +21,7 @@ PASSAGES = 24
 
 
 def manual() -> list[str]:
-    """The opening of each of the longest topics."""
+    """Returns the opening of each of the longest topics in Python's manual."""
     longest = sorted(set(topics.values()), key=lambda topic: (-len(topic), topic))[:PASSAGES]
     return [topic[:PASSAGE_CHARACTERS] for topic in longest]
 
@@ -34,7 +34,7 @@ def logprobs(url: str, passage: str) -> list[float]:
 
 
 def perplexity(url: str, passages: list[str]) -> tuple[float, int]:
-    """The perplexity, and the number of tokens that it is over."""
+    """Returns a server's perplexity on the passages, and the number of tokens that were scored."""
     scores = [score for passage in passages for score in logprobs(url, passage)]
     return math.exp(-statistics.fmean(scores)), len(scores)
 

@@ -39,12 +39,13 @@ from typing import NamedTuple
 
 from soak_traffic import PATIENCE_SECONDS, REPLAYED_TOKENS, Json, Traffic, require
 
-# A small queue, so that a flood fills it, and a small cache, so that requests are preempted and it is soon all used.
+# The queue is small, so that a flood fills it. The KV cache is small, so that it is soon all used and requests are
+# preempted.
 SERVER_FLAGS = "--port 0 --max-restarts 100000 --max-num-batched-tokens 64 --max-num-seqs 8 --max-queued-requests 8"
 SERVER_FLAGS += " --num-kv-blocks 72"
 FLOOD = 40
 ALLOWED_GROWTH_KIB = 4096
-# This is the hard limit of the server, and how many connections then ask for one.
+# The server's hard limit on file descriptors, and the number of connections that try to exhaust it.
 DESCRIPTORS = 512
 
 
@@ -82,7 +83,7 @@ class Footprint(NamedTuple):
 
 
 def cpu_seconds(pid: int) -> float:
-    """Of a process and all its descendants, living or reaped."""
+    """Returns the CPU time of a process and all its descendants, living or reaped."""
     try:
         ticks = sum(map(int, Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:15]))
         children = [
@@ -95,14 +96,20 @@ def cpu_seconds(pid: int) -> float:
 
 class Soak:
     def __init__(self, server: subprocess.Popen[bytes], log: Path, plan: Plan) -> None:
-        self.server, self.plan, self.rng = server, plan, random.Random(plan.seed)
+        self.server = server
+        self.plan = plan
+        self.rng = random.Random(plan.seed)
         self.clients: list[Future[None]] = []
-        self.log, self.faults, self.rounds_with_faults = log, 0, 0
+        self.log = log
+        self.faults = 0
+        self.rounds_with_faults = 0
         self.wait(lambda: "Application startup complete" in log.read_text(), "start-up")
         port = int(re.findall(r"Listening on http://\S+:(\d+)", log.read_text())[0])
         self.traffic = Traffic(port, plan.seed, plan.long_prompt_tokens, FLOOD)
         self.long_grammars = itertools.cycle(self.traffic.learn_long_grammars() if plan.long_faults else [])
-        self.began, self.cpu_before, self.pacing = time.monotonic(), cpu_seconds(os.getpid()), threading.Lock()
+        self.began = time.monotonic()
+        self.cpu_before = cpu_seconds(os.getpid())
+        self.pacing = threading.Lock()
 
     def elapsed(self) -> float:
         return time.monotonic() - self.began
@@ -153,7 +160,7 @@ class Soak:
         self.strike(in_restart)
 
     def follow_log(self) -> Callable[[], str]:
-        """The function that it returns gives what has been logged since this call."""
+        """Returns a function that gives what the server has logged since this call."""
         start = self.log.stat().st_size
 
         def news() -> str:
@@ -167,8 +174,13 @@ class Soak:
         self.wait(lambda: all(rank["state"] == "serving" for rank in self.ranks()), "every rank to serve")
 
     def replay_long_grammar(self) -> None:
-        """Every rank is killed, since any replica may have the request. It is tried again if it had already ended."""
-        request, news, pids = next(self.long_grammars), self.follow_log(), list[int]()
+        """Kills every rank during a long structured answer, since any replica may have it.
+
+        It tries again if the answer had already ended.
+        """
+        request = next(self.long_grammars)
+        news = self.follow_log()
+        pids = list[int]()
 
         def kill_all() -> None:
             for pid in pids:
@@ -199,7 +211,8 @@ class Soak:
     def fill_descriptors(self) -> None:
         """Kills a rank while the server has more connections than it may have descriptors, and a stream is open."""
         self.wait_serving()
-        pid, news = self.rng.choice(self.ranks())["pid"], self.follow_log()
+        pid = self.rng.choice(self.ranks())["pid"]
+        news = self.follow_log()
 
         def kill_when_full() -> None:
             with contextlib.ExitStack() as stack:
@@ -220,10 +233,11 @@ class Soak:
         self.traffic.counts["restarts at full descriptors"] += 1
 
     def round(self, with_faults: bool) -> None:
-        """Returns with the server idle."""
+        """Runs one round of traffic, and returns with the server idle."""
         turn = self.rounds_with_faults % 3 if with_faults and self.plan.long_faults else None
         self.rounds_with_faults += with_faults
-        done, kinds = threading.Event(), self.traffic.kinds()
+        done = threading.Event()
+        kinds = self.traffic.kinds()
 
         def client(kind: Callable[[], None]) -> None:
             kind()
@@ -244,7 +258,8 @@ class Soak:
                 done.set()
         for finished in self.clients:
             finished.result()
-        # These two run alone. Other clients' long prompts would look like replays, and they need descriptors too.
+        # These two faults run alone. Other clients' long prompts would look like replays, and they need descriptors
+        # too.
         if turn == 1:
             self.replay_long_grammar()
         if turn == 2:
@@ -255,9 +270,10 @@ class Soak:
         require(not self.metric('request_success_total.*finished_reason="error"'), "a request ended in an error")
 
     def stays_flat(self, name: str, pids: Callable[[], list[int]], warm_up: Callable[[], None]) -> Callable[[], str]:
-        """Measures after `warm_up`. The function that it returns checks that nothing has grown since."""
+        """Measures the processes after `warm_up`, and returns a function that checks that nothing has grown since."""
         warm_up()
-        early, each = Footprint.of(pids()), {pid: Footprint.of([pid]).memory_kib for pid in pids()}
+        early = Footprint.of(pids())
+        each = {pid: Footprint.of([pid]).memory_kib for pid in pids()}
 
         def check() -> str:
             # The last connections may still be closing.
@@ -270,7 +286,10 @@ class Soak:
         return check
 
     def rounds(self, until_share: float, faults: int | None) -> None:
-        """At least one, up to that share of the time and that count of faults. Without a count, there are none."""
+        """Runs at least one round, up to a share of the time and a count of faults.
+
+        Without a count, there are no faults.
+        """
         while True:
             self.round(with_faults=faults is not None)
             if self.plan.minutes:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 Json = dict[str, Any]
-# Token ids, each with its log-probability.
+# An answer is a list of token ids, each with its log-probability.
 Answer = list[tuple[int, float]]
 PATIENCE_SECONDS = 240
 PROMPT_TOKENS = (1, 30, 70, 150, 260)
@@ -25,7 +25,7 @@ SCHEMA = {
     "required": ["n", "word"],
     "additionalProperties": False,
 }
-# Neither runs out before the answer does, and both cost the parser much for each token.
+# Neither format ends before the answer does, and both cost the parser much for each token.
 LONG_FORMATS = (
     {"regex": r"(\w+ ?){1,500}"},
     {"grammar": 'root ::= item ("," item)*\nitem ::= [a-z]+ | "(" root ")"'},
@@ -45,13 +45,15 @@ def tokens_of(choice: Json) -> Answer:
 
 class Traffic:
     def __init__(self, port: int, seed: int, long_prompt_tokens: int, flood: int) -> None:
-        self.port, self.rng, self.flood = port, random.Random(seed), flood
+        self.port = port
+        self.rng = random.Random(seed)
+        self.flood = flood
         self.counts: collections.Counter[str] = collections.Counter()
         self.tokens = 0
         self.plain = [self.make_request(length) for length in PROMPT_TOKENS]
         self.long = self.make_request(long_prompt_tokens)
         self.brief = self.make_request(5) | {"max_tokens": 8}
-        # With 20 alternatives for each token, more than the client's socket holds.
+        # With 20 alternatives for each token, this request's answer is more than the client's socket holds.
         self.wordy = self.make_request(20) | {"logprobs": 20}
         formats = [{"json": SCHEMA}, {"regex": "[a-f]{20}-[0-9]{20}"}]
         self.grammars = [self.make_request(9) | {"structured_outputs": format} for format in formats]
@@ -95,7 +97,7 @@ class Traffic:
         self.check("grammars", self.rng.choice(self.grammars))
 
     def long_grammar(self, request: Json, interrupt: Callable[[], None]) -> None:
-        """Calls `interrupt` once most of the answer has come."""
+        """Streams a long structured answer, and calls `interrupt` once most of it has come."""
         with self.accepted(request) as response:
             stream = self.read_stream(response)
             start = list(itertools.islice(stream, REPLAYED_TOKENS))
@@ -106,11 +108,12 @@ class Traffic:
         self.check_whole("whole answers", self.rng.choice(self.plain))
 
     def adapter(self) -> None:
-        """Its prompts are those of the whole answers, so pages that were shared with them would show."""
+        """Asks a LoRA adapter with the base model's prompts, so that KV pages shared between them would show."""
         self.check_whole("adapters", self.rng.choice(self.adapted))
 
     def hang_up(self) -> None:
-        request, wanted = self.rng.choice(self.plain), self.rng.choice([0, 1, 20])
+        request = self.rng.choice(self.plain)
+        wanted = self.rng.choice([0, 1, 20])
         with self.accepted(request | {"max_tokens": 2000}) as response:
             start = [token for _, token in zip(range(wanted), self.read_stream(response), strict=False)]
         require(start == self.expected[id(request)][:wanted], "a stream differs before its hang-up")
@@ -125,7 +128,7 @@ class Traffic:
         self.compare("slow readers", self.wordy, answer)
 
     def overload(self) -> None:
-        """More requests at once than the queue takes. Each is answered rightly or turned away cleanly."""
+        """Sends more requests at once than the queue takes. Each must be answered rightly or refused cleanly."""
         with contextlib.ExitStack() as stack:
             connections = [stack.enter_context(self.send("/v1/completions", self.brief)) for _ in range(self.flood)]
             for response in (connection.getresponse() for connection in connections):

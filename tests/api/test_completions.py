@@ -6,18 +6,21 @@ import pytest
 
 from support.harness import CHAT, COMPLETIONS
 
-EOS, OTHER_EOS, THINK, NO_TEXT = 990, 988, 1012, 1020
+EOS = 990
+OTHER_EOS = 988
+THINK = 1012
+NO_TEXT = 1020
 
 
 def forcing(ids):
-    """Fields that make the model say `ids` in order: each outbids the next until it has been used."""
+    """Returns fields that make the model say `ids` in order: each id has the highest bias until it has been used."""
     assert len(set(ids)) == len(ids) <= 5
     bias = {token: 100 - 18 * index for index, token in enumerate(ids)}
     return {"prompt": [THINK + 1], "logit_bias": bias, "repetition_penalty": 100, "max_tokens": len(ids)}
 
 
 def whole_and_streamed(server, **fields):
-    """The whole choice and the streamed texts, which must add up to it."""
+    """Returns the whole choice and the streamed texts, which must add up to it."""
     body = {"temperature": 0, "return_token_ids": True} | fields
     (whole,) = server.post(COMPLETIONS, body)["choices"]
     chunks = [chunk["choices"][0] for chunk in server.stream(COMPLETIONS, body)]

@@ -108,7 +108,8 @@ def test_omitted_thinking_is_not_sent_and_comes_back_to_the_model(anthropic_clie
         history = [*saying("calls"), {"role": "assistant", "content": content}, {"role": "user", "content": results}]
         return content[0].thinking, anthropic_client.messages.count_tokens(**fields, messages=history).input_tokens
 
-    (shown, count), omitted = turn("summarized"), turn("omitted")
+    (shown, count) = turn("summarized")
+    omitted = turn("omitted")
     assert (shown, omitted) == (THOUGHT, ("", count))
 
 

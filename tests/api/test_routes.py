@@ -17,7 +17,8 @@ def test_choices_differ_repeat_by_seed_and_compute_their_prompt_once(server):
     reply = server.post(COMPLETIONS, body | {"cache_salt": "choices"})
     assert server.metric("prefill_tokens_total") - before == 2 * (100 + 2 * 4)
     assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"], cached(reply)) == (200, 48, 0)
-    texts, streamed = [choice["text"] for choice in reply["choices"]], [""] * 6
+    texts = [choice["text"] for choice in reply["choices"]]
+    streamed = [""] * 6
     for (choice,) in (chunk["choices"] for chunk in server.stream(COMPLETIONS, body)):
         streamed[choice["index"]] += choice["text"]
     assert streamed == texts and len(set(texts)) == 6
@@ -39,7 +40,8 @@ def test_a_lower_priority_number_goes_first():
 
 def test_tokenize_and_detokenize(server, tokenizer):
     text = "Hi 中文😀<|im_end|>"
-    encoding, reply = tokenizer.encode(text), server.post("/tokenize", {"prompt": text, "return_token_strs": True})
+    encoding = tokenizer.encode(text)
+    reply = server.post("/tokenize", {"prompt": text, "return_token_strs": True})
     assert reply == {
         "count": len(encoding),
         "max_model_len": 2048,

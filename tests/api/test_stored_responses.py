@@ -44,7 +44,8 @@ def test_a_conversation_goes_on_by_id_or_by_reference_as_if_it_were_sent_whole(o
 def test_get_delete_and_store_false(openai_client):
     responses = openai_client.responses
     events = list(responses.create(**THINKING, input=cue("answer"), stream=True))
-    stored, unstored = events[-1].response, responses.create(**THINKING, input=cue("answer"), store=False)
+    stored = events[-1].response
+    unstored = responses.create(**THINKING, input=cue("answer"), store=False)
     assert responses.retrieve(stored.id) == stored
     responses.delete(stored.id)
     for gone in (stored, unstored):
@@ -59,7 +60,8 @@ def test_get_delete_and_store_false(openai_client):
 
 
 def test_a_client_chooses_no_part_of_an_id(actor):
-    body, headers = {"input": cue("answer")}, {"X-Request-Id": "mine"}
+    body = {"input": cue("answer")}
+    headers = {"X-Request-Id": "mine"}
     first, second = [actor.call(RESPONSES, body, headers=headers)[1]["id"] for _ in range(2)]
     assert first != second and "mine" not in first and first not in actor.log()
 

@@ -9,12 +9,17 @@ from ctypes import byref, c_int64, c_size_t, c_void_p
 
 acl, base, ops = (ctypes.CDLL(f"lib{name}.so") for name in ("ascendcl", "nnopbase", "opapi"))
 base.aclCreateTensor.restype = c_void_p
-FLOAT, INT32, BF16, TO_DEVICE, TO_HOST = 0, 3, 27, 1, 2
+FLOAT = 0
+INT32 = 3
+BF16 = 27
+TO_DEVICE = 1
+TO_HOST = 2
 stream = c_void_p()
 
 
 def allocate(data=None, size=8):
-    address, size = c_void_p(), c_size_t(len(data) if data else size)
+    address = c_void_p()
+    size = c_size_t(len(data) if data else size)
     assert acl.aclrtMalloc(byref(address), size, 0) == 0
     assert not data or acl.aclrtMemcpy(address, size, data, size, TO_DEVICE) == 0
     return address
@@ -27,13 +32,15 @@ def floats(address):
 
 
 def pair(address, dtype=FLOAT):
-    shape, one = (c_int64 * 1)(2), c_size_t(1)
+    shape = (c_int64 * 1)(2)
+    one = c_size_t(1)
     return c_void_p(base.aclCreateTensor(shape, one, dtype, None, c_int64(0), 2, shape, one, address))
 
 
 def plan(name, *arguments):
-    """Returns the first phase's status, and the second phase."""
-    size, executor = c_size_t(), c_void_p()
+    """Calls an operator's GetWorkspaceSize. Returns its status, and a function that launches the operator."""
+    size = c_size_t()
+    executor = c_void_p()
     status = getattr(ops, f"aclnn{name}GetWorkspaceSize")(*arguments, byref(size), byref(executor))
     return status, lambda: getattr(ops, f"aclnn{name}")(None, size, executor, stream)
 
@@ -98,7 +105,9 @@ def read_device_memory():
 
 
 def describe_cards():
-    count, free, total = ctypes.c_uint32(), c_size_t(), c_size_t()
+    count = ctypes.c_uint32()
+    free = c_size_t()
+    total = c_size_t()
     assert (acl.aclrtGetDeviceCount(byref(count)), acl.aclrtGetMemInfo(1, byref(free), byref(total))) == (0, 0)
     print(count.value, total.value >> 30)
 

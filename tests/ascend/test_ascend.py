@@ -1,4 +1,4 @@
-"""The Ascend back end computes what the references do, on the stand-in for CANN."""
+"""The Ascend backend computes what the references do, on the stand-in for CANN."""
 
 import itertools
 import json
@@ -33,7 +33,8 @@ COMBINATIONS = [
 
 @pytest.mark.parametrize(("tier", "layout", "ranks", "decode"), COMBINATIONS)
 def test_reference(tmp_path, tier, layout, ranks, decode):
-    model, log = TINY_W8A8 if tier == "int8" else TINY, tmp_path / "calls-0"
+    model = TINY_W8A8 if tier == "int8" else TINY
+    log = tmp_path / "calls-0"
     flags = ["--max-num-seqs", 8, "--tp", ranks, "--npu-weight-format", layout]
     flags += ["--npu-graphs"] * (decode == "captured")
     with standin.server(*flags, model=model, STANDIN_CALL_LOG=tmp_path / "calls-%d") as server:
@@ -47,14 +48,14 @@ def test_reference(tmp_path, tier, layout, ranks, decode):
 
 @pytest.fixture(scope="module")
 def real_heads(tmp_path_factory):
-    """That model, and the CPU's float32 server for it."""
+    """A model with Qwen3-14B's heads, and a float32 CPU server for it."""
     model = like_qwen3_14b(tmp_path_factory.mktemp("heads"))
     with Server("--dtype", "float32", model=model) as reference:
         yield model, reference
 
 
 def assert_agrees(server, reference, tier="bfloat16"):
-    """Prompts of several lengths decode side by side, across a page. The reference scores the same tokens."""
+    """Decodes prompts of several lengths side by side, across a page, and has the reference score the same tokens."""
 
     def errors(length):
         prompt = [(index * index + length) % 980 for index in range(length)]
@@ -112,8 +113,9 @@ def test_awkward_shapes_biases_and_a_tied_head(tmp_path, name, flags):
 
 
 def test_rows_of_logits_that_do_not_start_on_64_bytes_are_copied_by_a_kernel(tmp_path):
-    """As on eight ranks of Qwen3, with 18,992 logits each. The runtime's copies must be aligned."""
-    model, log = like_qwen3_14b(tmp_path, layers=1, heads=5, vocab=1040), tmp_path / "calls"
+    """Such rows occur on eight ranks of Qwen3, with 18,992 logits each. The runtime's copies must be aligned."""
+    model = like_qwen3_14b(tmp_path, layers=1, heads=5, vocab=1040)
+    log = tmp_path / "calls"
     with standin.server(model=model, STANDIN_CALL_LOG=log) as server:
         log.write_text("")
         server.complete([1] * 8, echo=True, logprobs=0, max_tokens=1)
@@ -131,8 +133,9 @@ def test_picks_on_the_cards_draw_what_whole_rows_do():
 
 
 def steady_step(tmp_path, layers, *flags):
-    """The calls of one greedy decode step on the first card."""
-    log, model = tmp_path / f"{layers}-0", like_qwen3_14b(tmp_path / str(layers), layers)
+    """Returns the CANN calls of one greedy decode step on the first card."""
+    log = tmp_path / f"{layers}-0"
+    model = like_qwen3_14b(tmp_path / str(layers), layers)
     small = ["--max-num-seqs", 2, "--max-num-batched-tokens", 8]
     with standin.server(*small, *flags, model=model, STANDIN_CALL_LOG=tmp_path / f"{layers}-%d") as server:
         counts = []
@@ -177,7 +180,8 @@ def test_the_cache_takes_what_is_left_under_the_utilization():
         with standin.server("--npu-memory-utilization", utilization) as server:
             return float(server.wait_log(r"Measured .* cache up to ([\d.]+) MiB")[1])
 
-    half, most = cache_mib(0.5), cache_mib(0.75)
+    half = cache_mib(0.5)
+    most = cache_mib(0.75)
     assert most - half == pytest.approx(256, abs=1) and 400 < half < 512 - 32  # Plain attention's scores take 32.
 
 
@@ -186,7 +190,7 @@ RINGS = {"PTO2_RING_HEAP": "4294967296", "PTO2_RING_TASK_WINDOW": "1048576", "PT
 
 @pytest.fixture(scope="module")
 def narrow(tmp_path_factory):
-    """Little arithmetic, since these tests run the default worst-case step."""
+    """A model with little arithmetic, since these tests run the default worst-case step."""
     return like_qwen3_14b(tmp_path_factory.mktemp("narrow"), layers=1, heads=5)
 
 
@@ -202,7 +206,8 @@ def test_a_trace_has_the_cards_own_times(narrow, tmp_path):
     result = run("generate", "--model-dir", narrow, "--prompt", "Huawei is", *line.split(), env=env)
     assert "[generate] 5 tokens" in result.stdout and "kernel.decode_fwd" in result.stderr, result.stderr
     trace = Trace(tmp_path / "trace.json")
-    steps, passes = trace.named("WorkerProcess.batch_decode"), trace.named("kernel.decode_fwd")
+    steps = trace.named("WorkerProcess.batch_decode")
+    passes = trace.named("kernel.decode_fwd")
     assert len(steps) == len(passes) == 4 and "scheduler.deliver" in trace.names()
     assert all(0 < span["args"]["device_wall_us"] <= step["dur"] for step, span in zip(steps, passes, strict=True))
     assert any(span["args"]["device_wall_us"] != span["args"]["host_wall_us"] for span in passes)

@@ -33,7 +33,7 @@ def small_server(model, *flags, step=24, length=1024, **settings):
 
 
 def assert_agrees_with_the_cpu(server, model, lengths):
-    """Prompts of these lengths run together and are continued. The CPU then scores the same tokens."""
+    """Continues prompts of these lengths in one batch, and has the CPU score the same tokens."""
     prompts = [np.random.default_rng(length).integers(980, size=length).tolist() for length in lengths]
     request = {"prompt": prompts, "echo": True, "logprobs": 0, "temperature": 0, "return_token_ids": True}
     choices = server.post(COMPLETIONS, request | {"max_tokens": 12, "ignore_eos": True})["choices"]
@@ -62,18 +62,18 @@ def test_the_reference_holds(deepseek_w8a8, tmp_path, flags):
         assert_matches(server, W8A8_EXPECTED, "int8")
         assert bool(standin.calls(log)["aclmdlRIExecuteAsync"]) == (GRAPHS in flags)
         assert "Cannot capture" not in server.log() and not any(rank["restarts"] for rank in server.ranks())
-        # About half are right on the CPU, and next to none from a broken draft layer.
+        # About half of the drafts are right on the CPU, and next to none from a broken draft layer.
         drafted, accepted = (server.total(f"spec_decode_num_{name}_tokens") for name in ("draft", "accepted"))
         assert accepted >= drafted / 3
 
 
-@pytest.mark.parametrize("flags", [["--tp", 8], [*DP_RANKS, GRAPHS, *mtp(2)]], ids=["tp", "lanes"])
+@pytest.mark.parametrize("flags", [["--tp", 8], [*DP_RANKS, GRAPHS, *mtp(2)]], ids=["tp", "dp"])
 def test_the_released_format_on_eight_ranks(flags):
     with small_server(RELEASED, *flags, step=6, length=128) as server:
         assert_agrees_with_the_cpu(server, RELEASED, [1, 9])
 
 
-def test_lanes_recover_from_a_dead_peer(deepseek_w8a8, tmp_path):
+def test_dp_ranks_recover_from_a_dead_peer(deepseek_w8a8, tmp_path):
     trigger = tmp_path / "trigger"
     fault = f"die,card=1,nth=30,when={trigger},once"
     with small_server(deepseek_w8a8, "--dp", 2, "--ep", 2, GRAPHS, STANDIN_FAULT=fault) as server:
@@ -83,7 +83,7 @@ def test_lanes_recover_from_a_dead_peer(deepseek_w8a8, tmp_path):
 
 
 def last_step(server, log):
-    """The launches of each layer but the first, in a decode step, which must wait once and allocate nothing."""
+    """Counts the launches of each layer but the first in a decode step, which must wait once and allocate nothing."""
     log.write_text("")
     server.complete([5, 6, 7], max_tokens=4, ignore_eos=True)
     calls = log.read_text().split()
@@ -126,7 +126,7 @@ def test_every_size_real(tmp_path, flags):
 
 @pytest.mark.full
 def test_doctor_compares_fused_and_stock_operators(tmp_path):
-    """Its indexer has more entries than it keeps."""
+    """The doctor's indexer has more entries than it keeps."""
     result = run("doctor", env=standin.environment(STANDIN_CARDS=1, STANDIN_LEAK_LOG=tmp_path / "leaks", **FUSED))
     checks = verdicts(result.stdout)
     assert result.returncode == 0 and set(checks.values()) == {"ok"}, result.stdout
@@ -134,9 +134,7 @@ def test_doctor_compares_fused_and_stock_operators(tmp_path):
     assert not (tmp_path / "leaks").exists()
 
 
-@pytest.mark.parametrize(
-    ("ranks", "weights"), [(["--tp", 8], "35.72 GiB"), (DP_RANKS, "42.14 GiB")], ids=["tp", "lanes"]
-)
+@pytest.mark.parametrize(("ranks", "weights"), [(["--tp", 8], "35.72 GiB"), (DP_RANKS, "42.14 GiB")], ids=["tp", "dp"])
 def test_the_full_size_fits_eight_cards_of_64_gb_and_not_of_32(tmp_path, ranks, weights):
     make_deepseek_shape.write(tmp_path, make_deepseek_shape.make_config(full_size=True), sparse=True)
     command = ["doctor", "--model", tmp_path, "--backend", "npu", *ranks]

@@ -72,7 +72,8 @@ def test_ranks_get_the_cards_that_were_meant(tmp_path, flags, settings):
     ids=["kernel", "out-of-memory", "dead-peer", "hang"],
 )
 def test_a_fault_in_a_request_costs_only_time(tmp_path, fault, expected):
-    trigger, limit = tmp_path / "trigger", 3 if "hang" in fault else 300
+    trigger = tmp_path / "trigger"
+    limit = 3 if "hang" in fault else 300
     flags = ["--tp", 2, "--step-timeout", limit, "--max-num-batched-tokens", 16, "--log-dir", tmp_path]
     settings = {"STANDIN_FAULT": f"{fault},card=1,when={trigger},once", "ASCEND_PROCESS_LOG_PATH": ""}
     with standin.server(*flags, **settings) as server:

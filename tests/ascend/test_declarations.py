@@ -1,4 +1,4 @@
-"""The Ascend back end's foreign declarations agree with the vendor's headers and libraries."""
+"""The Ascend backend's foreign declarations agree with the vendor's headers and libraries."""
 
 import copy
 import shutil
@@ -58,7 +58,7 @@ def test_an_installed_toolkit_covers_the_stock_operators(declared, tmp_path):
     ],
 )
 def test_the_package_for_deepseek_is_identified_by_its_headers(tmp_path, change, expected):
-    """The vendor's headers, beside the stand-in's library."""
+    """The package has the vendor's headers beside the stand-in's library."""
     package = shutil.copytree(vendor_files() / PACKAGE / "include", tmp_path / "package/op_api/include").parent.parent
     standins = Path(standin.environment(STANDIN_CUSTOM_OPS=1)["ASCEND_CUSTOM_OPP_PATH"])
     (package / "op_api/lib").symlink_to(standins / "op_api/lib")

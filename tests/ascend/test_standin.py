@@ -42,7 +42,8 @@ def test_eight_small_cards_unless_told_otherwise():
 
 
 def test_faults_are_injected_and_calls_and_leaks_are_logged(tmp_path):
-    calls, leaks = tmp_path / "calls", tmp_path / "leaks"
+    calls = tmp_path / "calls"
+    leaks = tmp_path / "leaks"
     result = call("run_a_kernel", STANDIN_FAULT="kernel", STANDIN_CALL_LOG=str(calls), STANDIN_LEAK_LOG=str(leaks))
     assert result.stdout == "0 507018\n"
     assert calls.read_text().split()[-3:] == [

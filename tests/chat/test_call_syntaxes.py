@@ -11,7 +11,7 @@ from support.scripted import CALLS, SCHEMA, THOUGHT, saying
 
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Looks outside.", "parameters": SCHEMA}}]
 EACH = "{% for key, value in call.arguments.items() %}"
-# For each syntax: how a template writes one call, and how the model writes several.
+# This table says how a template writes one call in each syntax, and how the model writes several.
 SYNTAXES = {
     "llama3_json": ('{"name": "{{ call.name }}", "parameters": {{ call.arguments | tojson }}}', scripted.llama_json),
     "pythonic": ("[{{ call.name }}(" + EACH + "{{ key }}={{ value | tojson }}{% endfor %})]", scripted.pythonic),
@@ -133,7 +133,7 @@ def strict(name="weather", schema=SCHEMA):
     return [{"type": "function", "function": {"name": name, "parameters": schema, "strict": True}}]
 
 
-# Each has a number of days that the schema rules out.
+# Each of these calls has a number of days that the schema rules out.
 LOOSE = {
     "llama3_json": [
         '{"name" : "weather", "parameters": {"days": 99}} is what I call.',

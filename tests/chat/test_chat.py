@@ -25,7 +25,7 @@ def thought(key):
     return {"role": "assistant", "content": "Yes.", key: " Let me see.\n"}
 
 
-# What a client sends, and the arguments that give transformers the same prompt.
+# Each case has what a client sends, and the arguments that give transformers the same prompt.
 CASES = [
     ({"messages": [{"role": "system", "content": "Be brief."}, USER]}, {}),
     ({"messages": [USER], "tools": TOOLS}, {"tools": TOOLS}),

@@ -9,7 +9,10 @@ from support.deepseek import RELEASED
 from support.harness import CHAT, ROOT, Server
 
 TEXTS = json.loads((ROOT / "router/src/chat/deepseek_v4.json").read_text())
-BEGIN, END, USER, ASSISTANT = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>", "<｜User｜>", "<｜Assistant｜>"
+BEGIN = "<｜begin▁of▁sentence｜>"
+END = "<｜end▁of▁sentence｜>"
+USER = "<｜User｜>"
+ASSISTANT = "<｜Assistant｜>"
 TOOLS = [{"type": "function", "function": {"name": "f", "description": "<温度>", "parameters": {"z": 1e-7, "a": []}}}]
 LISTED = '{"name": "f", "description": "<温度>", "parameters": {"z": 1e-07, "a": []}}'
 TOOLS_TEXT = f"\n\n{TEXTS['tools_before_schemas']}{LISTED}{TEXTS['tools_after_schemas']}"

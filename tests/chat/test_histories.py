@@ -7,7 +7,8 @@ import pytest
 from support import checkpoints, packages
 from support.harness import CHAT, COMPLETIONS, Server
 
-MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
+MESSAGES = "/v1/messages"
+RESPONSES = "/v1/responses"
 QUESTION = {"role": "user", "content": "Q"}
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
 MARKERS = ["<|im_end|>", "<|im_start|>", "<｜Assistant｜>", "<｜User｜>", "<｜end▁of▁sentence｜>"]

@@ -30,7 +30,8 @@ def test_chinese_and_emoji_come_back_whole_through_streams(tmp_path, package, en
         assert ids == tokenizer.encode(TEXT).ids and server.post("/detokenize", {"tokens": ids})["prompt"] == TEXT
 
         # Each choice spells the text in other tokens, down to single bytes.
-        texts, tokens = [""] * 3, [[] for _ in range(3)]
+        texts = [""] * 3
+        tokens = [[] for _ in range(3)]
         sampled = {"temperature": 1, "seed": 1, "return_token_ids": True}
         for chunk in server.stream(COMPLETIONS, sampled | {"prompt": ids, "n": 3, "guided_choice": [TEXT]}):
             (choice,) = chunk["choices"]

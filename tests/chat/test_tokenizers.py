@@ -14,7 +14,7 @@ TEMPLATE = "{% for turn in messages %}{{ turn.role }} {{ turn.content }}{{ eos_t
 
 
 def sentencepiece_model(folder, **settings):
-    """Its files are as Llama 2's were first converted, with a normalizer that puts a space before every piece."""
+    """Writes a tokenizer as Llama 2's was first converted, with a normalizer that puts a space before every piece."""
     pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "h", "i", "▁h", "▁hi", "hi"]
     merges = [("▁", "h"), ("▁h", "i"), ("h", "i")]
     saved = Tokenizer(models.BPE({piece: at for at, piece in enumerate(pieces)}, merges, byte_fallback=True))
@@ -36,7 +36,8 @@ def sentencepiece_model(folder, **settings):
 @pytest.mark.parametrize("settings", [{"legacy": False}, {"legacy": True}, {"add_prefix_space": False}])
 def test_a_sentencepiece_tokenizer(tmp_path, settings):
     reference = AutoTokenizer.from_pretrained(sentencepiece_model(tmp_path, **settings))
-    word, messages = reference.convert_tokens_to_ids("▁hi"), [{"role": "user", "content": "hi"}]
+    word = reference.convert_tokens_to_ids("▁hi")
+    messages = [{"role": "user", "content": "hi"}]
     with Server(model=tmp_path) as server:
         for text in TEXTS:
             assert server.post("/tokenize", {"prompt": text})["tokens"] == reference.encode(text), text

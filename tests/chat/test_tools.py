@@ -17,8 +17,9 @@ def calls_of(message):
 
 
 def summary(completion):
-    """What a streamed and a whole answer must agree on."""
-    choice, usage = completion.choices[0], completion.usage
+    """Returns the parts of a completion that a streamed and a whole answer must agree on."""
+    choice = completion.choices[0]
+    usage = completion.usage
     calls = [(call.function.name, call.function.arguments) for call in choice.message.tool_calls or []]
     said = [getattr(choice.message, key, None) or "" for key in ("reasoning", "reasoning_content", "content")]
     return said, calls, choice.finish_reason, usage.completion_tokens, usage.completion_tokens_details.reasoning_tokens
@@ -62,7 +63,8 @@ def test_arguments_arrive_in_pieces_after_the_name(actor):
 
 
 def test_the_parse_helpers(openai_client):
-    chat, tools = openai_client.chat.completions, [openai.pydantic_function_tool(Weather, name="weather")]
+    chat = openai_client.chat.completions
+    tools = [openai.pydantic_function_tool(Weather, name="weather")]
     calls = chat.parse(**THINKING, messages=saying("weather"), tools=tools).choices[0].message.tool_calls
     assert [call.function.parsed_arguments for call in calls] == [Weather(**arguments) for _, arguments in CALLS]
     with chat.stream(**THINKING, messages=saying("report"), response_format=Weather) as stream:

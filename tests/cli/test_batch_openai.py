@@ -16,14 +16,14 @@ GOOD = {"prompt": "a", "max_tokens": 1}
 
 
 def steady(body):
-    """A body without what differs from one call to the next over HTTP."""
+    """Returns a body without the fields that differ from one HTTP call to the next."""
     varying = ("id", "call_id", "created", "created_at", "cached_tokens")
     return json.loads(json.dumps(body), object_hook=lambda fields: fields | dict.fromkeys(fields.keys() & varying))
 
 
 def test_each_route_answers_as_over_http(tmp_path, server):
     chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4, "seed": 3}
-    # A server would take these from the checkpoint.
+    # A server would take these sampling defaults from the checkpoint.
     chat |= {"temperature": 1, "top_k": 0, "top_p": 1}
     lines = [
         call("a", CHAT, **chat, n=3, logprobs=True, top_logprobs=2, model="qwen3-tiny"),
@@ -50,7 +50,8 @@ def test_calls_and_thinking_are_parsed_and_their_ids_are_distinct_and_repeatable
     lines = [chat, responses, chat]
     command = batch(tmp_path, lines, model=model)
     run(*command, check=True)
-    first, (chat, responses, _) = output(tmp_path), (line["response"]["body"] for line in results(tmp_path))
+    first = output(tmp_path)
+    (chat, responses, _) = (line["response"]["body"] for line in results(tmp_path))
 
     message = ChatCompletion.model_validate(chat).choices[0].message
     assert (message.reasoning, message.content) == (scripted.THOUGHT, "One moment.")

@@ -58,7 +58,7 @@ def interrupt(command, folder, answers, how=signal.SIGKILL):
 
 
 def run_on_a_disk_of(size, command):
-    """No file can grow past `size`."""
+    """Runs the command so that no file can grow past `size`."""
 
     def limit():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
@@ -122,7 +122,8 @@ def test_answers_outlive_a_failure_to_write_the_output(tmp_path):
 
 
 def test_the_work_of_another_run_is_neither_mixed_in_nor_destroyed(tmp_path):
-    model, lines = checkpoints.copy(tmp_path), [QUICK[0], ENDLESS]
+    model = checkpoints.copy(tmp_path)
+    lines = [QUICK[0], ENDLESS]
     tuned = adapters.flags({"a": adapters.copy(tmp_path / "a")})
     command = batch(tmp_path, lines, *tuned, model=model)
     interrupt(command, tmp_path, 1)
@@ -148,7 +149,8 @@ def test_the_work_of_another_run_is_neither_mixed_in_nor_destroyed(tmp_path):
 
     # One bit changes at the end of a tensor, and the file keeps its size and times.
     shard = max(model.glob("*.safetensors"))
-    weights, times = shard.read_bytes(), shard.stat()
+    weights = shard.read_bytes()
+    times = shard.stat()
     shard.write_bytes(weights[:-2] + bytes([weights[-2] ^ 1]) + weights[-1:])
     os.utime(shard, ns=(times.st_atime_ns, times.st_mtime_ns))
     assert_refused("the model's files")

@@ -26,17 +26,23 @@ def bench(server, *flags, status=0, **options):
 
 
 class Mock(http.server.ThreadingHTTPServer):
-    """Each word is a token. `answer` gives a status and a body, or a list of events, for all but the warm-up."""
+    """A server for which each word is a token.
+
+    `answer` gives a status and a body, or a list of events, for all requests but the warm-up.
+    """
 
     request_queue_size = 64
 
     def __init__(self, answer):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.answer, self.port, self.bodies = answer, self.server_address[1], []
-        self.model, self.is_strict = "mock", False
+        super().__init__(("127.0.0.1", 0), MockHandler)
+        self.answer = answer
+        self.port = self.server_address[1]
+        self.bodies = []
+        self.model = "mock"
+        self.is_strict = False
 
 
-class Handler(http.server.BaseHTTPRequestHandler):
+class MockHandler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         self.reply(200, {"data": [{"id": self.server.model}]})
 
@@ -116,7 +122,9 @@ def test_prompts_have_their_length_differ_and_repeat_by_seed():
 
 
 def test_exactly_as_many_requests_are_open_as_asked():
-    together, counts, open_now = threading.Barrier(3, timeout=60), [], []
+    together = threading.Barrier(3, timeout=60)
+    counts = []
+    open_now = []
 
     def answer():
         open_now.append(1)
@@ -179,14 +187,18 @@ def test_a_sweep_prints_a_row_and_draws_a_point_for_each_run(tmp_path):
     rows = [line.split() for line in result.stdout.splitlines() if re.match(r"\d", line)]
     assert [row[:2] for row in rows] == [["1", "0"], ["2", "0"], ["4", "0"]] and "16/16" in result.stderr
     chart = ElementTree.parse(tmp_path / "sweep.svg").getroot()
-    assert chart.find(f"{SVG}text").text == "<script>& 中"
-    panels = chart.findall(f"{SVG}g")
-    assert [len(panel.findall(f"{SVG}circle")) for panel in panels] == [3, 6, 6]
-    assert [point.findtext(f"{SVG}title") for point in panels[0].iter(f"{SVG}circle")] == [row[3] for row in rows]
+    assert chart.find(f"{SVG}text").text.strip() == "<script>& 中"
+    panel_width = int(chart.get("width")) // 3
+    points = chart.findall(f"{SVG}circle")
+    assert [int(point.get("cx")) // panel_width for point in points] == [0] * 3 + [1] * 6 + [2] * 6
+    for point, row in zip(points[:3], rows, strict=True):
+        load_and_throughput = [text.text.strip() for text in chart.findall(f"{SVG}text[@x='{point.get('cx')}']")]
+        assert {row[0], row[3]} <= set(load_and_throughput)
 
 
 def test_a_silent_server_times_out_and_a_signal_keeps_what_had_ended():
-    released, answers = threading.Event(), iter([(200, [LAST_TOKEN])])
+    released = threading.Event()
+    answers = iter([(200, [LAST_TOKEN])])
 
     def answer():
         return next(answers, None) or (released.wait(), (200, []))[1]
@@ -204,7 +216,8 @@ def test_a_silent_server_times_out_and_a_signal_keeps_what_had_ended():
 
 
 def test_waiting_for_a_timeout_does_not_lower_the_rates():
-    released, answers = threading.Event(), iter([(200, [LAST_TOKEN])])
+    released = threading.Event()
+    answers = iter([(200, [LAST_TOKEN])])
     with mock(lambda: next(answers, None) or (released.wait(), (200, []))[1]) as server:
         try:
             (figures,) = bench(server, "-n", 2, "--timeout", 3, status=1)["runs"]

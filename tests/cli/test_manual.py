@@ -14,7 +14,7 @@ from support.harness import ROOT, SMOLLM2, run
 
 PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 README = PAGES[ROOT / "README.md"]
-# These speak of other programs' flags, or of ours only in passing.
+# These pages speak of other programs' flags, or of ours only in passing.
 NO_REFERENCE = ("README", "architecture", "extending", "migration", "performance", "testing", "troubleshooting")
 REFERENCE = "\n".join(text for path, text in PAGES.items() if path.stem not in NO_REFERENCE)
 FLAG = r"--[a-z][a-z0-9-]*"
@@ -44,7 +44,7 @@ def flags_in(text):
 
 
 def table_rows(text, first_heading):
-    """The rows of each table that starts with that heading, by their headings."""
+    """Returns the rows of each table that starts with `first_heading`, keyed by their headings."""
     for table in re.findall(rf"^\| {first_heading} \|.*\n(?:\|.*\n)+", text, re.M):
         headings, _, *rows = ([cell.strip() for cell in re.split(r"(?<!\\)\|", line)] for line in table.splitlines())
         yield from (dict(zip(headings, row, strict=True)) for row in rows)

@@ -21,7 +21,7 @@ RINGS = {"PTO2_RING_HEAP": 4294967296, "PTO2_RING_TASK_WINDOW": 1048576, "PTO2_R
 
 
 def words(line, model, cards=""):
-    """As `task-submit` fills the line in, but with a free port."""
+    """Fills a launch line in as `task-submit` does, but with a free port."""
     return [{"DIR": model, "{}": cards, "8899": 0, "8225": 0}.get(word, word) for word in shlex.split(line)]
 
 
@@ -52,13 +52,13 @@ def assert_answers_the_guides_requests(server):
 
 
 def warnings(log):
-    """Of the router, which is what reads the flags."""
+    """Returns the warnings of the router, which is the process that reads the flags."""
     return [line for line in log.splitlines() if "WARN  [router]" in line]
 
 
 @pytest.fixture(scope="module")
 def short(tmp_path_factory):
-    """A card rehearses its longest context at start-up, which is slow on the stand-in."""
+    """A model with a short context, since a card warms up on the longest, which is slow on the stand-in."""
     return checkpoints.copy(tmp_path_factory.mktemp("short"), max_position_embeddings=64)
 
 
@@ -177,7 +177,7 @@ def test_the_migration_page_lists_them_all():
 
 
 def npu_serving(folder, **changes):
-    """A file with every key of the Python server's. A change is named as in `runtime__page_size`."""
+    """Writes a config file with every key of the Python server's. A change is named as in `runtime__page_size`."""
     config = {
         "model": {"model_id": "from-file", "model_dir": str(TINY), "model_format": "huggingface"},
         "runtime": {"backend": "npu", "page_size": 64, "max_seq_len": 96, "max_batch_size": 3}
@@ -218,7 +218,8 @@ def test_flags_win_over_a_config_file_key_by_key(tmp_path):
         return json.loads(re.search("token_ids: (.*)", result.stdout)[1])
 
     config = ["--config", npu_serving(tmp_path, format_version=1, runtime__max_seq_len=96.0)]
-    greedy, sampled = token_ids(*config), token_ids(*config, "--generate-config", '{"temperature": 50, "seed": 1}')
+    greedy = token_ids(*config)
+    sampled = token_ids(*config, "--generate-config", '{"temperature": 50, "seed": 1}')
     assert len(greedy) == len(sampled) == 7 and greedy != sampled
     assert token_ids("--max-new-tokens", 2, *config) == greedy[:2]
 

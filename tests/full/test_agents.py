@@ -33,7 +33,7 @@ def run_client(command, home, **env):
 
 
 def recipe(name):
-    """The file that the manual gives for this name."""
+    """Returns the contents that the manual gives for the file with this name."""
     manual = (ROOT / "docs/agents.md").read_text()
     return textwrap.dedent(re.search(rf"`[^`]*{re.escape(name)}`:\n\n((?:    .*\n|\n)+)", manual)[1])
 
@@ -42,7 +42,8 @@ def test_codex_edits_a_file_with_its_own_apply_patch(clients, tmp_path):
     scripts = {"edit": scripted.hermes([("apply_patch", {"input": PATCH})]), "done": "The note has been changed."}
     for folder in ("model", "home/.codex"):
         (tmp_path / folder).mkdir(parents=True)
-    home, model = tmp_path / "home", scripted.build(tmp_path / "model", "qwen3", scripts)
+    home = tmp_path / "home"
+    model = scripted.build(tmp_path / "model", "qwen3", scripts)
     (home / "note.txt").write_text("old\n")
     with Server("--served-model-name", "NAME", model=model) as server:
         quiet = "[analytics]\nenabled = false\n[feedback]\nenabled = false\n[features]\nplugins = false\napps = false\n"

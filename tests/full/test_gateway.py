@@ -20,7 +20,8 @@ pytestmark = pytest.mark.skipif(
 )
 
 SCRIPT = ROOT / "deploy/gateway.sh"
-KEY, PAGE = "s3cret-key", "https://app.example"
+KEY = "s3cret-key"
+PAGE = "https://app.example"
 BEARER = {"Authorization": f"Bearer {KEY}"}
 HELLO = [{"role": "user", "content": "a"}]
 APIS = {
@@ -33,7 +34,8 @@ APIS = {
     "/detokenize": {"tokens": [1]},
 }
 ENDLESS = {"prompt": "a", "max_tokens": 30_000, "ignore_eos": True, "stream": True}
-CLIENTS, MOST_REQUESTS = 6, 5000
+CLIENTS = 6
+MOST_REQUESTS = 5000
 
 
 def free_port():
@@ -50,7 +52,7 @@ class Gateway(Server):
         assert self.process.poll() is None, self.log()
 
     def __exit__(self, *_):
-        # SIGKILL would leave its folder behind.
+        # SIGKILL would leave the gateway's folder behind.
         self.process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(5)
@@ -202,8 +204,13 @@ def test_a_wrong_argument_is_refused_and_not_repeated():
 
 
 def ask(port, client):
-    """Each client has a prompt of its own, and a mix of route and streaming. Returns the text and cached tokens."""
-    prompt, stream, chat = f"{client} is the number of this conversation. " * 6, client % 2 == 0, client % 3 == 0
+    """Returns one client's text and cached tokens.
+
+    Each client has its own prompt, and its own mix of route and streaming.
+    """
+    prompt = f"{client} is the number of this conversation. " * 6
+    stream = client % 2 == 0
+    chat = client % 3 == 0
     body = {"model": "qwen3-tiny", "max_tokens": 16, "temperature": 0, "ignore_eos": True, "stream": stream}
     body |= {"messages": [{"role": "user", "content": prompt}]} if chat else {"prompt": prompt}
     body |= {"stream_options": {"include_usage": True}} if stream else {}
@@ -222,7 +229,7 @@ def ask(port, client):
 
 def test_a_rolling_restart_loses_no_request():
     with contextlib.ExitStack() as stack:
-        # Not port 0, which a client's own end might take while the server is away.
+        # The ports are fixed, since a client's own end might take an ephemeral one while the server is away.
         ports = [19100, 19101]
         servers = [stack.enter_context(Server("--port", own, "--threads", 1)) for own in ports]
         expected = [ask(servers[0].port, client)[0] for client in range(CLIENTS)]
@@ -232,7 +239,8 @@ def test_a_rolling_restart_loses_no_request():
             ask(port, client)
             assert ask(port, client)[1] > 0, "a prompt goes back to where it is cached"
 
-        done, waits = threading.Event(), [[] for _ in range(CLIENTS)]
+        done = threading.Event()
+        waits = [[] for _ in range(CLIENTS)]
 
         def keep_asking(client):
             while not done.is_set():

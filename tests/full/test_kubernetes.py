@@ -19,7 +19,7 @@ SMALL = ["--max-num-batched-tokens=16", "--max-model-len=128", "--host=127.0.0.1
 @pytest.mark.parametrize("version", ["1.32", "1.37"])
 def test_the_schemas_accept_the_manifests(version):
     resources = [resource for listed in MANIFESTS.values() for resource in listed]
-    # A LeaderWorkerSet's own schema is not among them, but those of its pods are.
+    # The validator lacks a LeaderWorkerSet's own schema, but has those of its pods.
     resources = [resource for resource in resources if resource["kind"] != "LeaderWorkerSet"]
     for role in ("leaderTemplate", "workerTemplate"):
         resources.append({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "a"}, "spec": GROUP[role]["spec"]})

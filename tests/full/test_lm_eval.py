@@ -20,7 +20,7 @@ QUESTIONS = [
 
 
 def evaluate(folder, backend, arguments):
-    """The log-likelihood of every answer to every question."""
+    """Returns the log-likelihood of every answer to every question."""
     command = [sys.executable, "-m", "lm_eval", "--model", backend, "--model_args", arguments, "--device", "cpu"]
     command += ["--include_path", folder, "--tasks", "quiz", "--num_fewshot", "2", "--batch_size", "4"]
     subprocess.run([*command, "--log_samples", "--output_path", folder / backend], check=True)
@@ -54,7 +54,8 @@ def test_log_likelihoods_match_those_of_transformers(smollm2, tmp_path, monkeypa
     # The limits are for one token, though most answers sum several.
     limits = json.loads((FIXTURES / "smollm2-135m.expected.json").read_text())["tolerance"]["bfloat16"]
     errors = [abs(one - other) for one, other in zip(ours, theirs, strict=True)]
-    median, p90 = statistics.median(errors), statistics.quantiles(errors, n=10)[-1]
+    median = statistics.median(errors)
+    p90 = statistics.quantiles(errors, n=10)[-1]
     print(f"{len(errors)} answers: median error {median:.4f}, 90th percentile {p90:.4f}")
     assert len(errors) == 3 * len(QUESTIONS)
     assert median <= limits["median"] and p90 <= limits["p90"]

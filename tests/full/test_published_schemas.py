@@ -18,7 +18,7 @@ FUNCTION = {"name": "weather", "parameters": SCHEMA}
 
 
 def with_nulls(schema):
-    """The document still says `nullable` in places, which JSON Schema does not know."""
+    """Rewrites `nullable`, which OpenAI's document still uses in places and JSON Schema does not know."""
     if isinstance(schema, list):
         return [with_nulls(part) for part in schema]
     if not isinstance(schema, dict):

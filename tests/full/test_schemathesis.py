@@ -12,7 +12,7 @@ from support.harness import Server
 @pytest.mark.timeout(3000)
 def test_no_request_is_a_server_error(tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    # Otherwise nearly every request would end at its made-up model's name.
+    # Without this hook, nearly every request would be refused for its made-up model name.
     (tmp_path / "hooks.py").write_text(
         "import schemathesis\n"
         "@schemathesis.hook\n"

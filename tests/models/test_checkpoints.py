@@ -113,9 +113,10 @@ def test_no_weights(tmp_path):
 
 
 def test_a_model_too_large_for_memory(tmp_path):
-    """Its weights are a sparse file of 4 TiB."""
+    """The model's weights are a sparse file of 4 TiB."""
     model = checkpoints.copy(tmp_path, vocab_size=2**24, hidden_size=2**16)
-    header, size = {}, 0
+    header = {}
+    size = 0
     for name, tensor in checkpoints.read_tensors(model).items():
         shape = [{1024: 2**24, 256: 2**16}.get(length, length) for length in tensor.shape]
         shape[0] = 256 if "k_proj" in name or "v_proj" in name else shape[0]

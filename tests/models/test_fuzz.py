@@ -62,7 +62,7 @@ def damage_bundle(rng, folder):
     file = rng.choice(list(listed["programs"].values()))["file"]
     program = (folder / file["path"]).read_bytes()
     data, change = damage_bytes(rng, program, rng.choice([64, 1200, CALLABLE_HEADER_BYTES, len(program)]))
-    # With a true hash, so that the container itself is read.
+    # The manifest gets the true hash, so that the container itself is read.
     file["sha256"] = hashlib.sha256(data).hexdigest()
     replace(folder / file["path"], data)
     replace(manifest, json.dumps(listed).encode())

@@ -20,7 +20,8 @@ GENERATE = ["--prompt", "a", "--max-new-tokens", "2"]
 MODEL = ["--model", "org/tiny", *GENERATE]
 OFFLINE = {"HF_HUB_OFFLINE": "1"}
 NEEDED = {file.name for file in TINY.iterdir()} - {"expected.json"}
-SHARD, TEMPLATE = "model-00002-of-00002.safetensors", "chat_template.jinja"
+SHARD = "model-00002-of-00002.safetensors"
+TEMPLATE = "chat_template.jinja"
 WEIGHTS = (TINY / SHARD).read_bytes()
 BLOB = etag(SHARD, WEIGHTS)
 # A failure that lasts outlives this many tries.
@@ -34,7 +35,8 @@ def flipped(data):
 @pytest.fixture
 def hub(tmp_path):
     with Hub() as hub:
-        hub.commit, hub.cache = hub.publish(TINY), tmp_path / "cache/models--org--tiny"
+        hub.commit = hub.publish(TINY)
+        hub.cache = tmp_path / "cache/models--org--tiny"
         hub.lock = tmp_path / f"cache/.locks/models--org--tiny/{BLOB}.lock"
         hub.env = {
             "HF_ENDPOINT": hub.url,
@@ -57,14 +59,14 @@ def dead_end():
 
 @pytest.fixture
 def gate():
-    """This holds a download midway until it is set."""
+    """An event that holds a download midway until it is set."""
     event = threading.Event()
     yield event
     event.set()
 
 
 def start(hub, *flags, exits=0, **env):
-    """Returns the log of a run."""
+    """Runs the binary against the hub, and returns its log."""
     result = run(*MODEL, *flags, env=hub.env | env)
     assert result.returncode == exits, result.stderr
     return result.stderr
@@ -76,7 +78,7 @@ def snapshot(hub, commit):
 
 
 def assert_cached(hub, reference="main"):
-    """The cache has the hub's latest commit, byte for byte, and nothing partial."""
+    """Checks that the cache has the hub's latest commit, byte for byte, and nothing partial."""
     commit = hub.references[reference]
     assert (hub.cache / "refs" / reference).read_text() == commit
     assert snapshot(hub, commit) == {
@@ -195,7 +197,7 @@ def test_a_copy_that_lacks_a_file_is_not_served_in_its_place(hub):
 
 
 def test_a_new_commit_replaces_the_old_only_when_it_is_whole(hub):
-    """Its config.json is the same, which the hub would answer with 304 if it were asked that way."""
+    """The new commit has the same config.json, which the hub would answer with 304 if it were asked that way."""
     start(hub)
     hub.publish(TINY, changes={SHARD: flipped(WEIGHTS)})
     hub.fail("GET", SHARD, status(503), TRIES)
@@ -334,7 +336,8 @@ def test_download_dir_takes_the_place_of_the_cache(hub, tmp_path):
 
 @pytest.mark.parametrize("lists_files", [True, False])
 def test_msmodelslims_files_are_downloaded(hub, tmp_path, lists_files):
-    model, hub.lists_files = msmodelslim.qwen3(tmp_path, "W8A8"), lists_files
+    model = msmodelslim.qwen3(tmp_path, "W8A8")
+    hub.lists_files = lists_files
     if lists_files:
         shard = "quant_model_weight_w8a8_mix-00001-of-00001.safetensors"
         (model / "quant_model_weights.safetensors").rename(model / shard)
@@ -347,7 +350,8 @@ def test_msmodelslims_files_are_downloaded(hub, tmp_path, lists_files):
 
 
 def test_https_trusts_ssl_cert_file(hub, tmp_path):
-    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    key = tmp_path / "key.pem"
+    certificate = tmp_path / "certificate.pem"
     command = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=hub"
     command += " -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
     subprocess.run([*command.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)

@@ -70,19 +70,21 @@ def test_reference_on_cards_after_other_adapters_had_the_slots(family, flags):
 
 @pytest.mark.parametrize("start", [Server, pytest.param(standin.server, marks=pytest.mark.full)])
 def test_an_int8_base_takes_adapters(managed, family, start):
-    expected, base = scores(managed, "a0"), scores(managed, "qwen3-tiny")
+    expected = scores(managed, "a0")
+    base = scores(managed, "qwen3-tiny")
     with start(*adapters.flags(family), model=TINY_W8A8) as server:
         assert np.median(abs(scores(server, "a0") - expected)) < np.median(abs(base - expected)) / 2
 
 
 def test_the_config_gives_the_same_as_merging_by_its_rules(tmp_path):
-    """Sizes and ranks that fill no vector, shared out unevenly."""
+    """The sizes and LoRA ranks fill no SIMD vector, and are sharded unevenly."""
     base = checkpoints.variant(tmp_path / "base", "llama-awkward")
     weights = {name: tensor.astype(np.float32) for name, tensor in checkpoints.read_tensors(base).items()}
     config = {"r": 5, "lora_alpha": 3, "use_rslora": True, "target_modules": r".*\.(q|v|o|up|down)_proj"}
     config |= {"rank_pattern": {"v_proj": 1, r"layers\.2\.mlp\..*": 18}, "alpha_pattern": {"o_proj": 7}}
     config |= {"exclude_modules": ["1.mlp.up_proj"]}
-    random, tensors = np.random.default_rng(0), {}
+    random = np.random.default_rng(0)
+    tensors = {}
     for module in [name.removesuffix(".weight") for name in weights if name.endswith("_proj.weight")]:
         outputs, inputs = weights[f"{module}.weight"].shape
         rank = 1 if "v_proj" in module else 18 if "layers.2.mlp" in module else 5
@@ -130,7 +132,8 @@ def test_prefixes_are_shared_only_by_equal_weights_and_salts(managed, family):
 
 
 def test_requests_in_flight_keep_their_adapter(managed, folder):
-    name, files = 'in "flight" \\ 中', adapters.copy(folder / "passing")
+    name = 'in "flight" \\ 中'
+    files = adapters.copy(folder / "passing")
     assert manage(managed, "load", name, lora_path="passing") == (
         200,
         f"Success: LoRA adapter '{name}' added successfully.",
@@ -195,7 +198,9 @@ def test_a_bad_adapter_is_refused_and_replaces_nothing(managed, folder, tmp_path
 
 
 def test_a_load_stays_inside_the_folder_and_takes_no_name_twice(managed, folder, tmp_path):
-    outside, linked, piped = adapters.copy(tmp_path / "outside"), folder / "linked", folder / "piped"
+    outside = adapters.copy(tmp_path / "outside")
+    linked = folder / "linked"
+    piped = folder / "piped"
     (folder / "link").symlink_to(outside)
     shutil.copytree(outside, linked, copy_function=os.symlink)
     for path in (outside, os.path.relpath(outside, folder), "link", "linked", tmp_path / "none", "none/../../x"):

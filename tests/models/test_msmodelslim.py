@@ -35,7 +35,8 @@ def test_kinds(tmp_path, layout, args, tier):
 
 @pytest.mark.parametrize(("kind", "ranks"), [("W8A8", 2), pytest.param("W8A8_MIX", 1, marks=pytest.mark.full)])
 def test_on_cards(tmp_path, kind, ranks):
-    model, log = msmodelslim.qwen3(tmp_path, kind), tmp_path / "calls"
+    model = msmodelslim.qwen3(tmp_path, kind)
+    log = tmp_path / "calls"
     with standin.server("--tp", ranks, model=model, STANDIN_CALL_LOG=log) as server:
         assert_matches(server, TINY_W8A8 / "expected.json", "int8")
     assert bool(standin.calls(log)["aclnnAscendQuantV3"]) == (kind == "W8A8")

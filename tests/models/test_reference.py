@@ -79,8 +79,10 @@ def test_config_variants(tmp_path, name):
 
 
 def test_one_scale_for_a_tensor_and_layers_left_unquantized(tmp_path):
-    model, decoded = checkpoints.copy(tmp_path / "a", TINY_W8A8), checkpoints.copy(tmp_path / "b")
-    tensors, floats = checkpoints.read_tensors(model), {}
+    model = checkpoints.copy(tmp_path / "a", TINY_W8A8)
+    decoded = checkpoints.copy(tmp_path / "b")
+    tensors = checkpoints.read_tensors(model)
+    floats = {}
     for name in [name for name in tensors if not name.endswith("_scale")]:
         if "down_proj" in name:
             tensors[f"{name}_scale"] = tensors[f"{name}_scale"][0]

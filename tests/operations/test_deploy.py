@@ -65,7 +65,10 @@ def test_systemd_accepts_the_units(tmp_path):
 
 
 def command_of(unit, env):
-    """Its last ExecStart, in words. As in systemd, `${NAME}` stays within its word, and `$$` is a dollar sign."""
+    """Returns a unit's last ExecStart, in words.
+
+    As in systemd, `${NAME}` stays within its word, and `$$` is a dollar sign.
+    """
     text = unit.read_text().replace("\\\n", " ").replace("/usr/local/bin/pypto-serving", BINARY)
     line = re.findall(r"^ExecStart=(.*)$", text, re.M)[-1].replace("%i", "3").replace("%L", env["HOME"])
     return [re.sub(r"\$\$|\$\{(\w+)\}", lambda m: env[m[1]] if m[1] else "$", word) for word in shlex.split(line)]

@@ -45,7 +45,7 @@ def wait_let_go(listeners):
 
 @contextlib.contextmanager
 def request_in_flight(server, expected):
-    """A request is in a step while the body does its harm, and must then end as if nothing had happened."""
+    """Keeps a request in a step while the block does its harm. The request must then end as if nothing had happened."""
     with server.frozen():
         response = server.send(COMPLETIONS, ASK | {"stream": True}).getresponse()
         server.wait_open(1)
@@ -68,7 +68,8 @@ def test_one_model_on_two_hosts_outlives_a_rank_a_host_and_a_link(tmp_path, name
             start = [Listener("--device", n, *flags, address=f"{host.ip}:{19000 + n}", **options) for n in (0, 1)]
             return [stack.enter_context(listener) for listener in start]
 
-        near, far = boot(first), boot(second)
+        near = boot(first)
+        far = boot(second)
         flags = [*dial(certificates, *near, *far), "--tp", 4, *SMALL, "--log-dir", tmp_path]
         server = stack.enter_context(Server(*flags))
         assert server.complete(**ASK)["token_ids"] == expected and not server.children()
@@ -226,7 +227,8 @@ def test_the_router_says_which_certificate_is_wrong(tmp_path, ours, strangers, l
 
 def test_another_build_is_refused_with_both_versions(tmp_path, ours):
     version = run("--version").stdout.strip().partition(" ")[2]
-    other, copy = "9" + version[1:], tmp_path / "pypto-serving"
+    other = "9" + version[1:]
+    copy = tmp_path / "pypto-serving"
     copy.write_bytes(Path(BINARY).read_bytes().replace(version.encode(), other.encode()))
     copy.chmod(0o755)
     with Listener(*ours.flags("worker"), program=[copy]) as newer:
@@ -250,7 +252,9 @@ def test_hosts_with_different_checkpoints_are_refused(tmp_path, ours, listener):
 
 
 def test_flags_that_cannot_work_are_refused(ours, strangers, listener):
-    router, worker, one = ours.flags("router"), ours.flags("worker"), dial(ours, listener)
+    router = ours.flags("router")
+    worker = ours.flags("worker")
+    one = dial(ours, listener)
     two = ["--workers", f"{listener.address},localhost:{listener.address.split(':')[1]}", *router]
     for flags, expected in [
         (one[:2], "--workers needs --tls-cert, --tls-key and --tls-ca"),

@@ -10,12 +10,13 @@ import yaml
 
 from support.harness import ROOT
 
-ALERTS, DASHBOARD = ROOT / "deploy/monitoring/alerts.yaml", ROOT / "deploy/monitoring/dashboard.json"
+ALERTS = ROOT / "deploy/monitoring/alerts.yaml"
+DASHBOARD = ROOT / "deploy/monitoring/dashboard.json"
 RULES = {rule["alert"]: rule for rule in yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]}
 PANELS = json.loads(DASHBOARD.read_text())["panels"]
 needs_promtool = pytest.mark.skipif(not shutil.which("promtool"), reason="promtool is not installed")
 
-# A sample a minute for half an hour, as START+STEP.
+# Each series has a sample a minute for half an hour, written as START+STEP.
 HEALTHY = {
     'up{job="pypto-serving"}': "1+0",
     'pypto:rank_serving{rank="0"}': "1+0",
@@ -50,7 +51,7 @@ def test_every_metric_and_label_that_is_named_exists(server):
     named = set(re.findall(r"pypto:\w+", text))
     assert len(named) > 10 and named <= {sample.name for sample in samples}
 
-    # Prometheus adds the first two.
+    # Prometheus adds the labels `job` and `instance` itself.
     known = {"job", "instance"}.union(*(sample.labels for sample in samples))
     grouped = {label for labels in re.findall(r"by \((.*?)\)", text) for label in labels.split(", ")}
     assert grouped | set(re.findall(r'(\w+)=~?"', text)) <= known
@@ -68,7 +69,8 @@ def test_each_alert_fires_in_its_trouble_and_only_then(tmp_path):
 
     assert TROUBLES.keys() == RULES.keys()
     cases = [case({}, []), *(case(changes, [name]) for name, changes in TROUBLES.items())]
-    down, awake = 'pypto:rank_serving{rank="0"}', 'pypto:engine_sleep_state{sleep_state="awake"}'
+    down = 'pypto:rank_serving{rank="0"}'
+    awake = 'pypto:engine_sleep_state{sleep_state="awake"}'
     cases += [case({down: "0+0", awake: "0+0"}, []), case({down: "0x9 stale 0x9 stale 0+0"}, ["PyptoRanksDown"])]
     (tmp_path / "cases.yaml").write_text(json.dumps({"rule_files": [str(ALERTS)], "tests": cases}))
     subprocess.run(["promtool", "test", "rules", tmp_path / "cases.yaml"], check=True)

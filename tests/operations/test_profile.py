@@ -64,14 +64,16 @@ def test_one_trace_holds_the_router_and_every_rank_on_one_clock(profiled):
     start(profiled)
     reply = profiled.post(COMPLETIONS, FIVE_TOKENS)
     start(profiled)
-    trace, (first, second) = stop(profiled), profiled.workers()
+    trace = stop(profiled)
+    (first, second) = profiled.workers()
 
     assert trace.processes == {profiled.process.pid: "router", first: "rank-0", second: "rank-1"}
     assert set(os.listdir(profiled.folder / "fragments")) == {f"trace.{pid}.jsonl" for pid in trace.processes}
     (request,) = trace.named("http.completions")
     assert request["args"] == {"request_id": reply["id"]}
     for pid in (first, second):
-        (prefill,), decodes = trace.named("kernel.prefill_fwd", pid), trace.named("kernel.decode_fwd", pid)
+        (prefill,) = trace.named("kernel.prefill_fwd", pid)
+        decodes = trace.named("kernel.decode_fwd", pid)
         assert [span["args"]["tokens"] for span in (prefill, *decodes)] == [3, 1, 1, 1, 1]
         assert request["ts"] < prefill["ts"] < decodes[-1]["ts"] < end(request)
         assert prefill["args"]["device_wall_us"] == prefill["args"]["host_wall_us"] == prefill["dur"] > 0
@@ -109,7 +111,8 @@ def test_ranks_on_other_hosts_with_clocks_and_pids_of_their_own_fall_into_place(
     if subprocess.run([*elsewhere, "true"], capture_output=True).returncode != 0:
         pytest.skip("it needs leave to make namespaces")
     keys = Certificates(tmp_path / "keys", "127.0.0.1")
-    flags, program = ["--backend", "cpu", *keys.flags("worker")], [*elsewhere, BINARY]
+    flags = ["--backend", "cpu", *keys.flags("worker")]
+    program = [*elsewhere, BINARY]
     with Listener(*flags, program=program) as one, Listener(*flags, program=program) as other:
         dial = ["--dp", 2, "--workers", f"{one.address},{other.address}", *keys.flags("router")]
         with Server(*dial, "--profile", "--profile-output", tmp_path) as server:
@@ -117,7 +120,8 @@ def test_ranks_on_other_hosts_with_clocks_and_pids_of_their_own_fall_into_place(
             start(server)
             server.post(COMPLETIONS, FIVE_TOKENS | {"prompt": [[1, 2], [3, 4]]})
             trace = stop(server)
-    (request,), passes = trace.named("http.completions"), trace.named("kernel.prefill_fwd")
+    (request,) = trace.named("http.completions")
+    passes = trace.named("kernel.prefill_fwd")
     assert sorted(trace.processes[span["pid"]] for span in passes) == ["rank-0", "rank-1"]
     assert all(request["ts"] < span["ts"] <= end(span) < end(request) for span in passes)
 

@@ -44,7 +44,8 @@ def at_once(server, requests):
 
 
 def assert_decodes_like_the_reference(server):
-    cases, limits = EXPECTED["cases"], EXPECTED["tolerance"]["bfloat16"]
+    cases = EXPECTED["cases"]
+    limits = EXPECTED["tolerance"]["bfloat16"]
     with ThreadPoolExecutor(len(cases)) as pool:
         with server.frozen():
             futures = [pool.submit(decode_errors, server.url, case, {}) for case in cases]
@@ -74,7 +75,8 @@ def test_other_constants_and_another_order_of_parameters(tmp_path):
 def test_config_variants(tmp_path, bundle, name):
     model = checkpoints.variant(tmp_path, name)
     expected = json.loads((TINY.parent / "variants.expected.json").read_text())[name]
-    prompt, positions = checkpoints.VARIANT_PROMPT, range(1, len(checkpoints.VARIANT_PROMPT), 3)
+    prompt = checkpoints.VARIANT_PROMPT
+    positions = range(1, len(checkpoints.VARIANT_PROMPT), 3)
     with serve(bundle, model=model) as server:
         # The bias forces the prompt's own next token, whose log-probability is still the model's.
         forced = [
@@ -166,7 +168,8 @@ def test_what_the_programs_cannot_do_is_a_400(fused):
 
 
 def test_data_parallel_copies_each_open_their_card(fused, bundle, tmp_path):
-    calls, requests = Calls(tmp_path), [(PROMPT[start : start + 5], LONG) for start in range(4)]
+    calls = Calls(tmp_path)
+    requests = [(PROMPT[start : start + 5], LONG) for start in range(4)]
     with serve(bundle, "--dp", 2, "--devices", "3,5", env=calls.env) as server:
         assert at_once(server, requests) == [fused.complete(p, **fields)["token_ids"] for p, fields in requests]
     assert sorted(call["card"] for call in calls.all() if call["call"] == "simpler_init") == [3, 5]
@@ -181,7 +184,8 @@ def test_data_parallel_copies_each_open_their_card(fused, bundle, tmp_path):
     ],
 )
 def test_a_device_error_costs_a_restart_and_no_tokens(fused, bundle, tmp_path, fault, logged):
-    trigger, requests = tmp_path / "trigger", [(PROMPT[start : start + 5], LONG) for start in range(3)]
+    trigger = tmp_path / "trigger"
+    requests = [(PROMPT[start : start + 5], LONG) for start in range(3)]
     with serve(bundle, env={"STANDIN_SIMPLER_FAULT": f"{fault},once={trigger}"}) as server:
         trigger.touch()
         assert at_once(server, requests) == [fused.complete(p, **fields)["token_ids"] for p, fields in requests]

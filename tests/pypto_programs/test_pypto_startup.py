@@ -55,7 +55,10 @@ def test_constants_must_be_there_and_agree(bundle):
     with editing(bundle) as manifest:
         prefill, decode, top_k = (program["constants"] for program in manifest["programs"].values())
         del prefill["HEAD_DIM"], top_k["TOPK"]
-        prefill["BLOCK_SIZE"], top_k["BATCH_PAD"], decode["SAMPLED_IDS_PAD"], top_k["VOCAB_CHUNK"] = 64, 8, 0, 1000
+        prefill["BLOCK_SIZE"] = 64
+        top_k["BATCH_PAD"] = 8
+        decode["SAMPLED_IDS_PAD"] = 0
+        top_k["VOCAB_CHUNK"] = 1000
     assert mismatches(bundle) == [
         "prefill_fwd does not state its HEAD_DIM",
         "BLOCK_SIZE is 64 in prefill_fwd, but 128 in decode_fwd",
@@ -69,7 +72,9 @@ def test_constants_must_be_there_and_agree(bundle):
 def test_parameters_must_be_the_known_ones(bundle):
     with editing(bundle) as manifest:
         prefill = {parameter["name"]: parameter for parameter in manifest["programs"]["prefill_fwd"]["parameters"]}
-        prefill["input_ids"]["name"], prefill["wq"]["dtype"], prefill["seq_lens"]["shape"] = "hidden_states", "i8", [16]
+        prefill["input_ids"]["name"] = "hidden_states"
+        prefill["wq"]["dtype"] = "i8"
+        prefill["seq_lens"]["shape"] = [16]
         prefill["wk"]["shape"][0] = None
         manifest["programs"]["decode_fwd"]["windows"] = [{"name": "signal", "bytes": 32}]
         del manifest["programs"]["topk_select_fwd"]["parameters"][-1]

@@ -97,7 +97,8 @@ def test_a_signal_to_the_whole_group_drains(number):
 @pytest.mark.parametrize(("drain_timeout", "signals"), [(0.1, 1), (1200, 2)])
 def test_a_stop_does_not_wait_for_a_stuck_step(drain_timeout, signals):
     with Server("--tp", 4, "--step-timeout", 1200, "--drain-timeout", drain_timeout) as server, server.frozen():
-        workers, response = server.workers(), server.send(COMPLETIONS, STREAM).getresponse()
+        workers = server.workers()
+        response = server.send(COMPLETIONS, STREAM).getresponse()
         for _ in range(signals):
             server.process.terminate()
             server.wait_log("Stopping on SIGTERM")
@@ -107,10 +108,13 @@ def test_a_stop_does_not_wait_for_a_stuck_step(drain_timeout, signals):
 
 
 def test_ten_killed_routers_leave_nothing_and_block_nothing(tmp_path_factory):
-    folder, shared, port = tmp_path_factory.mktemp("t"), set(os.listdir("/dev/shm")), 0
+    folder = tmp_path_factory.mktemp("t")
+    shared = set(os.listdir("/dev/shm"))
+    port = 0
     for life in range(10):
         with Server("--tp", 2, "--port", port, env={"TMPDIR": str(folder)}) as server:
-            workers, port = server.workers(), server.port
+            workers = server.workers()
+            port = server.port
             assert server.complete("a", max_tokens=1)["finish_reason"] == "length"
             if life % 2:
                 os.kill(workers[1], signal.SIGSTOP)
@@ -119,8 +123,9 @@ def test_ten_killed_routers_leave_nothing_and_block_nothing(tmp_path_factory):
     assert list(folder.iterdir()) == [] and set(os.listdir("/dev/shm")) <= shared
 
 
-def test_eight_lanes_that_end_normally_in_a_task_leave_nothing(tmp_path):
-    shared, env = set(os.listdir("/dev/shm")), {"TMPDIR": str(tmp_path), "TASKQUEUE_INSIDE": "1"}
+def test_eight_dp_ranks_that_end_normally_in_a_task_leave_nothing(tmp_path):
+    shared = set(os.listdir("/dev/shm"))
+    env = {"TMPDIR": str(tmp_path), "TASKQUEUE_INSIDE": "1"}
     with Server(*DP_RANKS, model=RELEASED, env=env) as server:
         workers = server.workers()
         assert server.complete("a", max_tokens=2, ignore_eos=True)["finish_reason"] == "length"
@@ -134,5 +139,6 @@ def test_all_processes_hold_at_most_the_weights_the_cache_and_150_mib():
         server.complete(list(range(600)), max_tokens=2)
         rollups = [Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in (server.process.pid, server.worker())]
         held = sum(int(re.search(r"Pss: +(\d+)", rollup)[1]) for rollup in rollups) / 1024
-        weights, cache = 256.5, 608 * 30 * 3 * 64 * 4 / 2**20
+        weights = 256.5
+        cache = 608 * 30 * 3 * 64 * 4 / 2**20
         assert weights < held < weights + cache + 150

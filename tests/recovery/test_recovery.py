@@ -108,7 +108,7 @@ def test_recovery_uses_the_running_binary_and_not_the_file(tmp_path, monkeypatch
 
 
 def test_a_request_that_keeps_killing_workers_fails_alone_and_uncharged():
-    """The poison's prompt takes one step of many seconds, and the test kills whichever worker starts it."""
+    """The fatal request's prompt takes one step of many seconds, and the test kills whichever worker starts it."""
     flags = ["--max-restarts", 1, "--max-num-batched-tokens", 40_000, "--cpu-kernels", "portable"]
     with Server(*flags) as victim:
         expected = victim.complete([5], **FIELDS)["token_ids"]
@@ -153,7 +153,8 @@ def test_when_the_restarts_are_spent_every_request_is_told_and_the_status_is_1()
             whole = server.send(COMPLETIONS, STREAM | {"stream": False})
             server.wait_open(2)
             os.kill(workers[1], signal.SIGKILL)
-            response, (event,) = whole.getresponse(), events(streamed)
+            response = whole.getresponse()
+            (event,) = events(streamed)
         assert response.status == 503
         for reply in (event, json.load(response)):
             assert re.search("rank 1 exited.*SIGKILL.*--max-restarts", reply["error"]["message"])
@@ -174,7 +175,8 @@ def test_a_live_worker_reports_a_failed_release_at_once():
     folder = str(TINY).encode()
     load = b"\x0a" + bytes([len(folder) & 127 | 128, len(folder) >> 7]) + folder
     load += b"\x2a\x08\x08\x01\x18\x80\x80\x80\x80\x01"
-    name, options = f"pypto-test-{os.getpid()}", [("grpc.default_authority", "worker")]
+    name = f"pypto-test-{os.getpid()}"
+    options = [("grpc.default_authority", "worker")]
     with socket.socket(socket.AF_UNIX) as listener, grpc.insecure_channel(f"unix-abstract:{name}", options) as channel:
         listener.bind(f"\0{name}")
         listener.listen()
@@ -189,7 +191,8 @@ def test_a_live_worker_reports_a_failed_release_at_once():
 
 
 def test_a_restart_never_brings_in_other_weights(tmp_path):
-    first, other = checkpoints.copy(tmp_path / "first"), checkpoints.with_nan_embedding(tmp_path / "other", 0)
+    first = checkpoints.copy(tmp_path / "first")
+    other = checkpoints.with_nan_embedding(tmp_path / "other", 0)
     link = tmp_path / "current"
     link.symlink_to(first)
     with Server("--max-restarts", 2, model=link) as server:

@@ -61,7 +61,7 @@ def test_a_lone_request_that_kills_the_workers_of_a_healthy_machine_is_blamed():
 
 HEALTHY = {
     "least-limits": lambda _: Server("--max-model-len", 8, "--max-num-batched-tokens", 2, "--block-size", 16),
-    "lanes-with-drafts": lambda _: Server("--dp", 2, "--ep", 2, *mtp(2), model=RELEASED),
+    "dp-ranks-with-drafts": lambda _: Server("--dp", 2, "--ep", 2, *mtp(2), model=RELEASED),
     "card-with-graphs": lambda _: standin.server(*SMALL_STEPS, "--tp", 2, "--npu-graphs"),
     "deepseek-on-a-card": lambda _: standin.server(*SMALL_STEPS, model=RELEASED),
     "bundle": lambda folder: bundles.serve(bundles.make_bundle(folder)),
@@ -119,7 +119,8 @@ def test_pauses_are_no_fault_for_twelve_busy_replicas():
 
 def test_requests_leave_a_frozen_replica_long_before_the_step_timeout_and_return_when_it_thaws():
     with Server("--dp", 2, "--max-num-seqs", 2) as server:
-        expected, frozen = server.complete([5], **FIELDS | {"max_tokens": 20})["token_ids"], server.worker(0)
+        expected = server.complete([5], **FIELDS | {"max_tokens": 20})["token_ids"]
+        frozen = server.worker(0)
         os.kill(frozen, signal.SIGSTOP)
         for _ in range(2):
             connections = [server.send(COMPLETIONS, STREAM | {"max_tokens": 20}) for _ in range(8)]

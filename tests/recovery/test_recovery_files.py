@@ -24,7 +24,8 @@ def shuffle_vocabulary(path):
 
 @pytest.mark.parametrize("change", [os.unlink, shuffle_vocabulary])
 def test_the_tokenizer_is_read_once(server, tmp_path, change):
-    model, expected = checkpoints.copy(tmp_path), server.complete("a", **CHOICE)
+    model = checkpoints.copy(tmp_path)
+    expected = server.complete("a", **CHOICE)
     assert expected["text"] in ("yes", "no")
     with Server("--tp", 2, model=model) as changed:
         change(model / "tokenizer.json")
@@ -34,11 +35,13 @@ def test_the_tokenizer_is_read_once(server, tmp_path, change):
 
 
 def edit_shard(model, edit):
-    """`edit` is given the header and the data, and changes them in place. The file keeps its size and times."""
+    """Lets `edit` change a shard's header and data in place. The file keeps its size and times."""
     path = model / SHARD
-    stat, stored = path.stat(), path.read_bytes()
+    stat = path.stat()
+    stored = path.read_bytes()
     start = 8 + int.from_bytes(stored[:8], "little")
-    header, data = json.loads(stored[8:start]), bytearray(stored[start:])
+    header = json.loads(stored[8:start])
+    data = bytearray(stored[start:])
     edit(next(info for name, info in header.items() if name.endswith("down_proj.weight")), data)
     path.write_bytes(stored[:8] + json.dumps(header, separators=(",", ":")).encode().ljust(start - 8) + data)
     os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
@@ -49,7 +52,8 @@ def flip_a_late_bit(tensor, data):
 
 
 def swap_the_last_two_rows(tensor, data):
-    end, row = tensor["data_offsets"][1], 2 * tensor["shape"][1]
+    end = tensor["data_offsets"][1]
+    row = 2 * tensor["shape"][1]
     data[end - 2 * row : end] = data[end - row : end] + data[end - 2 * row : end - row]
 
 
@@ -86,7 +90,8 @@ def test_a_restart_with_a_bundle_fails_after_a_change_to_the_weights(tmp_path):
 
 
 def test_files_that_were_copied_back_still_load_and_an_adapter_is_not_read_again(tmp_path):
-    model, adapter = checkpoints.copy(tmp_path), shutil.copytree(FIXTURES / "qwen3-tiny-lora", tmp_path / "adapter")
+    model = checkpoints.copy(tmp_path)
+    adapter = shutil.copytree(FIXTURES / "qwen3-tiny-lora", tmp_path / "adapter")
     with Server("--tp", 2, "--enable-lora", "--lora-modules", f"tuned={adapter}", model=model) as server:
         expected = server.complete("a", model="tuned", **PLAIN)
         shutil.copytree(model.rename(tmp_path / "old"), model, copy_function=shutil.copyfile)

@@ -60,7 +60,8 @@ def test_sitting_out_for_a_late_mask_changes_no_token(model, flags):
         plain = ENDLESS | {"temperature": 0, "stream": True, "return_token_ids": True}
         with contextlib.closing(server.send(COMPLETIONS, plain)) as neighbour:
             tokens = (token for chunk in events(neighbour.getresponse()) for token in chunk["choices"][0]["token_ids"])
-            crowded, beside = guided(), list(islice(tokens, 20))
+            crowded = guided()
+            beside = list(islice(tokens, 20))
         assert (crowded, beside) == (guided(), server.complete("a", max_tokens=20, ignore_eos=True)["token_ids"])
 
 

@@ -14,7 +14,7 @@ FIRST, SECOND = (random.Random(seed).choices(range(980), k=length) for seed, len
 
 
 def hit(server, prompt, **fields):
-    """The cached tokens, and the answer."""
+    """Returns a request's number of cached tokens, and its answer."""
     reply = server.post(COMPLETIONS, ask("", prompt, **fields))
     return reply["usage"]["prompt_tokens_details"]["cached_tokens"], reply["choices"]
 
@@ -54,7 +54,9 @@ def test_the_fused_operators_int8_keys_come_back_with_their_scales(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("model", "flags"), [(TINY, []), pytest.param(RELEASED, ["--ep", 2], marks=pytest.mark.full)], ids=["dp", "lanes"]
+    ("model", "flags"),
+    [(TINY, []), pytest.param(RELEASED, ["--ep", 2], marks=pytest.mark.full)],
+    ids=["dp", "dp-with-ep"],
 )
 def test_a_request_goes_where_its_prefix_is_on_the_host(model, flags):
     with Server(*TIER, "--dp", 2, *flags, model=model) as server:
@@ -66,7 +68,7 @@ def test_a_request_goes_where_its_prefix_is_on_the_host(model, flags):
 
 @pytest.mark.full
 def test_deepseeks_windows_come_back_too():
-    """Their pools keep the ends of 64 prefixes, and the history's here keeps everything."""
+    """The windows' pools keep the ends of 64 prefixes, and the pool of compressed history here keeps everything."""
     with Server("--host-cache-bytes", "1GiB", "--max-num-seqs", 1, "--num-kv-blocks", 200, model=RELEASED) as server:
         _, expected = hit(server, FIRST)
         server.post(COMPLETIONS, {"prompt": [[token] * 129 for token in range(80)], "max_tokens": 1})

@@ -30,7 +30,7 @@ def calling(*arguments):
 
 
 def connect(stack, server, sent):
-    """The server may refuse it before all is sent."""
+    """Opens a connection and sends these bytes. The server may refuse the request before all are sent."""
     client = stack.enter_context(socket.create_connection(("127.0.0.1", server.port), PATIENCE))
     with contextlib.suppress(OSError):
         client.sendall(sent)
@@ -124,7 +124,7 @@ def test_a_body_whose_client_has_gone_is_not_worked_on():
     endless = "{% if messages[0].content[0] == 'x' %}" + "{% for _ in range(9999) %}" * 3 + "{% endfor %}" * 3
     body = {"messages": [{"role": "user", "content": "x" * MIB}]}
     with Server("--chat-template", endless + "{% endif %}a") as server, contextlib.ExitStack() as stack:
-        # These two take the turns of large bodies for good, so the third has to wait.
+        # These two requests keep the slots for large bodies for good, so the third has to wait.
         for _ in range(2):
             stack.enter_context(contextlib.closing(server.send(CHAT, body)))
         wait_for(lambda: server.metric("request_memory_bytes") > 12 * MIB, "both to be parsed")

@@ -36,7 +36,7 @@ def test_a_stop_string_ends_the_work_too(tokenizer):
     with Server("--max-num-seqs", 1) as server:
         letter = tokenizer.token_to_id("x")
         assert server.complete([letter], **NEVER_ENDING, logit_bias={letter: 100}, stop="xxx")["text"] == ""
-        # Had the first gone on, all of this would be in the prefix cache.
+        # Had the first request gone on, all of this prompt would be in the prefix cache.
         usage = server.complete([letter] * 4000, max_tokens=1)["usage"]
         assert usage["prompt_tokens_details"]["cached_tokens"] < 3000
 
@@ -65,7 +65,7 @@ def test_a_low_limit_on_open_files_does_not_keep_the_queue_from_filling():
 def test_a_client_that_stops_reading_holds_up_no_one_and_loses_nothing():
     body = ENDLESS | {"prompt": ["a"] * 8, "max_tokens": 1000, "logprobs": 20, "stream": True}
     with Server("--max-num-seqs", 8, "--served-model-name", "m" * 2000) as server:
-        # Its answer is over 16 MB, which is more than the socket's buffers take.
+        # This request's answer is over 16 MB, which is more than the socket's buffers take.
         stalled = server.send(COMPLETIONS, body)
         stalled.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 18)
         response = stalled.getresponse()

@@ -97,11 +97,13 @@ def test_a_rank_that_dies_asleep_comes_back_on_waking_but_never_with_other_weigh
 
 
 def test_cards_are_emptied_and_their_graphs_come_back(tmp_path):
-    log, full = tmp_path / "calls-0", tmp_path / "full"
+    log = tmp_path / "calls-0"
+    full = tmp_path / "full"
     flags = [*SLEEP, "--tp", 2, "--npu-graphs", "--max-num-seqs", 2]
     settings = {"STANDIN_CALL_LOG": tmp_path / "calls-%d", "STANDIN_FAULT": f"oom,card=1,when={full}"}
     with standin.server(*flags, STANDIN_LEAK_LOG=tmp_path / "leaks", **settings) as server:
-        before, workers = answers(server), server.workers()
+        before = answers(server)
+        workers = server.workers()
         assert asleep_after(server, "/sleep?level=1")
         calls = standin.calls(log)
         assert calls["aclrtMalloc"] == calls["aclrtFree"]
@@ -119,7 +121,7 @@ def test_cards_are_emptied_and_their_graphs_come_back(tmp_path):
 
 
 @pytest.mark.parametrize("start", [Server, pytest.param(standin.server, marks=pytest.mark.full)])
-def test_deepseek_in_lanes(start):
+def test_deepseek_on_dp_ranks(start):
     with start("--enable-sleep-mode", "--dp", 2, "--ep", 2, "--max-num-seqs", 2, *mtp(2), model=RELEASED) as server:
         before = answer(server, "")
         for level in (1, 2):

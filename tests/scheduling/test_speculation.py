@@ -44,7 +44,7 @@ def test_crowds_chunks_and_prefix_hits(deepseek_w8a8, expected, flags):
 
 
 def test_preemption(deepseek_w8a8, plain, expected):
-    # These start together, and each grows to four of the five pages.
+    # These requests start together, and each grows to four of the five pages.
     rivals = [request | {"max_tokens": 400} for request in REQUESTS[:2]]
     with Server(*mtp(3), "--num-kv-blocks", 5, model=deepseek_w8a8) as server:
         assert crowded(server) == expected
@@ -98,10 +98,10 @@ def test_a_killed_rank_changes_no_token(deepseek_w8a8, ranks):
         assert server.total("spec_decode_num_accepted_tokens") > 0
 
 
-def test_lanes_share_the_load_and_give_one_answer_whichever_takes_it(deepseek_w8a8):
+def test_dp_ranks_share_the_load_and_give_one_answer_whichever_takes_it(deepseek_w8a8):
     with Server("--dp", 4, "--ep", 4, *mtp(2), model=deepseek_w8a8) as server:
         assert crowded(server) == alone(server)
-        assert all(server.metric("generation_tokens_total", engine=lane) > 0 for lane in "0123")
+        assert all(server.metric("generation_tokens_total", engine=engine) > 0 for engine in "0123")
 
 
 @pytest.mark.parametrize("tp", [1, 2])

@@ -35,8 +35,12 @@ def constants_for(model, overrides):
 
 
 def parameters_for(c):
-    layers, hidden, inner, dim = c["NUM_LAYERS"], c["HIDDEN"], c["INTERMEDIATE"], c["HEAD_DIM"]
-    queries, keys = c["NUM_HEADS"] * dim, c["NUM_KV_HEADS"] * dim
+    layers = c["NUM_LAYERS"]
+    hidden = c["HIDDEN"]
+    inner = c["INTERMEDIATE"]
+    dim = c["HEAD_DIM"]
+    queries = c["NUM_HEADS"] * dim
+    keys = c["NUM_KV_HEADS"] * dim
     table = [
         ("input_ids seq_lens chunk_lens chunk_offsets block_table slot_mapping", "i32", [None], "in"),
         ("input_rms_weight post_rms_weight", "f32", [layers, hidden], "in"),
@@ -67,11 +71,15 @@ def parameters_for(c):
 
 
 def chip_callable(name, parameters, constants):
-    """With the text that the stand-in reads in place of orchestration code, and one kernel that is never run."""
+    """Returns a ChipCallable with text for the stand-in in place of orchestration code, and one kernel that
+    never runs.
+    """
     lines = [name, " ".join(p["name"] for p in parameters), *(f"{key} {value}" for key, value in constants.items())]
-    text, entry = "\n".join(lines).encode(), b"aicpu_orchestration_entry"
+    text = "\n".join(lines).encode()
+    entry = b"aicpu_orchestration_entry"
     storage = text + bytes(-len(text) % 64)
-    header, kernel = bytearray(9376), bytearray(192)
+    header = bytearray(9376)
+    kernel = bytearray(192)
     for index, parameter in enumerate(parameters):
         struct.pack_into("<i", header, 4 * index, {"in": 1, "out": 2, "inout": 3}[parameter["direction"]])
     struct.pack_into("<iI64sI", header, 1024, len(parameters), len(text), entry, len(entry))
@@ -89,7 +97,8 @@ def main(library, model, out, *settings):
         constants = constants_for(Path(model), overrides)
     except (OSError, KeyError, ValueError) as error:
         sys.exit(f"error: {model} has no config.json of a Qwen3 model: {error!r}")
-    known, programs = parameters_for(constants), {}
+    known = parameters_for(constants)
+    programs = {}
     for name, names in PROGRAMS.items():
         parameters = [known[parameter] for parameter in names.split()[::step]]
         programs[name] = pypto_bundle.Program(chip_callable(name, parameters, constants), constants, parameters)

@@ -38,7 +38,7 @@ TYPES = {
     "tagged union": Annotated[Cat | Dog, pydantic.Field(discriminator="kind")],
     "formats": tuple[uuid.UUID, datetime.time, Literal[1, "a"] | None],
 }
-# pydantic 2.12 writes the first for a Decimal, and zod one like the second.
+# pydantic 2.12 writes the first pattern for a Decimal, and zod writes one like the second.
 DECIMAL = r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"
 EMAIL = r"^(?!\.)(?!.*\.\.)([a-z0-9_'+\-\.]{0,5})[a-z0-9_+-]@([a-z0-9][a-z0-9\-]{0,3}\.){1,2}[a-z]{2,3}$"
 

@@ -236,7 +236,7 @@ ENDLESS = {"prompt": "a", "guided_regex": "(<[a-c]{3}=[0-9]>){9999}", "temperatu
         (RELEASED, ["--dp", 2, "--ep", 2], NGRAM),
         pytest.param(RELEASED, DP_RANKS, mtp(2), marks=pytest.mark.full),
     ],
-    ids=["qwen3", "deepseek", "eight lanes"],
+    ids=["qwen3", "deepseek", "eight DP ranks"],
 )
 def test_speculation_and_a_crash_change_no_token_under_a_grammar(model, ranks, speculation):
     with Server(*ranks, *speculation, model=model) as server:

@@ -14,7 +14,7 @@ WEIGHTS = "adapter_model.safetensors"
 
 
 def copy(folder, change=dict, **config):
-    """`change` takes the tensors and returns those to save."""
+    """Copies the fixture's adapter with a changed config. `change` takes the tensors and returns those to save."""
     folder.mkdir()
     edit_json(shutil.copyfile(LORA / "adapter_config.json", folder / "adapter_config.json"), **config)
     tensors = change(load_file(LORA / WEIGHTS))
@@ -23,7 +23,7 @@ def copy(folder, change=dict, **config):
 
 
 def family(folder, count):
-    """Adapters a0, a1 and so on, which differ in strength and in the modules that they leave alone."""
+    """Writes adapters a0, a1 and so on, which differ in strength and in the modules that they leave alone."""
     untouched = [None, ["q_proj", "up_proj"], ["v_proj", "down_proj", "gate_proj"]]
     return {
         f"a{index}": copy(folder / f"a{index}", lora_alpha=16 + 24 * index, exclude_modules=untouched[index % 3])
@@ -36,7 +36,7 @@ def flags(adapters):
 
 
 def manage(server, verb, name, **fields):
-    """The status and the text of the answer."""
+    """Calls a route that manages adapters, and returns the status and the text of the answer."""
     with contextlib.closing(server.send(f"/v1/{verb}_lora_adapter", {"lora_name": name} | fields)) as connection:
         response = connection.getresponse()
         return response.status, response.read().decode()

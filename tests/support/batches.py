@@ -16,7 +16,7 @@ def batch(folder, lines, *args, model=TINY):
 
 
 def call(custom_id, url, **body):
-    """A line in OpenAI's format."""
+    """Returns a line of a batch file in OpenAI's format."""
     return {"custom_id": custom_id, "method": "POST", "url": url, "body": body}
 
 
@@ -33,7 +33,7 @@ def journal(folder):
 
 
 def journaled(folder):
-    """The answers in the journal's whole records."""
+    """Returns the answers in the journal's whole records."""
     records = journal(folder).read_bytes().split(b"\n")[1:-1] if journal(folder).exists() else []
     return [json.loads(record.split(b" ", 3)[3]) for record in records]
 

@@ -49,7 +49,8 @@ class Calls:
 
     @contextlib.contextmanager
     def during(self):
-        """A list that is filled when the block ends."""
-        made, before = [], len(self.all())
+        """Yields a list that holds the calls made during the block, once the block has ended."""
+        made = []
+        before = len(self.all())
         yield made
         made += self.all()[before:]

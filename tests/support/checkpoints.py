@@ -65,7 +65,8 @@ YARN = {"factor": 4.0, "original_max_position_embeddings": 64}
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 AWKWARD = {"hidden_size": 198, "intermediate_size": 251, "num_attention_heads": 9, "num_key_value_heads": 3}
 
-# Stored type and config changes. make_variant_expectations.py records what transformers makes of each.
+# Each variant has a stored type and changes to the config. make_variant_expectations.py records what transformers
+# computes from it.
 VARIANTS = {
     "tied-f32": (np.float32, {"tie_word_embeddings": True, "torch_dtype": "float32"}),
     "biased-f16": (np.float16, {"attention_bias": True, "torch_dtype": "float16"}),
@@ -92,13 +93,16 @@ VARIANT_PROMPT = [(index * index + 31 * index) % 980 for index in range(120)]
 
 
 def variant(folder, name):
-    """qwen3-tiny's weights, cut to the shapes of the changed config, with biases taken from the weights."""
+    """Writes qwen3-tiny's weights, cut to the shapes of the changed config, with biases taken from the weights."""
     dtype, changes = VARIANTS[name]
     model = copy(folder, **changes)
     config = json.loads((model / "config.json").read_text())
-    hidden, inner, vocab = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
+    hidden = config["hidden_size"]
+    inner = config["intermediate_size"]
+    vocab = config["vocab_size"]
     dim = config.get("head_dim", hidden // config["num_attention_heads"])
-    queries, keys = config["num_attention_heads"] * dim, config["num_key_value_heads"] * dim
+    queries = config["num_attention_heads"] * dim
+    keys = config["num_key_value_heads"] * dim
     shapes = {
         "embed_tokens": (vocab, hidden),
         "lm_head": (vocab, hidden),
@@ -113,7 +117,8 @@ def variant(folder, name):
         "k_norm": (dim,),
     }
     dropped = {"q_norm", "k_norm"} if config["model_type"] == "llama" else set()
-    stored, tensors = read_tensors(model), {}
+    stored = read_tensors(model)
+    tensors = {}
     if config["tie_word_embeddings"]:
         stored["model.embed_tokens.weight"] = stored.pop("lm_head.weight")
     for key, tensor in stored.items():
@@ -130,11 +135,13 @@ def like_qwen3_14b(folder, layers=2, heads=40, vocab=1024):
     """Writes random weights with Qwen3-14B's heads: 128 channels, and five to each key-value head."""
     sizes = {"hidden_size": 64, "intermediate_size": 256, "head_dim": 128, "vocab_size": vocab}
     sizes |= {"num_attention_heads": heads, "num_key_value_heads": heads // 5}
-    queries, keys = heads * 128, heads // 5 * 128
+    queries = heads * 128
+    keys = heads // 5 * 128
     model = copy(folder, num_hidden_layers=layers, **sizes)
     shapes = {"q": (queries, 64), "k": (keys, 64), "v": (keys, 64), "o": (64, queries)}
     shapes |= {"gate": (256, 64), "up": (256, 64), "down": (64, 256), "embed": (vocab, 64), "lm": (vocab, 64)}
-    random, tensors = np.random.default_rng(14), {}
+    random = np.random.default_rng(14)
+    tensors = {}
     for name in read_tensors(model):
         *path, module, _ = name.split(".")
         if "layers" in path and int(path[2]) >= layers:

@@ -13,7 +13,7 @@ DP_RANKS = ["--dp", 8, "--ep", 8, "--tp", 1]
 NGRAM = ["--speculative-config", '{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}']
 # This setting gives the stand-in for CANN the fused operators.
 FUSED = {"STANDIN_CUSTOM_OPS": 1}
-# The launches of a layer are counted from the one before, so there is one more than there are kinds.
+# A layer's launches are counted from the end of the one before, so there is one more layer than there are kinds.
 LAYERS = {"num_hidden_layers": 4, "compress_ratios": [0, 0, 4, 128, 0], "n_routed_experts": 8}
 # The sizes that no fused operator has a rule for.
 NARROW = {"num_attention_heads": 8, "o_groups": 2, "o_lora_rank": 64, "q_lora_rank": 64, "moe_intermediate_size": 64}
@@ -35,7 +35,7 @@ def convert(output, *flags, source=RELEASED):
 
 
 def read_shard(path):
-    """Each tensor's type, shape and bytes."""
+    """Returns each tensor's type, shape and bytes."""
     data = path.read_bytes()
     start = 8 + struct.unpack_from("<Q", data)[0]
     header = {name: entry for name, entry in json.loads(data[8:start]).items() if name != "__metadata__"}
@@ -44,7 +44,8 @@ def read_shard(path):
 
 
 def write_shard(path, tensors):
-    header, end = {}, 0
+    header = {}
+    end = 0
     for name, (dtype, shape, data) in tensors.items():
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [end, end := end + len(data)]}
     text = json.dumps(header).encode()
@@ -52,7 +53,7 @@ def write_shard(path, tensors):
 
 
 def edit_tensor(folder, name, change):
-    """`change` takes a type, a shape and bytes, and returns the same or None."""
+    """Rewrites one tensor. `change` takes its type, shape and bytes, and returns new ones, or None to remove it."""
     path = folder / json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"][name]
     tensors = read_shard(path)
     tensors[name] = change(*tensors[name])
@@ -60,7 +61,7 @@ def edit_tensor(folder, name, change):
 
 
 def digests(folder):
-    """For each shard, a hash of its tensors that does not depend on their order. And one of the config."""
+    """Returns a hash of the config, and for each shard a hash of its tensors that does not depend on their order."""
 
     def digest(value):
         return hashlib.sha256(json.dumps(value, sort_keys=True, default=bytes.hex).encode()).hexdigest()

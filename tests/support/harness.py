@@ -19,7 +19,8 @@ FIXTURES = ROOT / "tests/fixtures"
 TINY = FIXTURES / "qwen3-tiny"
 TINY_W8A8 = FIXTURES / "qwen3-tiny-w8a8"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
 PATIENCE = 240
 
 
@@ -38,7 +39,7 @@ def run(*args, env=None, **options):
 
 
 def refusal(*args, **options):
-    """The one error message of a run that must exit with status 2."""
+    """Returns the one error message of a run that must exit with status 2."""
     result = run(*args, **options)
     assert result.returncode == 2, result.stderr
     (message,) = [line for line in result.stderr.splitlines() if "ERROR" in line or line.startswith("error:")]
@@ -57,7 +58,7 @@ def is_alive(pid):
 
 
 def events(response):
-    """The JSON events of a stream, which must end with [DONE]."""
+    """Yields the JSON events of a stream, which must end with [DONE]."""
     assert response.status == 200, response.read()
     for line in response:
         if line == b"data: [DONE]\n":
@@ -138,20 +139,23 @@ class Server(Process):
         return reply
 
     def complete(self, prompt, **fields):
-        """The first choice of a completion, with its usage. It is greedy unless told otherwise."""
+        """Returns the first choice of a completion, with its usage.
+
+        Sampling is greedy unless `fields` say otherwise.
+        """
         reply = self.post(COMPLETIONS, {"prompt": prompt, "temperature": 0, "return_token_ids": True} | fields)
         return reply["choices"][0] | {"usage": reply["usage"]}
 
     def chat(self, messages, **fields):
-        """The first choice of a chat completion."""
+        """Returns the first choice of a chat completion."""
         return self.post(CHAT, {"messages": messages} | fields)["choices"][0]
 
     def prompt(self, messages, **fields):
-        """The text of a conversation's prompt."""
+        """Returns the text of a conversation's prompt."""
         return self.post("/detokenize", self.post("/tokenize", {"messages": messages} | fields))["prompt"]
 
     def error(self, path, body, status=400):
-        """The error of a request that must be refused."""
+        """Returns the error of a request that must be refused."""
         got, reply = self.call(path, body)
         assert got == status, reply
         return reply["error"]

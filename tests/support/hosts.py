@@ -16,7 +16,8 @@ class Certificates:
         self.folder = folder
 
     def flags(self, role, trusting=None):
-        own, ca = self.folder / role, (trusting or self).folder / "ca.crt"
+        own = self.folder / role
+        ca = (trusting or self).folder / "ca.crt"
         return ["--tls-cert", f"{own}.crt", "--tls-key", f"{own}.key", "--tls-ca", ca]
 
 
@@ -30,12 +31,12 @@ class Listener(Process):
             raise
 
     def signal(self, number):
-        """Sends it to the rank's process too."""
+        """Sends a signal to the listener, and to its rank's process too."""
         os.killpg(self.process.pid, number)
 
 
 class LoopbackHost:
-    """Its link cannot be cut, so its processes are stopped instead, which is as silent."""
+    """A host on loopback. Its link cannot be cut, so its processes are stopped instead, which is as silent."""
 
     program = (BINARY,)
 
@@ -53,7 +54,8 @@ class LoopbackHost:
 
 class NamespaceHost:
     def __init__(self, number, holder):
-        self.ip, self.cable = f"10.77.0.{number}", f"cable{number}"
+        self.ip = f"10.77.0.{number}"
+        self.cable = f"cable{number}"
         enter = ("nsenter", f"--net=/proc/{holder}/ns/net")
         self.program = (*enter, BINARY)
         ip(
@@ -64,7 +66,7 @@ class NamespaceHost:
 
     @contextlib.contextmanager
     def cut_off(self, _):
-        """Both ends still see a link, and packets vanish."""
+        """Cuts the host off, so that packets vanish while both ends still see a link."""
         ip(f"link set {self.cable} nomaster")
         yield
         ip(f"link set {self.cable} master switch")
@@ -81,7 +83,10 @@ def may_make_namespaces():
 
 @contextlib.contextmanager
 def namespace():
-    """The pid of a process in a new one. It has no name, so it ends with the tests however they do."""
+    """Yields the pid of a process in a new network namespace.
+
+    That has no name, so it ends with the tests however they do.
+    """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(["unshare", "--net", "sh", "-c", "echo; cat"], **pipes) as holder:
         holder.stdout.readline()
@@ -102,7 +107,7 @@ def inside(pid):
 
 @contextlib.contextmanager
 def network(count, namespaces):
-    """`count` hosts. The caller is on one more, and the machine's own network is left as it is."""
+    """Yields `count` hosts. The caller is on one more, and the machine's own network is left as it is."""
     numbers = range(2, 2 + count)
     if not namespaces:
         yield [LoopbackHost(number) for number in numbers]

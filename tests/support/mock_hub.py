@@ -13,7 +13,10 @@ REPOSITORY = "org/tiny"
 
 
 def etag(name, data):
-    """As on the real hub, weights are named by their SHA-256 and other files as Git names them."""
+    """Returns a file's ETag.
+
+    As on the real hub, weights are named by their SHA-256 and other files as Git names them.
+    """
     if name.endswith(".safetensors"):
         return hashlib.sha256(data).hexdigest()
     return hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
@@ -37,7 +40,7 @@ class Request:
 
 
 def status(code, **headers):
-    """An error page. It asks for no pause, so that retries are quick."""
+    """Returns a fault that answers with an error page. The page asks for no pause, so that retries are quick."""
     headers = {"Retry-After": 0} | {name.replace("_", "-"): value for name, value in headers.items()}
     return lambda _: Answer(code, headers, b"<html>Something went wrong</html>")
 
@@ -50,7 +53,7 @@ def altered(change):
     return lambda answer: Answer(answer.status, answer.headers, change(answer.body))
 
 
-class Handler(BaseHTTPRequestHandler):
+class HubHandler(BaseHTTPRequestHandler):
     def do_GET(self):
         name, answer = self.server.answer(self.command, urlsplit(self.path).path, self.headers)
         self.server.requests.append(Request(self.command, name, self.headers))
@@ -80,16 +83,21 @@ class Handler(BaseHTTPRequestHandler):
 
 class Hub(ThreadingHTTPServer):
     def __init__(self, tls=None):
-        super().__init__(("127.0.0.1", 0), Handler)
+        super().__init__(("127.0.0.1", 0), HubHandler)
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
-        self.commits, self.references, self.requests = {}, {}, []
+        self.commits = {}
+        self.references = {}
+        self.requests = []
         # Each request for (method, name) takes the next fault, which turns the right answer into another.
         self.faults = defaultdict(list)
-        self.etag, self.lists_files, self.serves_ranges = etag, True, True
-        # If these are given, the repository is gated, and its weights are on another hub.
-        self.token, self.storage = None, None
+        self.etag = etag
+        self.lists_files = True
+        self.serves_ranges = True
+        # With a token the repository is gated, and with a storage hub its weights are served from there.
+        self.token = None
+        self.storage = None
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def __exit__(self, *_):
@@ -111,7 +119,7 @@ class Hub(ThreadingHTTPServer):
         return [request.name for request in self.requests if request.method == "GET" and request.name != "list"]
 
     def offsets(self, name):
-        """The byte at which each download of a file was asked to begin."""
+        """Returns the byte at which each download of a file was asked to begin."""
         return [offset(r.headers) for r in self.requests if (r.method, r.name) == ("GET", name)]
 
     def answer(self, method, path, headers):
@@ -135,7 +143,8 @@ class Hub(ThreadingHTTPServer):
             return name, Answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
 
         data = self.commits[commit][name]
-        tag, about = f'"{self.etag(name, data)}"', {"X-Repo-Commit": commit}
+        tag = f'"{self.etag(name, data)}"'
+        about = {"X-Repo-Commit": commit}
         if self.storage and name.endswith(".safetensors"):
             linked = {"X-Linked-Etag": tag, "X-Linked-Size": len(data), "X-Xet-Hash": "f" * 64, "ETag": '"redirect"'}
             return name, Answer(302, about | linked | {"Location": self.storage.url + path})

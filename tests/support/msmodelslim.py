@@ -16,7 +16,7 @@ NORM_BEFORE = dict.fromkeys(["q_proj", "k_proj", "v_proj"], "input_layernorm") |
 
 
 def save(model, tensors, kinds, name="quant_model_weights.safetensors"):
-    """The index of the original weights stays, as it often does."""
+    """Writes the quantized weights and their description. The original weights' index stays, as it often does."""
     for file in model.glob("*.safetensors"):
         file.unlink()
     save_file({key: np.ascontiguousarray(tensor) for key, tensor in tensors.items()}, model / name)
@@ -26,13 +26,14 @@ def save(model, tensors, kinds, name="quant_model_weights.safetensors"):
 
 
 def layer(kind, weight, scales, bias, largest_input, fp16):
-    """The tensors of one linear layer."""
+    """Returns the tensors of one quantized linear layer."""
     if kind == "FLOAT":
         return {"weight": weight * scales, "bias": bias}
     dynamic = {"weight": weight, "weight_scale": scales, "weight_offset": np.zeros_like(scales), "bias": bias}
     if kind == "W8A8_DYNAMIC":
         return dynamic
-    input_scale, input_offset = np.float32([largest_input / 120]), np.float32([-7])
+    input_scale = np.float32([largest_input / 120])
+    input_offset = np.float32([-7])
     products = input_scale * scales[:, 0]
     return (dynamic if kind == "W8A8_MIX" else {"weight": weight}) | {
         "input_scale": input_scale,
@@ -50,7 +51,9 @@ def qwen3(folder, kind, older=False, down="W8A8_DYNAMIC"):
     model = checkpoints.copy(folder, TINY_W8A8, quantization_config={"model_quant_type": kind})
     stored = checkpoints.read_tensors(model)
     tensors = {name: tensor for name, tensor in stored.items() if "_proj" not in name}
-    random, shifts, kinds = np.random.default_rng(0), {}, {}
+    random = np.random.default_rng(0)
+    shifts = {}
+    kinds = {}
     for norm in [name.removesuffix(".weight") for name in tensors if "layernorm" in name]:
         weights = tensors[f"{norm}.weight"]
         shifts[norm] = random.normal(0, 0.2, weights.shape).astype(checkpoints.BF16).astype(np.float32)
@@ -58,7 +61,8 @@ def qwen3(folder, kind, older=False, down="W8A8_DYNAMIC"):
             tensors |= {f"{norm}.module.weight": weights, f"{norm}.weight": np.zeros_like(weights)}
         tensors[f"{norm}.module.bias" if older else f"{norm}.bias"] = shifts[norm]
     for module in [name.removesuffix(".weight") for name in stored if name.endswith("_proj.weight")]:
-        weight, scales = stored[f"{module}.weight"], stored[f"{module}.weight_scale"].astype(np.float32)
+        weight = stored[f"{module}.weight"]
+        scales = stored[f"{module}.weight_scale"].astype(np.float32)
         block, _, name = module.rsplit(".", 2)
         shift = shifts.get(f"{block}.{NORM_BEFORE.get(name)}", np.zeros(weight.shape[1], np.float32))
         kinds[module] = down if name == "down_proj" else kind
@@ -68,11 +72,16 @@ def qwen3(folder, kind, older=False, down="W8A8_DYNAMIC"):
 
 
 def deepseek(folder, w8a8):
-    """The same model. Its draft layer's last norm and head are both negated, so the model's head would not do."""
+    """Writes the DeepSeek fixture in this layout.
+
+    Its draft layer's last norm and head are both negated, so the model's head would not do.
+    """
     model = checkpoints.copy(folder, w8a8, quantization_config=ABSENT)
-    tensors, kinds = checkpoints.read_tensors(model), {}
+    tensors = checkpoints.read_tensors(model)
+    kinds = {}
     for module in [name.removesuffix(".scale") for name in tensors if name.endswith(".scale")]:
-        scales, kinds[module] = tensors.pop(f"{module}.scale")[:, None], "W8A8_DYNAMIC"
+        scales = tensors.pop(f"{module}.scale")[:, None]
+        kinds[module] = "W8A8_DYNAMIC"
         tensors |= {f"{module}.weight_scale": scales, f"{module}.weight_offset": np.zeros_like(scales)}
     tensors["mtp.0.emb.tok_emb.weight"] = tensors["embed.weight"]
     tensors["mtp.0.head.weight"] = -tensors["head.weight"]

@@ -13,7 +13,8 @@ TYPES_BY_WIDTH += [["I64", "F64", "U64"]]
 
 def damage_value(rng, root):
     """Changes one place in parsed JSON, and says how. A random walk keeps large tables from hiding the few keys."""
-    holder, path = root, []
+    holder = root
+    path = []
     while True:
         path.append(key := rng.choice(list(holder) if isinstance(holder, dict) else range(len(holder))))
         value = holder[key]
@@ -52,7 +53,8 @@ def damage_json(rng, data):
 
 def damage_shard(rng, data):
     start = 8 + struct.unpack_from("<Q", data)[0]
-    header, body = json.loads(data[8:start]), bytearray(data[start:])
+    header = json.loads(data[8:start])
+    body = bytearray(data[start:])
     name = rng.choice([name for name in header if name != "__metadata__"])
     entry = header[name]
     match rng.choice(["bytes", "header", "type", "shape", "name", "values", "values"]):

@@ -80,7 +80,7 @@ def xml(calls):
 
 
 def texts(thinking, write_calls):
-    """What a model says by cue, when its thinking is on."""
+    """Returns what a model says for each cue, when its thinking is on."""
     return {
         "weather": f"{thinking}One moment.\n\n{write_calls(CALLS)}",
         "calls": thinking + write_calls(CALLS),
@@ -98,7 +98,8 @@ DIALECTS = {
 
 def add_tokens(vocab, text):
     """Cuts `text` into the shortest pieces that `vocab` does not have yet, and returns their new ids."""
-    rest, ids = "".join(LETTERS[byte] for byte in text.encode()), []
+    rest = "".join(LETTERS[byte] for byte in text.encode())
+    ids = []
     while rest:
         ends = [end for end in range(4, len(rest) + 1) if rest[:end] not in vocab]
         end = next(end for end in ends if end == len(rest) or (len(rest) - end > 16 and rest[end:] not in vocab))
@@ -108,7 +109,10 @@ def add_tokens(vocab, text):
 
 
 def write_model(model, vocab, hidden, end, weights=None):
-    """A Qwen3 of one layer and one head. Weights that are not given are zero, so then every token is as likely."""
+    """Writes a Qwen3 of one layer and one head.
+
+    Weights that are not given are zero, so then every token is as likely.
+    """
     sizes = {"vocab_size": vocab, "hidden_size": hidden, "intermediate_size": HEAD, "head_dim": HEAD}
     counts = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
     shutil.copy(TINY / "config.json", model)
@@ -129,14 +133,21 @@ def write_model(model, vocab, hidden, end, weights=None):
 
 
 def build(model, dialect, scripts=None):
-    """A script is a text, or a list of texts and added tokens. An added token can be in one script only."""
+    """Writes a model that says the scripts.
+
+    A script is a text, or a list of texts and added tokens. An added token can be in one script only.
+    """
     source, end_token, usual = DIALECTS[dialect]
     scripts = scripts or usual
     tokenizer = json.loads((source / "tokenizer.json").read_text())
-    vocab, added = tokenizer["model"]["vocab"], tokenizer["added_tokens"]
+    vocab = tokenizer["model"]["vocab"]
+    added = tokenizer["added_tokens"]
     vocab |= {token["content"]: token["id"] for token in added}
     # Dimension `index` counts the cue of that script, and each token of a script has one after those.
-    embed, head, values, out = {}, {}, {}, {}
+    embed = {}
+    head = {}
+    values = {}
+    out = {}
     hidden = len(scripts)
     for index, (name, text) in enumerate(scripts.items()):
         added.append(added[-1] | {"id": vocab.setdefault(cue(name), len(vocab)), "content": cue(name)})

@@ -7,7 +7,7 @@ import subprocess
 
 from support.harness import ROOT, TINY, Server
 
-# These decide how the stand-in is installed. The rest are read as it runs.
+# These variables decide how the stand-in is installed. The rest are read as it runs.
 LAYOUT = ("STANDIN_WITHOUT", "STANDIN_SPLIT_LIBRARIES", "STANDIN_CUSTOM_OPS")
 
 
@@ -20,14 +20,17 @@ def installed(layout):
 
 
 def environment(**settings):
-    """The variables that make eight cards visible, with `settings`. CANN's logs stay out of the home folder."""
+    """Returns the variables that make eight cards visible, with `settings`. CANN's logs stay out of the home folder."""
     settings = {name: str(value) for name, value in settings.items()}
     found = installed(tuple((name, settings[name]) for name in LAYOUT if name in settings))
     return found | {"ASCEND_PROCESS_LOG_PATH": found["ASCEND_HOME_PATH"] + "/log"} | settings
 
 
 def server(*flags, model=TINY, ready=True, **settings):
-    """Its steps are small unless `flags` say otherwise, since the largest is run at start-up."""
+    """Starts a server on the stand-in.
+
+    Its steps are small unless `flags` say otherwise, since warm-up runs the largest.
+    """
     small = ["--max-num-batched-tokens", 128, "--max-model-len", 1024]
     return Server("--backend", "npu", *small, *flags, model=model, env=environment(**settings), ready=ready)
 

@@ -18,7 +18,8 @@ class Trace:
         named_threads = {(e["pid"], e["tid"]) for e in events if e["name"] == "thread_name"}
         open_spans = collections.defaultdict(list)
         for span in self.spans:
-            prefix, thread = span["name"].split(".")[0], (span["pid"], span["tid"])
+            prefix = span["name"].split(".")[0]
+            thread = (span["pid"], span["tid"])
             assert span["cat"] == CATEGORIES.get(prefix, prefix) and span["dur"] >= 0
             assert span["pid"] in self.processes and thread in named_threads
             around = [other for other in open_spans[thread] if end(other) > span["ts"]]
