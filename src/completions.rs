@@ -6,12 +6,12 @@ use clap::CommandFactory;
 use clap_complete::Shell;
 use pypto_common::log::{Format, Log};
 
-/// With a hyphen in the name, the generator's script for bash completes nothing after a subcommand.
+/// The name that the generator is given. With a hyphen in it, the script for bash completes nothing after a subcommand.
 const PLAIN_NAME: &str = "pypto_serving";
 
 #[derive(clap::Args)]
 pub struct Completions {
-    /// The shell to write them for
+    /// The shell to write the script for
     #[arg(value_parser = ["bash", "fish", "zsh"])]
     shell: String,
 }

@@ -8,7 +8,7 @@ use crate::flags::{EngineFlags, Hosts, Origins, ProfileFlags, Seconds, allowed_h
 
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(30);
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
-/// `task-submit` sends SIGKILL three seconds after SIGTERM.
+/// The drain is shorter inside a task, since `task-submit` sends SIGKILL three seconds after SIGTERM.
 const TASK_DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
@@ -56,7 +56,7 @@ pub struct Serve {
     /// How long open requests may go on after SIGTERM [env: PYPTO_GRACEFUL_SHUTDOWN_TIMEOUT] [default: 30]
     #[arg(long, value_name = "SECONDS", help_heading = "Server")]
     drain_timeout: Option<Seconds>,
-    /// For scripts/bench_router.py: workers that compute nothing, and take this long over a step
+    /// For scripts/benchmarks/bench_router.py: workers that compute nothing, and take this long over a step
     #[arg(long, value_name = "MS", hide = true)]
     internal_idle_step_ms: Option<u32>,
 }

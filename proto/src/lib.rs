@@ -2,12 +2,12 @@
 
 tonic::include_proto!("pypto.worker");
 
-/// The protocol's own text, by which two builds can tell whether they speak the same.
+/// The protocol's own text, by which two builds can tell whether they speak the same protocol.
 pub const DEFINITION: &str = concat!(include_str!("../worker.proto"), include_str!("../host.proto"));
 
-impl From<news::News> for News {
-    fn from(news: news::News) -> Self {
-        Self { news: Some(news) }
+impl From<claim_event::Event> for ClaimEvent {
+    fn from(event: claim_event::Event) -> Self {
+        Self { event: Some(event) }
     }
 }
 
@@ -15,11 +15,11 @@ impl From<news::News> for News {
 pub const MAX_MESSAGE_BYTES: usize = 1 << 30;
 
 impl Sampling {
-    /// Always the most likely token, with nothing added or reported.
+    /// Returns the settings that always choose the most likely token, with nothing added or reported.
     pub fn greedy() -> Self {
         Self { top_p: 1.0, repetition_penalty: 1.0, ..Self::default() }
     }
 }
 
-/// The metadata key of a failed step that names the rank, within its group, that the others waited for.
+/// The metadata key under which a failed step or load names the rank, within its group, that the others waited for.
 pub const ABSENT_RANK: &str = "absent-rank";

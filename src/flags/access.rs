@@ -8,7 +8,7 @@ use pypto_common::refuse;
 
 pub const KEY_VARIABLES: [&str; 2] = ["PYPTO_API_KEY", "VLLM_API_KEY"];
 
-/// The flag, else the first variable that is set. No error repeats the key.
+/// Returns the key from the flag, or else from the first variable that is set. No error repeats the key.
 pub fn api_key(flag: Option<String>) -> Result<Option<String>> {
     let variable = |name| (name, std::env::var_os(name).map(|key| key.to_string_lossy().into_owned()));
     let mut first = None;
@@ -26,7 +26,7 @@ pub fn api_key(flag: Option<String>) -> Result<Option<String>> {
     Ok(first)
 }
 
-/// The names that a server on `host` answers to, or `None` for any. Beyond loopback its names cannot be known.
+/// Returns the names that a server on `host` answers to, or `None` for any. Beyond loopback its names cannot be known.
 pub fn allowed_hosts(flag: Option<Hosts>, host: &str) -> Option<Vec<String>> {
     let is_loopback = || {
         let mut addresses = (host.trim_matches(['[', ']']), 0).to_socket_addrs().into_iter().flatten();
@@ -61,7 +61,7 @@ impl FromStr for Hosts {
     }
 }
 
-/// Separated by commas, or a JSON list as vLLM takes them.
+/// Web origins, separated by commas or in a JSON list as vLLM takes them.
 #[derive(Clone)]
 pub struct Origins(pub Vec<String>);
 

@@ -5,10 +5,10 @@ use std::path::Path;
 use anyhow::Result;
 use clap::value_parser;
 use pypto_common::refuse;
-use pypto_proto::{Npu, Pypto};
-use pypto_router::Workers;
+use pypto_proto::Npu;
+use pypto_router::RemoteWorkers;
 
-use super::cards::{self, Named};
+use super::cards::{self, NamedCards};
 use super::npu::NpuFlags;
 use super::pypto::{PyptoFlags, ring_variables};
 use super::warn_unused;
@@ -21,19 +21,20 @@ pub enum Backend {
 }
 
 impl Backend {
-    fn is_npu(self, is_called_for: bool) -> bool {
-        let has_reason = is_called_for || has_task_cards() || Path::new("/dev/davinci_manager").exists();
+    /// `auto` means the NPU if that `is_implied` by other flags, or if cards are granted or present.
+    fn is_npu(self, is_implied: bool) -> bool {
+        let has_reason = is_implied || has_task_cards() || Path::new("/dev/davinci_manager").exists();
         self == Self::Npu || self == Self::Auto && has_reason
     }
 }
 
-/// A listener's card, unless it is on the CPU.
-pub fn own_card(backend: Backend, device: Option<u32>) -> Result<Option<u32>> {
+/// Returns the card that a listener offers, unless its back end is the CPU.
+pub fn listener_card(backend: Backend, device: Option<u32>) -> Result<Option<u32>> {
     if !backend.is_npu(device.is_some()) {
         warn_unused("on the CPU", [("--device", device.is_some()), ("TASK_DEVICE", has_task_cards())]);
         return Ok(None);
     }
-    match Named::find(device.as_slice())?.map_or(vec![0], |named| named.cards)[..] {
+    match NamedCards::find(device.as_slice())?.map_or(vec![0], |named| named.cards)[..] {
         [card] => Ok(Some(card)),
         _ => refuse!("a worker has one card, but TASK_DEVICE names several; choose with --device"),
     }
@@ -77,25 +78,26 @@ impl BackendFlags {
         }
     }
 
-    /// Absent on the CPU, and empty if none are named.
+    /// Returns the cards that are named, which may be none. On the CPU there is no such list.
     pub fn named_cards(&self) -> Result<Option<Vec<u32>>> {
         self.check()?;
-        let named = || Ok(Named::find(&self.devices)?.map_or(Vec::new(), |named| named.cards));
+        let named = || Ok(NamedCards::find(&self.devices)?.map_or(Vec::new(), |named| named.cards));
         self.is_npu().then(named).transpose()
     }
 
-    /// The NPU's settings and a card for each of `ranks`, unless the back end is the CPU.
+    /// Returns the NPU's settings and a card for each of `ranks`, unless the back end is the CPU.
     pub fn resolve(&self, ranks: usize) -> Result<(Option<Npu>, Vec<u32>)> {
         self.check()?;
         if !self.is_npu() {
             return Ok((None, Vec::new()));
         }
-        Ok((Some(self.npu.settings()), cards::assign(Named::find(&self.devices)?, ranks)?))
+        let cards = cards::assign(NamedCards::find(&self.devices)?, ranks)?;
+        Ok((Some(self.npu_settings()?), cards))
     }
 
-    /// The NPU's settings, for `workers` that turn out to have cards. Flags may insist on one back end.
-    pub fn resolve_remote(&self, workers: &Workers, ranks_per_replica: usize) -> Result<Option<Npu>> {
-        const SHARED: &str =
+    /// Returns the NPU's settings, for `workers` that turn out to have cards. Flags may insist on one back end.
+    pub fn resolve_remote(&self, workers: &RemoteWorkers, ranks_per_replica: usize) -> Result<Option<Npu>> {
+        const PARALLEL_FLAGS: &str =
             "--tp or --ep, since ranks on the CPU exchange tensors in the memory of one host";
         let own = [
             ("--devices", !self.devices.is_empty()),
@@ -107,19 +109,21 @@ impl BackendFlags {
             ("--backend npu", self.backend == Backend::Npu),
             ("--platform", self.platform.is_some()),
             ("--pypto-bundle", self.pypto.has_bundle()),
-            (SHARED, ranks_per_replica > 1),
+            (PARALLEL_FLAGS, ranks_per_replica > 1),
         ];
         if self.backend == Backend::Cpu {
             if ranks_per_replica > 1 {
-                refuse!("--workers with --backend cpu cannot go with {SHARED}");
+                refuse!("--workers with --backend cpu cannot go with {PARALLEL_FLAGS}");
             }
             workers.require(false, "the router's --backend cpu");
-            return self.check_for_cpu().map(|()| None);
+            self.check_for_cpu()?;
+            return Ok(None);
         }
         if let Some((flag, _)) = for_cards.into_iter().chain(self.npu.given()).find(|(_, given)| *given) {
             workers.require(true, &format!("the router's {flag}"));
         }
-        self.check_for_npu().map(|()| Some(self.npu.settings()))
+        self.check_for_npu()?;
+        self.npu_settings().map(Some)
     }
 
     /// Refuses or warns of what does not go with this host's back end.
@@ -165,8 +169,8 @@ impl BackendFlags {
         Ok(())
     }
 
-    pub fn pypto(&self) -> Result<Option<Pypto>> {
-        self.pypto.settings(self.platform.clone())
+    fn npu_settings(&self) -> Result<Npu> {
+        Ok(self.npu.settings(self.pypto.programs(self.platform.clone())?))
     }
 }
 

@@ -5,18 +5,20 @@ use std::env;
 use anyhow::Result;
 use pypto_common::refuse;
 
-const VISIBLE: &str = "ASCEND_RT_VISIBLE_DEVICES";
+const VISIBLE_VARIABLE: &str = "ASCEND_RT_VISIBLE_DEVICES";
 
-/// The cards that the user or the task queue has named, and which of them did.
-pub struct Named {
+/// The cards that the user or the task queue has named.
+pub struct NamedCards {
+    /// The flag or variable that has named the cards.
     pub source: &'static str,
-    /// As CANN counts them.
+    /// The cards' numbers, as CANN counts them.
     pub cards: Vec<u32>,
 }
 
-impl Named {
+impl NamedCards {
     pub fn find(flag: &[u32]) -> Result<Option<Self>> {
-        let (granted, visible) = (list("TASK_DEVICE")?, list(VISIBLE)?);
+        let granted = read_ids("TASK_DEVICE")?;
+        let visible = read_ids(VISIBLE_VARIABLE)?;
         let (source, ids) = match (flag, &granted) {
             ([], None) => return Ok(None),
             ([], Some(granted)) => ("TASK_DEVICE", &granted[..]),
@@ -33,9 +35,9 @@ impl Named {
     }
 }
 
-/// A card for each of `ranks`.
-pub fn assign(named: Option<Named>, ranks: usize) -> Result<Vec<u32>> {
-    let Some(Named { source, cards }) = named else { return Ok((0..ranks as u32).collect()) };
+/// Returns a card for each of `ranks`.
+pub fn assign(named: Option<NamedCards>, ranks: usize) -> Result<Vec<u32>> {
+    let Some(NamedCards { source, cards }) = named else { return Ok((0..ranks as u32).collect()) };
     let count = cards.len();
     if count < ranks || count > ranks && source == "--devices" {
         refuse!("each rank needs one card, but --tp and --dp make {ranks} and {source} names {count}");
@@ -46,18 +48,20 @@ pub fn assign(named: Option<Named>, ranks: usize) -> Result<Vec<u32>> {
     Ok(cards[..ranks].to_vec())
 }
 
-/// CANN numbers the visible cards from 0. Ids that are not all among them are taken to be such numbers.
+/// Returns the place of each id among the `visible` cards, which CANN numbers from 0.
+/// Ids that are not all among them are taken to be such numbers.
 fn positions(ids: &[u32], visible: &[u32]) -> Option<Vec<u32>> {
     ids.iter().map(|id| Some(visible.iter().position(|card| card == id)? as u32)).collect()
 }
 
-fn list(variable: &str) -> Result<Option<Vec<u32>>> {
+/// Reads the card ids in `variable`, unless it is blank.
+fn read_ids(variable: &str) -> Result<Option<Vec<u32>>> {
     let text = env::var_os(variable).unwrap_or_default().to_string_lossy().into_owned();
     if text.trim().is_empty() {
         return Ok(None);
     }
     // CANN would silently drop the cards after a space or a step back.
-    let is_strict = variable == VISIBLE;
+    let is_strict = variable == VISIBLE_VARIABLE;
     let ids = text.split(',').map(|id| if is_strict { id } else { id.trim() }.parse().ok());
     match ids.collect::<Option<Vec<u32>>>() {
         Some(ids) if !is_strict || ids.is_sorted_by(|a, b| a < b) => Ok(Some(ids)),

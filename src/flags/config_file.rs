@@ -9,10 +9,10 @@ use serde_json::{Map, Value};
 
 use super::secrets;
 
-/// Of a file without `format_version` too. It rises only if a key changes its meaning.
+/// The version of the file's format, which is also assumed without `format_version`. It rises only if a key changes its meaning.
 const FORMAT_VERSION: u64 = 1;
 
-/// Of two keys for one flag, the later wins.
+/// The file's keys, each with its flag. Of two keys for one flag, the later wins.
 const FLAGS: [(&str, &str); 21] = [
     ("model.model_dir", "--model"),
     ("model.model_id", "--served-model-name"),
@@ -38,31 +38,31 @@ const FLAGS: [(&str, &str); 21] = [
 ];
 
 /// A key of the file, as a flag.
-pub struct Setting {
+pub struct FileSetting {
     pub key: &'static str,
     pub flag: &'static str,
-    /// Absent for a switch.
+    /// The flag's value. A switch has none.
     value: Option<String>,
 }
 
-impl Setting {
-    pub fn word(&self) -> OsString {
+impl FileSetting {
+    pub fn argument(&self) -> OsString {
         self.value.as_ref().map_or(self.flag.into(), |value| format!("{}={value}", self.flag).into())
     }
 }
 
-pub struct Contents {
-    pub settings: Vec<Setting>,
+pub struct ConfigFile {
+    pub settings: Vec<FileSetting>,
     /// The section `generation`, with the keys of the command line's `--generate-config` laid over it.
-    pub generation: Option<Setting>,
+    pub generation: Option<FileSetting>,
 }
 
-pub fn read(path: &Path, generate_config: Option<&str>) -> Result<Contents> {
+pub fn read(path: &Path, generate_config: Option<&str>) -> Result<ConfigFile> {
     let sections = read_json(path).context("--config")?;
     translate(sections, generate_config).with_context(|| format!("--config: {}", path.display()))
 }
 
-fn translate(mut sections: Map<String, Value>, generate_config: Option<&str>) -> Result<Contents> {
+fn translate(mut sections: Map<String, Value>, generate_config: Option<&str>) -> Result<ConfigFile> {
     // The messages below quote what is wrong.
     ensure!(!has_secret(&sections.clone().into()), "this file cannot hold a key; {}", secrets::ADVICE);
     if let Some(version) = sections.remove("format_version") {
@@ -78,7 +78,7 @@ fn translate(mut sections: Map<String, Value>, generate_config: Option<&str>) ->
                 generate_config.map(serde_json::from_str::<Map<_, _>>).transpose()?.unwrap_or_default(),
             );
             let value = Some(Value::Object(keys).to_string());
-            Some(Setting { key: "generation", flag: "--generate-config", value })
+            Some(FileSetting { key: "generation", flag: "--generate-config", value })
         }
         _ => bail!("generation is no object"),
     };
@@ -91,8 +91,11 @@ fn translate(mut sections: Map<String, Value>, generate_config: Option<&str>) ->
     }
     // The Python server's own file has a `device_id` of 0 beside the `devices` that overrule it.
     if let (Some(id), Some(Value::Array(all))) = (keys.get("npu.device_id"), keys.get("parallel.devices")) {
-        let is_heeded = id.is_null() || id == 0 || all.is_empty() || all.contains(id);
-        ensure!(is_heeded, "npu.device_id is {id}, which parallel.devices does not list; change that too");
+        let is_consistent = id.is_null() || id == 0 || all.is_empty() || all.contains(id);
+        ensure!(
+            is_consistent,
+            "npu.device_id is {id}, which parallel.devices does not list; change that too"
+        );
     }
     let mut settings = Vec::new();
     for (key, flag) in FLAGS {
@@ -106,12 +109,12 @@ fn translate(mut sections: Map<String, Value>, generate_config: Option<&str>) ->
             Value::Array(_) | Value::Object(_) => bail!("{key} is a list or an object; expected one value"),
             value => Some(spelling(&value)),
         };
-        settings.push(Setting { key, flag, value });
+        settings.push(FileSetting { key, flag, value });
     }
     if let Some(key) = keys.keys().next() {
         bail!("{key} is not a known key; these are: generation, {}", FLAGS.map(|(key, _)| key).join(", "));
     }
-    Ok(Contents { settings, generation })
+    Ok(ConfigFile { settings, generation })
 }
 
 fn has_secret(value: &Value) -> bool {
@@ -124,7 +127,7 @@ fn has_secret(value: &Value) -> bool {
     }
 }
 
-/// Each value under `section.key`.
+/// Returns each value under the name `section.key`.
 fn flatten(sections: Map<String, Value>) -> Result<Map<String, Value>> {
     let mut flat = Map::new();
     for (section, keys) in sections {
@@ -141,7 +144,7 @@ fn flatten(sections: Map<String, Value>) -> Result<Map<String, Value>> {
     Ok(flat)
 }
 
-/// As it would be typed after a flag.
+/// Returns `value` as it would be typed after a flag.
 fn spelling(value: &Value) -> String {
     match value {
         Value::String(text) => text.clone(),

@@ -6,17 +6,18 @@ use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 const COMPILED_AHEAD: &str =
     "nothing is compiled at run time; scripts/export_pypto_bundle.py compiles once, for --pypto-bundle";
 
-/// What follows a needless flag.
+/// The value that an ignored flag takes.
 enum Takes {
     Nothing,
     AnyValue,
-    /// This value is what happens anyway, and passes without a word. Another gets the warning.
+    /// The flag's usual value is what happens anyway, and passes in silence. Any other gets the warning.
     Usually(&'static str),
-    /// Likewise, but another is an error.
+    /// The flag's only allowed value passes in silence. Any other is an error.
     Only(&'static str),
 }
 
-const NEEDLESS: [(&str, Takes, &str); 15] = [
+/// The flags that are accepted and ignored, each with its advice.
+const IGNORED: [(&str, Takes, &str); 15] = [
     ("use-compile-cache", Takes::Nothing, COMPILED_AHEAD),
     ("no-use-compile-cache", Takes::Nothing, COMPILED_AHEAD),
     ("save-kernels-dir", Takes::AnyValue, COMPILED_AHEAD),
@@ -34,7 +35,7 @@ const NEEDLESS: [(&str, Takes, &str); 15] = [
     ("enable-hierarchical-cache", Takes::Nothing, "--host-cache-bytes N keeps prefixes in host memory"),
 ];
 
-/// Clap does not know these, so a later release is free to offer them.
+/// The flags that are refused, with their advice. Clap does not know them, so a later release is free to offer them.
 const REPLACED: [(&str, &str); 12] = [
     ("--interactive", "use `pypto-serving chat`, with the same --model or --config"),
     ("--num-layers-override", "lower num_hidden_layers in a copy of the model's config.json"),
@@ -57,6 +58,7 @@ const REPLACED: [(&str, &str); 12] = [
     ("--disable-radix-cache", "use --no-enable-prefix-caching"),
 ];
 
+/// The variables that are ignored, with their advice.
 const VARIABLES: [(&str, &str); 9] = [
     (
         "PYPTO_CACHE PYPTO_CACHE_DIR PYPTO_CACHE_READONLY PYPTO_PROG_BUILD_DIR PYPTO_LIB_ROOT PYPTO_ROOT \
@@ -91,17 +93,17 @@ const VARIABLES: [(&str, &str); 9] = [
     ),
 ];
 
-/// What to do in place of a flag that is not offered.
+/// Says what to do in place of a flag that is not offered.
 pub fn replacement(flag: &str) -> Option<&'static str> {
     let (_, advice) = REPLACED.iter().find(|(flags, _)| flags.split(' ').any(|known| known == flag))?;
     Some(advice)
 }
 
-/// The needless flags that were given, each with its advice.
+/// The ignored flags that were given, each with its advice.
 pub struct ForeignFlags(Vec<(String, &'static str)>);
 
 impl ForeignFlags {
-    /// Warns of variables too.
+    /// Warns of each ignored flag that was given, and each ignored variable that is set.
     pub fn warn(&self) {
         let is_set = |name: &&str| std::env::var_os(name).is_some_and(|value| !value.is_empty());
         let variables = VARIABLES
@@ -114,7 +116,7 @@ impl ForeignFlags {
 
 impl Args for ForeignFlags {
     fn augment_args(command: Command) -> Command {
-        command.args(NEEDLESS.map(|(name, takes, advice)| {
+        command.args(IGNORED.map(|(name, takes, advice)| {
             let flag = Arg::new(name).long(name).hide(true).value_name("VALUE");
             match takes {
                 Takes::Nothing => flag.action(ArgAction::Set).num_args(0).default_missing_value(""),
@@ -132,7 +134,7 @@ impl Args for ForeignFlags {
 
 impl FromArgMatches for ForeignFlags {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let given = NEEDLESS.into_iter().filter(|(name, takes, _)| {
+        let given = IGNORED.into_iter().filter(|(name, takes, _)| {
             matches.get_one::<String>(name).is_some_and(
                 |value| !matches!(takes, Takes::Usually(usual) | Takes::Only(usual) if value == usual),
             )

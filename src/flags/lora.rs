@@ -10,18 +10,18 @@ use pypto_proto::AdapterLimits;
 use pypto_router::LoraSettings;
 use serde::Deserialize;
 
-const SLOTS: u32 = 8;
-const RANK: u32 = 16;
+const DEFAULT_SLOTS: u32 = 8;
+const DEFAULT_MAX_RANK: u32 = 16;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "LoRA")]
 pub struct LoraFlags {
-    /// Serve PEFT adapters over a dense model. A request picks one by `model`
+    /// Serve PEFT LoRA adapters on the model's dense projections. A request picks one by `model`
     #[arg(long)]
     enable_lora: bool,
     /// Adapters to load at start-up
     #[arg(long, value_name = "NAME=PATH", num_args = 1.., value_parser = parse, requires = "enable_lora")]
-    lora_modules: Vec<Module>,
+    lora_modules: Vec<NamedAdapter>,
     /// Let clients load and unload adapters, from inside this folder only
     #[arg(long, value_name = "DIR", requires = "enable_lora")]
     lora_dir: Option<PathBuf>,
@@ -34,29 +34,30 @@ pub struct LoraFlags {
 }
 
 #[derive(Clone, Deserialize)]
-struct Module {
+struct NamedAdapter {
     name: String,
     path: String,
 }
 
-/// vLLM also takes a JSON object.
-fn parse(text: &str) -> Result<Module, String> {
+/// Reads `NAME=PATH`, or the JSON object that vLLM also takes.
+fn parse(text: &str) -> Result<NamedAdapter, String> {
     if text.starts_with('{') {
         let json = serde_json::from_str(text).map_err(|error| format!("it is not JSON: {error}"))?;
         return from_value(&json).map_err(|error| format!("{error:#}"));
     }
     let (name, path) = text.split_once('=').ok_or("expected NAME=PATH")?;
-    Ok(Module { name: name.into(), path: path.into() })
+    Ok(NamedAdapter { name: name.into(), path: path.into() })
 }
 
 impl LoraFlags {
     pub fn limits(&self) -> Option<AdapterLimits> {
-        let (slots, max_rank) = (self.max_loras.unwrap_or(SLOTS), self.max_lora_rank.unwrap_or(RANK));
+        let slots = self.max_loras.unwrap_or(DEFAULT_SLOTS);
+        let max_rank = self.max_lora_rank.unwrap_or(DEFAULT_MAX_RANK);
         self.enable_lora.then(|| AdapterLimits { slots, max_rank, ..AdapterLimits::default() })
     }
 
     pub fn settings(&self) -> Result<LoraSettings> {
-        for (index, Module { name, path }) in self.lora_modules.iter().enumerate() {
+        for (index, NamedAdapter { name, path }) in self.lora_modules.iter().enumerate() {
             if !Path::new(path).is_dir() {
                 refuse!("--lora-modules {name}: there is no folder {path:?}");
             }

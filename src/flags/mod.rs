@@ -34,7 +34,7 @@ use pypto_router::{
 
 pub use self::access::{Hosts, Origins, allowed_hosts, api_key};
 use self::backend::BackendFlags;
-pub use self::backend::{Backend, own_card};
+pub use self::backend::{Backend, listener_card};
 use self::dialect::DialectFlags;
 use self::foreign::ForeignFlags;
 use self::logs::LogFlags;
@@ -50,10 +50,10 @@ use self::topology::{Topology, TopologyFlags};
 
 const STEP_TIMEOUT: Duration = Duration::from_secs(300);
 const INIT_TIMEOUT: Duration = Duration::from_secs(600);
-/// Far above any real use, and low enough that no size overflows.
+/// The limit on counts of tokens and sequences. It is far above any real use, and low enough that no size overflows.
 const MAX_COUNT: i64 = 1 << 24;
 
-/// One warning for all the settings that were given but mean nothing here.
+/// Logs one warning for all the settings that were given but mean nothing here.
 pub fn warn_unused<'a>(when: &str, settings: impl IntoIterator<Item = (&'a str, bool)>) {
     let given: Vec<_> = settings.into_iter().filter(|(_, given)| *given).map(|(name, _)| name).collect();
     if !given.is_empty() {
@@ -101,7 +101,7 @@ struct ModelFlags {
     /// `auto` follows --dtype
     #[arg(long, value_enum, value_name = "DTYPE", default_value = "auto")]
     kv_cache_dtype: Dtype,
-    /// Quantize every linear layer and the output head at load. Quantized checkpoints need no flag
+    /// Quantize every linear layer and the LM head at load. Quantized checkpoints need no flag
     #[arg(long, value_parser = [PossibleValue::new("w8a8"), PossibleValue::new("ascend").hide(true)])]
     quantization: Option<String>,
     /// The longest prompt plus answer [default: the model's, or what the cache holds]
@@ -118,28 +118,28 @@ struct SchedulingFlags {
     /// Tokens in one step [default: 512, or by the card]
     #[arg(long, alias = "chunked-prefill-size", value_name = "TOKENS", value_parser = value_parser!(u32).range(1..=MAX_COUNT))]
     max_num_batched_tokens: Option<u32>,
-    /// The most of one prompt in a step; 0 for no limit
+    /// The most tokens of one prompt that a step prefills; 0 for no limit
     #[arg(long, value_name = "TOKENS", default_value_t = 0)]
     long_prefill_token_threshold: usize,
-    /// Tokens in a cache page, a multiple of 16 [default: 32, but 128 on cards and for DeepSeek]
+    /// Tokens in a page of the KV cache, a multiple of 16 [default: 32, but 128 on cards and for DeepSeek V4]
     #[arg(long, alias = "page-size", value_name = "TOKENS", value_parser = value_parser!(u32).range(1..=4096))]
     block_size: Option<u32>,
-    /// Pages in the cache [default: sized from memory]
+    /// Pages in the KV cache [default: sized from memory]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     num_kv_blocks: Option<u32>,
     /// Requests that may wait, beyond --max-num-seqs
     #[arg(long, value_name = "N", default_value_t = 2048, value_parser = value_parser!(u32).range(..=MAX_COUNT))]
     max_queued_requests: u32,
-    /// Reuse the cache pages of earlier prompts (the default)
+    /// Reuse the KV cache pages of earlier prompts (the default)
     #[arg(long, overrides_with = "no_enable_prefix_caching")]
     enable_prefix_caching: bool,
     /// Compute every prompt in full
     #[arg(long)]
     no_enable_prefix_caching: bool,
-    /// Spread long prompts over several steps (the default)
+    /// Spread the prefill of long prompts over several steps (the default)
     #[arg(long, overrides_with = "no_enable_chunked_prefill")]
     enable_chunked_prefill: bool,
-    /// Run each prompt in one step
+    /// Prefill each prompt in one step
     #[arg(long)]
     no_enable_chunked_prefill: bool,
     /// The longest that a step may take [env: SERVING_WORKER_STEP_TIMEOUT] [default: 300]
@@ -213,11 +213,13 @@ impl EngineFlags {
     pub fn start(&self) -> Result<Settings> {
         let logs = self.logs.start();
         self.foreign.warn();
-        let Topology { replicas, ranks_per_replica, lanes, expert_parallel } = self.topology.resolve()?;
-        let workers = self.remote.resolve(replicas * ranks_per_replica)?;
+        let Topology { replicas, ranks_per_replica, dp_attention, expert_parallel } =
+            self.topology.resolve()?;
+        let ranks = replicas * ranks_per_replica;
+        let workers = self.remote.resolve(ranks)?;
         let (npu, cards) = match &workers {
             Some(workers) => (self.backend.resolve_remote(workers, ranks_per_replica)?, Vec::new()),
-            None => self.backend.resolve(replicas * ranks_per_replica)?,
+            None => self.backend.resolve(ranks)?,
         };
         let Self { model, scheduling, .. } = self;
         let quantize = model.quantizes();
@@ -240,11 +242,10 @@ impl EngineFlags {
                 speculation: self.speculation.resolve()?,
                 expert_parallel,
                 npu,
-                pypto: self.backend.pypto()?,
                 adapters: self.lora.limits(),
                 host_cache_bytes: self
                     .memory
-                    .host_cache_bytes(replicas * ranks_per_replica, !scheduling.no_enable_prefix_caching)?,
+                    .host_cache_bytes(ranks, !scheduling.no_enable_prefix_caching)?,
                 may_sleep: self.memory.enable_sleep_mode,
                 ..LoadRequest::default()
             },
@@ -252,7 +253,7 @@ impl EngineFlags {
             ranks: RankSettings {
                 replicas,
                 ranks_per_replica,
-                lanes,
+                dp_attention,
                 cards,
                 threads: self.backend.threads.filter(|_| workers.is_none()).map(usize::from),
                 workers,
@@ -302,7 +303,8 @@ impl EngineFlags {
 
 impl ModelFlags {
     fn source(&self) -> Result<Source> {
-        let (revision, download_dir) = (self.revision.as_deref(), self.download_dir.as_deref());
+        let revision = self.revision.as_deref();
+        let download_dir = self.download_dir.as_deref();
         let source = Source::find(self.model.as_ref().expect("clap requires it"), revision, download_dir)?;
         if matches!(source, Source::Folder(_)) {
             warn_unused(
@@ -339,7 +341,7 @@ impl SchedulingFlags {
 }
 
 impl GenerationFlags {
-    /// A flag of its own wins over the same key in `--generate-config`.
+    /// Returns the generation defaults. A flag of its own wins over the same key in `--generate-config`.
     fn merged(&self) -> GenerateConfig {
         let config = self.generate_config.clone().unwrap_or_default();
         GenerateConfig {

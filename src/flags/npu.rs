@@ -1,7 +1,8 @@
 //! The flags that tune the Ascend back end.
 
-use clap::builder::PossibleValuesParser;
-use pypto_proto::Npu;
+use pypto_proto::cann_operators::{Fusion, WeightLayout};
+use pypto_proto::npu::Backend;
+use pypto_proto::{CannOperators, Npu, PyptoPrograms};
 
 const MEMORY_UTILIZATION: f64 = 0.9;
 
@@ -18,18 +19,45 @@ pub struct NpuFlags {
     #[arg(long, overrides_with = "npu_graphs")]
     enforce_eager: bool,
     /// The layout of weights; `auto` is FRACTAL_NZ for int8 and ND for the rest [default: auto]
-    #[arg(long, value_name = "FORMAT", value_parser = ["auto", "nz", "nd"])]
-    npu_weight_format: Option<String>,
+    #[arg(long, value_enum, value_name = "FORMAT")]
+    npu_weight_format: Option<WeightLayoutName>,
     /// Use plain operators in place of these fused ones
-    #[arg(
-        long,
-        value_name = "LIST",
-        value_delimiter = ',',
-        action = clap::ArgAction::Set,
-        value_parser = PossibleValuesParser::new(pypto_worker::fusion_names().chain(["all"])),
-    )]
-    npu_unfused: Vec<String>,
+    #[arg(long, value_enum, value_name = "LIST", value_delimiter = ',', action = clap::ArgAction::Set)]
+    npu_unfused: Vec<FusionName>,
 }
+
+/// A value of `--npu-weight-format`.
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum WeightLayoutName {
+    Auto,
+    Nz,
+    Nd,
+}
+
+/// A value of `--npu-unfused`.
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum FusionName {
+    AddNorm,
+    Rotary,
+    CacheWrite,
+    Attention,
+    AttentionV4,
+    Swiglu,
+    Picks,
+    Deepseek,
+    All,
+}
+
+const FUSIONS: [(FusionName, Fusion); 8] = [
+    (FusionName::AddNorm, Fusion::AddNorm),
+    (FusionName::Rotary, Fusion::Rotary),
+    (FusionName::CacheWrite, Fusion::CacheWrite),
+    (FusionName::Attention, Fusion::Attention),
+    (FusionName::AttentionV4, Fusion::AttentionV4),
+    (FusionName::Swiglu, Fusion::Swiglu),
+    (FusionName::Picks, Fusion::Picks),
+    (FusionName::Deepseek, Fusion::Deepseek),
+];
 
 fn fraction(text: &str) -> Result<f64, &'static str> {
     text.parse()
@@ -39,17 +67,34 @@ fn fraction(text: &str) -> Result<f64, &'static str> {
 }
 
 impl NpuFlags {
-    pub fn settings(&self) -> Npu {
+    /// Returns the settings of a rank on a card, which runs `programs` if there are any, and otherwise CANN's operators.
+    pub fn settings(&self, programs: Option<PyptoPrograms>) -> Npu {
+        let backend = match programs {
+            Some(programs) => Backend::Programs(programs),
+            None => Backend::Operators(self.operators()),
+        };
         Npu {
             memory_utilization: self.npu_memory_utilization.unwrap_or(MEMORY_UTILIZATION),
-            graphs: self.npu_graphs,
-            weight_format: self.npu_weight_format.clone().unwrap_or_default(),
-            unfused: self.npu_unfused.clone(),
-            ..Npu::default()
+            backend: Some(backend),
         }
     }
 
-    /// Each flag, and whether it was given.
+    fn operators(&self) -> CannOperators {
+        let weight_layout = match self.npu_weight_format {
+            None | Some(WeightLayoutName::Auto) => WeightLayout::Auto,
+            Some(WeightLayoutName::Nz) => WeightLayout::Nz,
+            Some(WeightLayoutName::Nd) => WeightLayout::Nd,
+        };
+        let is_named = |name| self.npu_unfused.contains(name) || self.npu_unfused.contains(&FusionName::All);
+        let unfused = FUSIONS.iter().filter(|(name, _)| is_named(name)).map(|&(_, fusion)| fusion.into());
+        CannOperators {
+            graphs: self.npu_graphs,
+            weight_layout: weight_layout.into(),
+            unfused: unfused.collect(),
+        }
+    }
+
+    /// Returns each flag, and whether it was given. All but the first are for CANN's operators only.
     pub fn given(&self) -> [(&'static str, bool); 4] {
         [
             ("--npu-memory-utilization", self.npu_memory_utilization.is_some()),
@@ -57,5 +102,21 @@ impl NpuFlags {
             ("--npu-weight-format", self.npu_weight_format.is_some()),
             ("--npu-unfused", !self.npu_unfused.is_empty()),
         ]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::ValueEnum;
+
+    use super::*;
+
+    #[test]
+    fn every_fusion_of_the_protocol_has_its_own_name_on_the_command_line() {
+        for (name, fusion) in FUSIONS {
+            let spelling = name.to_possible_value().unwrap().get_name().to_uppercase().replace('-', "_");
+            assert_eq!(format!("FUSION_{spelling}"), fusion.as_str_name());
+        }
+        assert!(Fusion::try_from(FUSIONS.len() as i32).is_err());
     }
 }

@@ -9,10 +9,10 @@ use clap::error::{ContextKind, ErrorKind};
 use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, Command, Parser};
 
-use super::config_file::{self, Setting};
+use super::config_file::{self, FileSetting};
 use super::{foreign, secrets, split};
 
-/// Exits with status 2 if the command line or its `--config` is wrong.
+/// Parses the command line, and exits with status 2 if that or its `--config` is wrong.
 pub fn parse<Cli: Parser>() -> Cli {
     let (words, from_file) = all_words(Cli::command()).unwrap_or_else(|error| fail(&format!("{error:#}")));
     Cli::try_parse_from(&words).unwrap_or_else(|error| {
@@ -33,8 +33,8 @@ pub fn parse<Cli: Parser>() -> Cli {
     })
 }
 
-/// The command line with all that it stands for, and the part of that which `--config` gave.
-fn all_words(command: Command) -> anyhow::Result<(Vec<OsString>, Vec<Setting>)> {
+/// Returns the command line with `--flags` and `--config` expanded, and the settings that `--config` gave.
+fn all_words(command: Command) -> anyhow::Result<(Vec<OsString>, Vec<FileSetting>)> {
     let mut words = split::expand(std::env::args_os())?;
     if let [_, subcommand, model, ..] = &words[..]
         && subcommand == "serve"
@@ -44,11 +44,11 @@ fn all_words(command: Command) -> anyhow::Result<(Vec<OsString>, Vec<Setting>)> 
     }
     secrets::check_none_embedded(&words)?;
     let from_file = file_settings(command, &words)?;
-    words.extend(from_file.iter().map(Setting::word));
+    words.extend(from_file.iter().map(FileSetting::argument));
     Ok((words, from_file))
 }
 
-fn explain(error: &clap::Error, command: &Command, words: &[OsString], from_file: &[Setting]) -> ! {
+fn explain(error: &clap::Error, command: &Command, words: &[OsString], from_file: &[FileSetting]) -> ! {
     let subcommand = words.get(1).and_then(|word| command.find_subcommand(word));
     let runs_a_model = subcommand.is_none_or(|it| it.get_arguments().any(|flag| flag.get_id() == "config"));
     let culprit = error.get(ContextKind::InvalidArg).map(ToString::to_string).unwrap_or_default();
@@ -72,8 +72,8 @@ fn fail(message: &str) -> ! {
     clap::Error::raw(ErrorKind::InvalidValue, format!("{message}\n")).exit()
 }
 
-/// What `--config` adds to the command line, which wins where both speak.
-fn file_settings(command: Command, words: &[OsString]) -> anyhow::Result<Vec<Setting>> {
+/// Returns what `--config` adds to the command line. The command line wins where both set a flag.
+fn file_settings(command: Command, words: &[OsString]) -> anyhow::Result<Vec<FileSetting>> {
     // The file may supply what is required. Any other mistake is reported by the real parse.
     let relax = |flag: Arg| flag.required(false).requires(Resettable::Reset);
     let command = command.mut_args(relax).mut_subcommands(|subcommand| subcommand.mut_args(relax));
@@ -82,14 +82,14 @@ fn file_settings(command: Command, words: &[OsString]) -> anyhow::Result<Vec<Set
     let Ok(Some(path)) = matches.try_get_one::<PathBuf>("config") else { return Ok(Vec::new()) };
 
     let generation = matches.get_raw("generate_config").and_then(|mut values| values.next()?.to_str());
-    let is_open = |setting: &Setting| {
+    let is_unset = |setting: &FileSetting| {
         let flag = command.get_arguments().find(|flag| flag.get_long() == setting.flag.strip_prefix("--"));
         flag.is_some_and(|flag| {
             matches.value_source(flag.get_id().as_str()) != Some(ValueSource::CommandLine)
         })
     };
-    let config_file::Contents { settings, generation } = config_file::read(path, generation)?;
-    Ok(settings.into_iter().filter(is_open).chain(generation).collect())
+    let config_file::ConfigFile { settings, generation } = config_file::read(path, generation)?;
+    Ok(settings.into_iter().filter(is_unset).chain(generation).collect())
 }
 
 fn innermost<'a>(command: &'a Command, matches: &'a ArgMatches) -> (&'a Command, &'a ArgMatches) {

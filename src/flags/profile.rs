@@ -30,7 +30,7 @@ pub struct ProfileFlags {
 }
 
 impl ProfileFlags {
-    /// Lets the process record, if they ask for that. The log must have been started.
+    /// Lets the process record a trace, if the flags ask for that. The log must have been started.
     pub fn install(self) -> Result<()> {
         if !self.profile && !self.profile_verbose {
             let given = [OUTPUT_VARIABLE, LEVEL_VARIABLE].map(|name| (name, variable(name).is_some()));
@@ -41,7 +41,7 @@ impl ProfileFlags {
             _ if self.profile_verbose => Levels::ALL,
             (None, Some(text)) => {
                 let levels = text.to_string_lossy().parse();
-                levels.map_err(|why| Refusal(format!("{LEVEL_VARIABLE} is {text:?}; {why}")))?
+                levels.map_err(|why| Refusal::new(format!("{LEVEL_VARIABLE} is {text:?}; {why}")))?
             }
             (flag, _) => flag.unwrap_or_default(),
         };
@@ -49,12 +49,12 @@ impl ProfileFlags {
     }
 }
 
-/// The given path, else the variable, else the default.
+/// Returns where the trace goes: to the given path, else the variable's, else the default.
 pub fn trace_output(given: Option<PathBuf>) -> Result<TraceOutput> {
     TraceOutput::new(&given.or(variable(OUTPUT_VARIABLE).map(PathBuf::from)).unwrap_or("profile_out".into()))
 }
 
-/// A blank one is unset.
+/// Reads a variable. A blank one counts as unset.
 fn variable(name: &str) -> Option<OsString> {
     std::env::var_os(name).filter(|value| !value.to_string_lossy().trim().is_empty())
 }

@@ -4,7 +4,7 @@ use std::path::{self, PathBuf};
 
 use anyhow::{Context, Result};
 use pypto_common::OrRefuse;
-use pypto_proto::Pypto;
+use pypto_proto::PyptoPrograms;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "PyPTO")]
@@ -28,11 +28,11 @@ impl PyptoFlags {
         self.pypto_bundle.is_some()
     }
 
-    /// Absent without a bundle.
-    pub fn settings(&self, platform: Option<String>) -> Result<Option<Pypto>> {
+    /// Returns the programs to run, if there is a bundle.
+    pub fn programs(&self, platform: Option<String>) -> Result<Option<PyptoPrograms>> {
         let Some(bundle) = &self.pypto_bundle else { return Ok(None) };
         let bundle = path::absolute(bundle).context("--pypto-bundle").or_refuse()?;
-        Ok(Some(Pypto {
+        Ok(Some(PyptoPrograms {
             bundle: bundle.to_str().context("--pypto-bundle is not UTF-8").or_refuse()?.into(),
             platform,
             ring_heap: self.ring_heap.clone(),
@@ -41,7 +41,7 @@ impl PyptoFlags {
         }))
     }
 
-    /// Each setting that has no effect, and whether it was given.
+    /// Returns each setting that has no effect, and whether it was given.
     pub fn unused(&self) -> impl Iterator<Item = (&'static str, bool)> {
         let rings = [
             ("--ring-heap", self.ring_heap.is_some()),
@@ -52,7 +52,7 @@ impl PyptoFlags {
     }
 }
 
-/// With whether each is set. A rank reads them from its own environment.
+/// Returns the variables for ring sizes, and whether each is set. A rank reads them from its own environment.
 pub fn ring_variables() -> [(&'static str, bool); 3] {
     ["PTO2_RING_HEAP", "PTO2_RING_TASK_WINDOW", "PTO2_RING_DEP_POOL"]
         .map(|name| (name, std::env::var_os(name).is_some()))

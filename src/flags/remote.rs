@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use pypto_common::refuse;
-use pypto_router::{Address, TlsFiles, Workers};
+use pypto_router::{Address, RemoteWorkers, TlsFiles};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Other hosts")]
@@ -21,7 +21,7 @@ pub struct TlsFlags {
     /// This end's certificate for mutual TLS between router and workers, in PEM
     #[arg(long, value_name = "FILE")]
     tls_cert: Option<PathBuf>,
-    /// Its private key
+    /// The private key of --tls-cert
     #[arg(long, value_name = "FILE")]
     tls_key: Option<PathBuf>,
     /// The authority that has signed the other end's certificate
@@ -30,7 +30,7 @@ pub struct TlsFlags {
 }
 
 impl RemoteFlags {
-    pub fn resolve(&self, ranks: usize) -> Result<Option<Workers>> {
+    pub fn resolve(&self, ranks: usize) -> Result<Option<RemoteWorkers>> {
         let Self { workers, tls } = self;
         if workers.is_empty() {
             // Whoever hopes for HTTPS must not get plain HTTP and a mere warning.
@@ -50,7 +50,7 @@ impl RemoteFlags {
         if let Some(index) = (0..ranks).find(|&index| workers[..index].contains(&workers[index])) {
             refuse!("--workers names {} twice, but each rank needs its own", workers[index]);
         }
-        Workers::new(workers.clone(), tls.files("--workers")?, crate::VERSION).map(Some)
+        RemoteWorkers::new(workers.clone(), tls.files("--workers")?, crate::VERSION).map(Some)
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use pypto_common::Refusal;
 
-/// About 30 years. Clocks overflow when given much more.
+/// A longer limit is cut to this, about 30 years, since clocks overflow when given much more.
 const MAX_SECONDS: f64 = 1e9;
 
 #[derive(Clone, Copy)]
@@ -25,7 +25,7 @@ impl FromStr for Seconds {
 }
 
 impl Seconds {
-    /// The flag, else the variable unless it is blank, else the default.
+    /// Returns the limit from the flag, else the variable unless it is blank, else the default.
     pub fn resolve(flag: Option<Self>, variable: &str, default: Duration) -> Result<Duration, Refusal> {
         let text = std::env::var_os(variable).unwrap_or_default();
         match (flag, text.to_string_lossy().trim()) {
@@ -34,7 +34,7 @@ impl Seconds {
             (None, text) => text
                 .parse()
                 .map(|Self(duration)| duration)
-                .map_err(|why| Refusal(format!("{variable} is {text:?}; {why}"))),
+                .map_err(|why| Refusal::new(format!("{variable} is {text:?}; {why}"))),
         }
     }
 }

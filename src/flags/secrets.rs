@@ -10,22 +10,22 @@ use super::access::KEY_VARIABLES;
 pub const ADVICE: &str =
     "the key goes in the variable PYPTO_API_KEY, or in --api-key=KEY as an argument of its own";
 pub const HIDDEN: &str = "***";
-/// These take prose, which may well speak of keys.
+/// These flags take prose, which may well speak of keys.
 const TEXT_FLAGS: [&str; 3] = ["--prompt", "--system", "--system-prompt"];
 
-/// Where the first name that might label a secret ends in `text`.
+/// Returns where the first name that might label a secret ends in `text`.
 pub fn label_end(text: &str) -> Option<usize> {
     let text = text.to_ascii_lowercase();
     let labels = ["api-key", "api_key", "apikey", "admin-token", "hf-token", "hf_token"];
     labels.into_iter().filter_map(|label| Some(text.find(label)? + label.len())).min()
 }
 
-/// Whether `text` has the key's flag in it, or sets one of its variables.
+/// Returns whether `text` has the key's flag in it, or sets one of its variables.
 pub fn spells_key(text: &str) -> bool {
     text.contains("--api-key") || text.contains("_API_KEY=")
 }
 
-/// Wrong quoting can make a key part of another flag's value. The server would then log it, and serve openly.
+/// Refuses a key that wrong quoting has made part of another flag's value. The server would log it, and serve openly.
 pub fn check_none_embedded(words: &[OsString]) -> Result<()> {
     for (before, word) in words.iter().zip(words.iter().skip(1)) {
         let word = word.to_string_lossy();
@@ -39,11 +39,12 @@ pub fn check_none_embedded(words: &[OsString]) -> Result<()> {
     Ok(())
 }
 
-/// The words without anything that may be a key: what follows a label, up to the next flag, and any repeat of a key.
+/// Returns the words without anything that may be a key: what follows a label, up to the next flag, and any repeat of a key.
 pub fn hide(words: &[OsString], command: &Command) -> Vec<OsString> {
     let mut keys: Vec<_> = KEY_VARIABLES.into_iter().filter_map(|name| std::env::var(name).ok()).collect();
     let mut shown = words.to_vec();
-    let (mut follows_label, mut awaits_key) = (false, false);
+    let mut follows_label = false;
+    let mut awaits_key = false;
     for word in shown.iter_mut().skip(1) {
         let text = word.to_string_lossy().into_owned();
         // A key may itself begin with dashes, so only a real flag shows that it was left out.
@@ -56,7 +57,8 @@ pub fn hide(words: &[OsString], command: &Command) -> Vec<OsString> {
         } else if let Some(end) = label_end(&text) {
             let (label, rest) = text.split_at(end);
             let key = rest.trim_start_matches('=');
-            (follows_label, awaits_key) = (true, key.is_empty());
+            follows_label = true;
+            awaits_key = key.is_empty();
             if !key.is_empty() {
                 *word = format!("{label}={HIDDEN}").into();
                 keys.push(key.into());

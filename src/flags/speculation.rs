@@ -1,4 +1,4 @@
-//! `--speculative-config`, and its older spellings.
+//! `--speculative-config`, and the Python server's flags for the same thing.
 
 use anyhow::Result;
 use pypto_common::files::from_value;
@@ -13,10 +13,11 @@ const MAX_MATCH: u32 = 64;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Speculation")]
 pub struct SpeculationFlags {
-    /// Guess tokens and check them in one step, as in '{"method":"mtp","num_speculative_tokens":1}'. `mtp`
-    /// uses DeepSeek's draft layer, and `ngram` looks for repeats in the text
+    /// Speculative decoding: draft tokens and verify them in one step, as in
+    /// '{"method":"mtp","num_speculative_tokens":1}'. `mtp` uses the model's multi-token prediction layer,
+    /// and `ngram` looks for repeats in the text
     #[arg(long, value_name = "JSON", value_parser = parse, conflicts_with_all = ["num_speculative_tokens", "enable_mtp"])]
-    speculative_config: Option<Config>,
+    speculative_config: Option<SpeculativeConfig>,
     #[arg(long, hide = true)]
     num_speculative_tokens: Option<u32>,
     #[arg(long, hide = true)]
@@ -25,8 +26,8 @@ pub struct SpeculationFlags {
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Config {
-    method: Name,
+struct SpeculativeConfig {
+    method: MethodName,
     num_speculative_tokens: Option<u32>,
     prompt_lookup_min: Option<u32>,
     prompt_lookup_max: Option<u32>,
@@ -34,14 +35,14 @@ struct Config {
 
 #[derive(Clone, Copy, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum Name {
+enum MethodName {
     #[default]
     #[serde(alias = "deepseek_mtp")]
     Mtp,
     Ngram,
 }
 
-fn parse(text: &str) -> Result<Config, String> {
+fn parse(text: &str) -> Result<SpeculativeConfig, String> {
     let json = serde_json::from_str(text).map_err(|error| format!("it is not JSON: {error}"))?;
     from_value(&json).map_err(|error| format!("{error:#}"))
 }
@@ -51,15 +52,17 @@ impl SpeculationFlags {
         let config = match (&self.speculative_config, self.num_speculative_tokens, self.enable_mtp) {
             (Some(config), ..) => config.clone(),
             (None, None | Some(0), false) => return Ok(None),
-            (None, num_speculative_tokens, _) => Config { num_speculative_tokens, ..Config::default() },
+            (None, num_speculative_tokens, _) => {
+                SpeculativeConfig { num_speculative_tokens, ..SpeculativeConfig::default() }
+            }
         };
-        let (method, usual_drafts) =
-            if config.method == Name::Mtp { (Method::Mtp, 1) } else { (Method::Ngram, 4) };
-        let drafts = config.num_speculative_tokens.unwrap_or(usual_drafts);
+        let (method, default_drafts) =
+            if config.method == MethodName::Mtp { (Method::Mtp, 1) } else { (Method::Ngram, 4) };
+        let drafts = config.num_speculative_tokens.unwrap_or(default_drafts);
         if !(1..=MAX_DRAFTS).contains(&drafts) {
             refuse!("num_speculative_tokens is {drafts}; expected 1 to {MAX_DRAFTS}");
         }
-        let Config { prompt_lookup_min: least, prompt_lookup_max: most, .. } = config;
+        let SpeculativeConfig { prompt_lookup_min: least, prompt_lookup_max: most, .. } = config;
         if method == Method::Mtp && least.or(most).is_some() {
             refuse!("prompt_lookup_min and prompt_lookup_max go with the method \"ngram\" only");
         }

@@ -17,9 +17,11 @@ pub fn expand(arguments: impl Iterator<Item = OsString>) -> Result<Vec<OsString>
     Ok(words)
 }
 
-/// Spaces separate words, except inside quotes, which are dropped, and inside JSON, which is kept as it is.
+/// Splits `text` into words. Spaces separate them, except inside quotes, which are dropped, and inside JSON, which is kept as it is.
 fn split(text: &str) -> Result<Vec<String>> {
-    let (mut words, mut word, mut rest) = (Vec::new(), None::<String>, text);
+    let mut words = Vec::new();
+    let mut word = None::<String>;
+    let mut rest = text;
     while let Some(first) = rest.chars().next() {
         let piece;
         (piece, rest) = match first {

@@ -9,14 +9,14 @@ const MAX_RANKS: usize = 256;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Ranks")]
 pub struct TopologyFlags {
-    /// Ranks that share each copy of the model
+    /// Tensor parallelism: ranks that share each copy of the model
     #[arg(long, alias = "tensor-parallel-size", value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..))]
     tp: u16,
-    /// Copies of the model behind the one API
+    /// Data parallelism: copies of the model behind the one API
     #[arg(long, alias = "data-parallel-size", value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..))]
     dp: u16,
-    /// Ranks that share one copy of the experts: as many as --tp, or with --tp 1 a divisor of --dp. Without
-    /// a number, all of them
+    /// Expert parallelism: ranks that share one copy of a MoE model's experts. As many as --tp, or with --tp 1 a
+    /// divisor of --dp (DP attention). Without a number, all of them
     #[arg(long, aliases = ["expert-parallel-size", "enable-expert-parallel"], value_name = "N", num_args = 0..=1, value_parser = value_parser!(u16).range(1..))]
     ep: Option<Option<u16>>,
 }
@@ -25,19 +25,24 @@ pub struct TopologyFlags {
 pub struct Topology {
     pub replicas: usize,
     pub ranks_per_replica: usize,
-    /// Each rank of a replica has requests of its own.
-    pub lanes: bool,
+    /// Each rank of a replica is a DP rank with requests of its own, and the ranks share only their experts.
+    pub dp_attention: bool,
     pub expert_parallel: bool,
 }
 
 impl TopologyFlags {
     pub fn resolve(&self) -> Result<Topology> {
-        let (tp, dp) = (usize::from(self.tp), usize::from(self.dp));
+        let tp = usize::from(self.tp);
+        let dp = usize::from(self.dp);
         if tp * dp > MAX_RANKS {
             refuse!("--tp {tp} with --dp {dp} is more than the limit of {MAX_RANKS} ranks");
         }
-        let ep = self.ep.map_or(1, |ep| ep.map_or(tp * dp, usize::from));
-        let (replicas, ranks_per_replica, lanes) = match ep {
+        let ep = match self.ep {
+            None => 1,
+            Some(None) => tp * dp,
+            Some(Some(ep)) => usize::from(ep),
+        };
+        let (replicas, ranks_per_replica, dp_attention) = match ep {
             _ if ep == 1 || ep == tp => (dp, tp, false),
             _ if tp == 1 && dp.is_multiple_of(ep) => (dp / ep, ep, true),
             _ => refuse!(
@@ -45,6 +50,6 @@ impl TopologyFlags {
                  --tp 1, as in --dp 8 --ep 8 --tp 1"
             ),
         };
-        Ok(Topology { replicas, ranks_per_replica, lanes, expert_parallel: ep > 1 })
+        Ok(Topology { replicas, ranks_per_replica, dp_attention, expert_parallel: ep > 1 })
     }
 }

@@ -7,20 +7,26 @@ use std::ffi::CString;
 use std::io;
 use std::os::fd::AsFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
 use std::sync::{Arc, mpsc};
 use std::thread;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
+use nix::sys::socket::{SockType, getsockopt, sockopt};
 use pypto_common::Refusal;
-use pypto_grammar::Vocabulary;
+use pypto_common::grammar::Vocabulary;
+use pypto_kernels::Shard;
+use pypto_kernels::cpu::{GroupChannel, SharedMemory};
 use pypto_proto::load_event::Event;
-use pypto_proto::residence::Weights;
+use pypto_proto::sleep_state::Weights;
 use pypto_proto::worker_server::{Worker, WorkerServer};
 use pypto_proto::{
-    ABSENT_RANK, Invitation, LoadEvent, LoadRequest, MAX_MESSAGE_BYTES, Met, Step, StepResult,
+    ABSENT_RANK, DeviceLog, LoadEvent, LoadRequest, MAX_MESSAGE_BYTES, RendezvousDone, RootInfo, Step,
+    StepResult,
 };
 use tokio::net::UnixStream;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
@@ -30,112 +36,175 @@ use tonic::{Request, Response, Status, Streaming};
 use tonic_health::ServingStatus;
 use tonic_health::server::{HealthReporter, health_reporter};
 
+use crate::device_log;
 use crate::executor::Executor;
-use crate::{startup, stopwatch};
+use crate::startup::{self, RouterLink};
 
-/// Twice a main thread's, which is where the vendor's libraries are usually called from.
+/// The device thread's stack is twice a main thread's, which is where vendors' libraries are usually called from.
 const DEVICE_STACK_BYTES: usize = 16 << 20;
 
-/// Serves the router, whose connection is standard input, until it hangs up.
-pub fn run(rank: u32) -> Result<()> {
+/// Serves the router, whose connection is standard input, until it hangs up. A rank that `has_card` keeps its
+/// device's log under `log_dir`, if there is one. The process must not have started a thread yet.
+pub fn run(rank: u32, has_card: bool, log_dir: Option<&Path>) -> Result<()> {
     SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM]).thread_block()?;
     prctl::set_name(&CString::new(format!("pypto-rank-{rank}"))?)?;
-    // This reaches even a worker that is stopped. The lifeline covers a router that has gone already.
+    // This signal reaches even a worker that is stopped. The thread below covers a router that has gone already.
     prctl::set_pdeathsig(Signal::SIGKILL)?;
-    thread::Builder::new().name("lifeline".into()).spawn(|| {
-        while poll(&mut [PollFd::new(io::stdin().as_fd(), PollFlags::empty())], PollTimeout::NONE).is_err() {}
-        std::process::exit(0);
-    })?;
+    let connection = std::os::unix::net::UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    connection.local_addr().context("a worker is started by the router, not by hand")?;
+    connection.set_nonblocking(true)?;
+    let group_channel = take_group_channel().context("cannot use the socket to the other ranks")?;
+    let device_log = if has_card { device_log::redirect(rank, log_dir) } else { None };
+    thread::Builder::new().name("router-watch".into()).spawn(exit_on_hang_up)?;
 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let (health, health_service) = health_reporter();
     runtime.block_on(health.set_service_status("", ServingStatus::NotServing));
     let (calls, inbox) = mpsc::channel();
     let handle = runtime.handle().clone();
-    thread::Builder::new()
-        .name("device".into())
-        .stack_size(DEVICE_STACK_BYTES)
-        .spawn(move || drive(&inbox, &health, &handle))?;
+    thread::Builder::new().name("device".into()).stack_size(DEVICE_STACK_BYTES).spawn(move || {
+        let vocabulary = Arc::default();
+        DeviceThread {
+            inbox,
+            health,
+            runtime: handle,
+            group_channel,
+            device_log,
+            vocabulary,
+            executor: None,
+        }
+        .run();
+    })?;
 
     runtime.block_on(async {
-        let connection = std::os::unix::net::UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-        connection.local_addr().context("a worker is started by the router, not by hand")?;
-        connection.set_nonblocking(true)?;
         let incoming = tokio_stream::once(UnixStream::from_std(connection)).chain(tokio_stream::pending());
+        let service = WorkerServer::new(WorkerService { calls }).max_decoding_message_size(MAX_MESSAGE_BYTES);
         tonic::transport::Server::builder()
             .add_service(health_service)
-            .add_service(WorkerServer::new(Service { calls }).max_decoding_message_size(MAX_MESSAGE_BYTES))
+            .add_service(service)
             .serve_with_incoming(incoming)
             .await?;
         Ok(())
     })
 }
 
+/// A rank of a group on the CPU inherits its socket to the other ranks as standard output. This takes the socket, and
+/// sends standard output to the rank's log, where standard error goes.
+fn take_group_channel() -> Result<Option<GroupChannel>> {
+    if getsockopt(&io::stdout(), sockopt::SockType) != Ok(SockType::SeqPacket) {
+        return Ok(None);
+    }
+    let channel = GroupChannel::adopt(io::stdout().as_fd())?;
+    nix::unistd::dup2_stdout(io::stderr())?;
+    Ok(Some(channel))
+}
+
+/// Ends the process when the router closes its connection, whatever the other threads are doing.
+fn exit_on_hang_up() {
+    while poll(&mut [PollFd::new(io::stdin().as_fd(), PollFlags::empty())], PollTimeout::NONE).is_err() {}
+    std::process::exit(0);
+}
+
+/// The stream of replies to one call. A reply that cannot be sent means that the router has gone, and so will the worker.
 type Replies<T> = UnboundedSender<Result<T, Status>>;
 
-enum Call {
+/// A call from the router, on its way to the device thread.
+enum DeviceCall {
     Load(Box<LoadRequest>, Replies<LoadEvent>),
-    Meet(Invitation),
+    Rendezvous(RootInfo),
     Step(Box<Step>, Replies<StepResult>),
 }
 
-/// The device thread. A reply that cannot be sent means that the router has gone, and so will we.
-fn drive(calls: &mpsc::Receiver<Call>, health: &HealthReporter, runtime: &tokio::runtime::Handle) {
-    let set_health = |status| runtime.block_on(health.set_service_status("", status));
-    let mut executor: Option<Box<dyn Executor>> = None;
-    let vocabulary = Arc::<Vocabulary>::default();
-    for call in calls {
-        match call {
-            Call::Load(request, replies) => {
-                let report = |event| drop(replies.send(Ok(LoadEvent { event: Some(event) })));
-                let meet = |root_info| {
-                    report(Event::Waiting(Invitation { root_info }));
-                    let Call::Meet(invitation) = calls.recv()? else {
-                        bail!("the router broke off a meeting")
-                    };
-                    Ok(invitation.root_info)
-                };
-                match attempt(|| {
-                    startup::start(
-                        &request,
-                        Arc::clone(&vocabulary),
-                        &|progress| report(Event::Progress(progress)),
-                        &meet,
-                    )
-                }) {
-                    Ok((loaded, description)) => {
-                        executor = Some(loaded);
-                        set_health(ServingStatus::Serving);
-                        report(Event::Ready(description));
-                    }
-                    Err(status) => drop(replies.send(Err(status))),
+/// The state of the one thread that uses the device.
+struct DeviceThread {
+    inbox: mpsc::Receiver<DeviceCall>,
+    health: HealthReporter,
+    runtime: tokio::runtime::Handle,
+    group_channel: Option<GroupChannel>,
+    device_log: Option<DeviceLog>,
+    vocabulary: Arc<Vocabulary>,
+    executor: Option<Box<dyn Executor>>,
+}
+
+impl DeviceThread {
+    fn run(mut self) {
+        while let Ok(call) = self.inbox.recv() {
+            match call {
+                DeviceCall::Load(request, replies) => self.load(&request, &replies),
+                DeviceCall::Rendezvous(_) => {
+                    tracing::warn!("The router ended a rendezvous that had not begun")
                 }
-            }
-            Call::Meet(_) => tracing::warn!("The router ended a wait that had not begun"),
-            Call::Step(mut step, replies) => {
-                let tokens = std::mem::take(&mut step.vocabulary);
-                if !tokens.is_empty() {
-                    vocabulary.provide(|| Ok(tokens));
-                }
-                let is_last = step.residence.is_some_and(|residence| residence.weights() == Weights::Dropped);
-                let result = attempt(|| {
-                    stopwatch::run_step(executor.as_deref_mut().context("no model is loaded")?, *step)
-                });
-                executor.take_if(|_| is_last && result.is_ok());
-                // The reply goes first, since giving back a card that has failed may hang.
-                let has_failed = result.is_err();
-                drop(replies.send(result));
-                if has_failed {
-                    set_health(ServingStatus::NotServing);
-                    executor = None;
-                }
+                DeviceCall::Step(step, replies) => self.step(*step, &replies),
             }
         }
     }
+
+    fn load(&mut self, request: &LoadRequest, replies: &Replies<LoadEvent>) {
+        let send = |event| {
+            let _ = replies.send(Ok(LoadEvent { event: Some(event) }));
+        };
+        if let Some(log) = self.device_log.clone() {
+            send(Event::DeviceLog(log));
+        }
+        let rendezvous = |data| {
+            send(Event::Rendezvous(RootInfo { data }));
+            match self.inbox.recv()? {
+                DeviceCall::Rendezvous(root_info) => Ok(root_info.data),
+                _ => bail!("the router broke off a rendezvous"),
+            }
+        };
+        let started = to_status(|| {
+            let router = RouterLink {
+                vocabulary: Arc::clone(&self.vocabulary),
+                report: &|progress| send(Event::Progress(progress)),
+                rendezvous: &rendezvous,
+                shared_memory: self.shared_memory(request).context("cannot get the group's shared memory")?,
+            };
+            startup::start(request, &router)
+        });
+        match started {
+            Ok((executor, description)) => {
+                self.executor = Some(executor);
+                self.set_health(ServingStatus::Serving);
+                send(Event::Ready(description));
+            }
+            Err(status) => drop(replies.send(Err(status))),
+        }
+    }
+
+    fn shared_memory(&self, request: &LoadRequest) -> Result<Option<SharedMemory>> {
+        let (Some(channel), Some(group)) = (&self.group_channel, &request.group) else { return Ok(None) };
+        let shard = Shard { rank: group.rank as usize, ranks: group.ranks as usize };
+        Ok(Some(channel.share_memory(shard, Duration::from_millis(request.start_timeout_ms))?))
+    }
+
+    fn step(&mut self, mut step: Step, replies: &Replies<StepResult>) {
+        let tokens = std::mem::take(&mut step.vocabulary);
+        if !tokens.is_empty() {
+            self.vocabulary.provide(|| Ok(tokens));
+        }
+        let drops_weights = step.sleep_state.is_some_and(|state| state.weights() == Weights::Dropped);
+        let result = to_status(|| self.executor.as_mut().context("no model is loaded")?.step(step));
+        let has_failed = result.is_err();
+        // The answer to a sleep promises that the device is free, so it is closed first.
+        if drops_weights && !has_failed {
+            self.executor = None;
+        }
+        // After a failure the reply goes first, since closing a card that has failed may hang.
+        let _ = replies.send(result);
+        if has_failed {
+            self.set_health(ServingStatus::NotServing);
+            self.executor = None;
+        }
+    }
+
+    fn set_health(&self, status: ServingStatus) {
+        self.runtime.block_on(self.health.set_service_status("", status));
+    }
 }
 
-/// Turns an error or a panic into the status that the router gets.
-fn attempt<T>(work: impl FnOnce() -> Result<T>) -> Result<T, Status> {
+/// Runs `work`, and turns an error or a panic into the status that the router gets.
+fn to_status<T>(work: impl FnOnce() -> Result<T>) -> Result<T, Status> {
     let error = match catch_unwind(AssertUnwindSafe(work)) {
         Ok(Ok(value)) => return Ok(value),
         Ok(Err(error)) => error,
@@ -155,36 +224,43 @@ fn attempt<T>(work: impl FnOnce() -> Result<T>) -> Result<T, Status> {
     Err(if error.is::<Refusal>() { Status::invalid_argument(message) } else { Status::internal(message) })
 }
 
-struct Service {
-    calls: mpsc::Sender<Call>,
+struct WorkerService {
+    calls: mpsc::Sender<DeviceCall>,
+}
+
+impl WorkerService {
+    fn forward(&self, call: DeviceCall) -> Result<(), Status> {
+        self.calls.send(call).map_err(|_| Status::internal("the device thread has ended"))
+    }
 }
 
 #[tonic::async_trait]
-impl Worker for Service {
+impl Worker for WorkerService {
     type LoadStream = UnboundedReceiverStream<Result<LoadEvent, Status>>;
     type RunStream = UnboundedReceiverStream<Result<StepResult, Status>>;
 
     async fn load(&self, request: Request<LoadRequest>) -> Result<Response<Self::LoadStream>, Status> {
         let (replies, events) = unbounded_channel();
-        let call = Call::Load(request.into_inner().into(), replies);
-        self.calls.send(call).map_err(|_| Status::internal("the device thread has ended"))?;
+        self.forward(DeviceCall::Load(request.into_inner().into(), replies))?;
         Ok(Response::new(events.into()))
     }
 
-    async fn meet(&self, request: Request<Invitation>) -> Result<Response<Met>, Status> {
-        let call = Call::Meet(request.into_inner());
-        self.calls.send(call).map_err(|_| Status::internal("the device thread has ended"))?;
-        Ok(Response::new(Met {}))
+    async fn rendezvous(&self, request: Request<RootInfo>) -> Result<Response<RendezvousDone>, Status> {
+        self.forward(DeviceCall::Rendezvous(request.into_inner()))?;
+        Ok(Response::new(RendezvousDone {}))
     }
 
     async fn run(&self, request: Request<Streaming<Step>>) -> Result<Response<Self::RunStream>, Status> {
         let (replies, results) = unbounded_channel();
-        let (mut steps, calls) = (request.into_inner(), self.calls.clone());
+        let mut steps = request.into_inner();
+        let calls = self.calls.clone();
         tracing::info!("Worker entering busy loop");
         tokio::spawn(async move {
-            while let Ok(Some(step)) = steps.message().await
-                && calls.send(Call::Step(step.into(), replies.clone())).is_ok()
-            {}
+            while let Ok(Some(step)) = steps.message().await {
+                if calls.send(DeviceCall::Step(step.into(), replies.clone())).is_err() {
+                    break;
+                }
+            }
         });
         Ok(Response::new(results.into()))
     }
@@ -197,7 +273,7 @@ mod tests {
     #[test]
     fn a_panic_becomes_a_status_with_its_message() {
         let page = std::hint::black_box(7);
-        assert_eq!(attempt::<()>(|| panic!("page {page}")).unwrap_err().message(), "panic: page 7");
-        assert_eq!(attempt::<()>(|| panic!("plain")).unwrap_err().message(), "panic: plain");
+        assert_eq!(to_status::<()>(|| panic!("page {page}")).unwrap_err().message(), "panic: page 7");
+        assert_eq!(to_status::<()>(|| panic!("plain")).unwrap_err().message(), "panic: plain");
     }
 }

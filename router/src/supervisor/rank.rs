@@ -1,73 +1,113 @@
-//! One rank for as long as its process lives, on this host or another.
+//! One rank: the slot that outlives restarts, and the process that fills it, on this host or another.
 
+use std::fmt;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use anyhow::Result;
+use futures_util::future::select_all;
+use pypto_common::log::{Log, LogSettings};
+use pypto_proto::{DeviceLog, Placement};
 use tonic::transport::Channel;
 
-use super::output::{self, LastLines, Transcript};
-use super::process::Process;
+use super::local::output::{self, LastLines, Transcript};
+use super::local::process::{WorkerCommand, WorkerProcess};
 use super::remote::{Claim, Greeted};
-use super::replica::Seat;
 
+/// What belongs to a rank, whichever process fills it.
+#[derive(Clone)]
+pub struct RankSlot {
+    /// The rank's number among all ranks.
+    pub number: usize,
+    /// The address of the rank's listener, if the rank is on another host.
+    pub address: Option<String>,
+    pub placement: Placement,
+    pub log: Arc<Log>,
+    /// The log of the device's own library, as the rank's latest process has named it.
+    pub device_log: Option<DeviceLog>,
+}
+
+impl fmt::Display for RankSlot {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match &self.address {
+            Some(address) => write!(out, "rank {} at {address}", self.number),
+            None => write!(out, "rank {}", self.number),
+        }
+    }
+}
+
+/// A rank's process, for as long as it lives.
 pub struct Rank {
-    /// On its own host.
+    /// The process id on the rank's own host.
     pub pid: u32,
     pub channel: Channel,
-    hold: Hold,
+    handle: ProcessHandle,
     last_lines: LastLines,
 }
 
-enum Hold {
-    Local(Box<Process>),
+enum ProcessHandle {
+    Local(Box<WorkerProcess>),
     Remote(Claim),
 }
 
 impl Rank {
-    pub fn spawn(seat: &Seat, shared_memory: &OwnedFd) -> Result<Self> {
-        let (transcript, last_lines) = Transcript::new(Arc::clone(&seat.log));
-        let output = output::capture(seat.number, move |line| transcript.write(line))?;
-        let process = Process::spawn(seat.number, output, seat.cann_log.as_deref(), Some(shared_memory))?;
+    /// Starts the process on this host.
+    pub fn spawn(slot: &RankSlot, logs: &LogSettings, group_socket: Option<OwnedFd>) -> Result<Self> {
+        let (transcript, last_lines) = Transcript::new(Arc::clone(&slot.log));
+        let output = output::capture(slot.number, move |line| transcript.write(line))?;
+        let process =
+            WorkerCommand { rank: slot.number, card: slot.placement.card, logs, output, group_socket }
+                .spawn()?;
         Ok(Self {
             pid: process.pid,
             channel: process.channel.clone(),
-            hold: Hold::Local(process.into()),
+            handle: ProcessHandle::Local(process.into()),
             last_lines,
         })
     }
 
-    /// Has another host start it, and fills in what `seat` could not know of that host.
-    pub async fn claim(seat: &mut Seat, host: Greeted) -> Result<Self> {
-        let (transcript, last_lines) = Transcript::new(Arc::clone(&seat.log));
-        let (claim, started) = Claim::make(host.channel.clone(), seat.number, transcript).await?;
-        // Free memory is never quite the same again, and a restart has to give the cache that there was.
-        let first_memory = Some(seat.placement.memory_bytes).filter(|&bytes| bytes > 0);
-        seat.placement = host.placement;
-        seat.placement.memory_bytes = first_memory.unwrap_or(seat.placement.memory_bytes);
-        seat.cann_log = started.cann_log.map(Into::into);
-        Ok(Self { pid: started.pid, channel: host.channel, hold: Hold::Remote(claim), last_lines })
+    /// Has another host start the process, and gives `slot` that host's placement.
+    pub async fn claim(slot: &mut RankSlot, host: Greeted) -> Result<Self> {
+        let (transcript, last_lines) = Transcript::new(Arc::clone(&slot.log));
+        let (claim, started) = Claim::make(host.channel.clone(), slot.number, transcript).await?;
+        // Free memory is never quite the same again, and a restart must be planned as the first start was.
+        let earlier_memory_bytes = slot.placement.memory_bytes;
+        slot.placement = host.placement;
+        if earlier_memory_bytes > 0 {
+            slot.placement.memory_bytes = earlier_memory_bytes;
+        }
+        Ok(Self { pid: started.pid, channel: host.channel, handle: ProcessHandle::Remote(claim), last_lines })
     }
 
-    /// Waits for its end, and says how that came.
+    /// Waits for the process to end, and says how it did.
     pub async fn ended(&mut self) -> String {
-        match &mut self.hold {
-            Hold::Local(process) => process.ended().await,
-            Hold::Remote(claim) => claim.ended().await,
+        match &mut self.handle {
+            ProcessHandle::Local(process) => process.ended().await,
+            ProcessHandle::Remote(claim) => claim.ended().await,
         }
     }
 
-    /// Whether [`Self::ended`] has found its listener gone.
+    /// Returns whether [`Self::ended`] has found the rank's listener gone.
     pub fn is_lost(&self) -> bool {
-        matches!(&self.hold, Hold::Remote(claim) if claim.is_lost())
+        matches!(&self.handle, ProcessHandle::Remote(claim) if claim.is_lost())
     }
 
-    /// Returns its last lines.
+    /// Kills the process, and returns the last lines that it printed.
     pub async fn kill(&mut self) -> Vec<String> {
-        match &mut self.hold {
-            Hold::Local(process) => process.kill().await,
-            Hold::Remote(claim) => claim.give_up(),
+        match &mut self.handle {
+            ProcessHandle::Local(process) => process.kill().await,
+            ProcessHandle::Remote(claim) => claim.release(),
         }
         self.last_lines.read().await
     }
+}
+
+/// Waits for the first of `ranks` to end, and returns its index and how it ended. With no ranks it never returns.
+pub async fn first_exit(ranks: &mut [Rank]) -> (usize, String) {
+    if ranks.is_empty() {
+        return std::future::pending().await;
+    }
+    let exits = ranks.iter_mut().map(|rank| Box::pin(rank.ended()));
+    let (how, local_rank, _) = select_all(exits).await;
+    (local_rank, how)
 }

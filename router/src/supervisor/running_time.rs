@@ -10,13 +10,13 @@ use tokio::time::Instant;
 
 const SLICE: Duration = Duration::from_millis(50);
 
-/// It keeps time only while somebody waits in [`Self::reach`].
-pub struct Stopwatch {
+/// A stopwatch that leaves out the router's pauses. It keeps time only while somebody waits in [`Self::reach`].
+pub struct RunningTime {
     counted: Duration,
     read_at: Instant,
 }
 
-impl Stopwatch {
+impl RunningTime {
     pub fn start() -> Self {
         Self { counted: Duration::ZERO, read_at: Instant::now() }
     }
@@ -28,7 +28,7 @@ impl Stopwatch {
         self.counted
     }
 
-    /// Waits until it reads `goal`. The wait may be cancelled and taken up again.
+    /// Waits until the stopwatch reads `goal`. The wait may be cancelled and taken up again.
     pub async fn reach(&mut self, goal: Duration) {
         while self.read() < goal {
             tokio::time::sleep(SLICE.min(goal - self.counted)).await;
@@ -36,9 +36,9 @@ impl Stopwatch {
     }
 }
 
-/// The result of `work`, unless that takes longer than `limit`.
+/// Returns the result of `work`, unless that takes longer than `limit`.
 pub async fn within<T>(limit: Duration, work: impl Future<Output = T>) -> Option<T> {
-    let mut stopwatch = Stopwatch::start();
+    let mut stopwatch = RunningTime::start();
     tokio::select! {
         biased;
         result = work => Some(result),
@@ -52,7 +52,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_pause_does_not_count_and_waiting_does() {
-        let (limit, mut stopwatch) = (Duration::from_secs(10), Stopwatch::start());
+        let limit = Duration::from_secs(10);
+        let mut stopwatch = RunningTime::start();
         tokio::time::advance(100 * limit).await;
         let resumed = Instant::now();
         stopwatch.reach(limit).await;

@@ -1,87 +1,92 @@
 //! A replica while the server sleeps.
 //!
-//! Its cards may be lent out, so a rank that fails now is not started again until the weights are wanted. Weights
-//! that are gone come back by an ordinary start of fresh processes, with its checks that the model is the same.
+//! The replica's cards may be lent out, so a rank that fails now is not started again until the weights are wanted.
+//! Weights that are gone come back by an ordinary start of fresh processes, with its checks that the model is the same.
 
 use std::time::Duration;
 
-use anyhow::anyhow;
-use pypto_proto::residence::Weights;
-use pypto_proto::{Description, LoadRequest, Residence};
+use pypto_proto::sleep_state::Weights;
+use pypto_proto::{Description, LoadRequest, SleepState};
 use tokio::sync::{mpsc, oneshot};
 
-use super::group::{Fault, Group};
-use super::replica::{Replica, first_exit};
-use crate::engine::{Outage, OutageKind};
-use crate::health::RankState;
+use super::events::{Outage, OutageKind};
+use super::fault::Fault;
+use super::rank::first_exit;
+use super::rank_group::RankGroup;
+use super::replica::Replica;
+use crate::monitoring::health::RankState;
 
-/// Enough for a worker to let go of its last rank. Other replicas should not wait long for a host that is away.
-const WAKE_PATIENCE: Duration = Duration::from_secs(5);
+/// A waking replica waits this long for a listener, which is enough for that to release its last rank. Other
+/// replicas should not wait long for a host that is away.
+const WAKE_HOST_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Where a replica's weights and cache are to be.
-pub struct Order {
-    pub wanted: Residence,
+/// Tells a replica where its weights and KV cache are to be.
+pub struct SleepCommand {
+    pub wanted: SleepState,
     pub done: oneshot::Sender<Result<(), Outage>>,
 }
 
-pub type Orders = mpsc::UnboundedReceiver<Order>;
+pub type SleepCommands = mpsc::UnboundedReceiver<SleepCommand>;
 
-/// Never returns once no more can come.
-pub async fn next_order(orders: &mut Orders) -> Order {
-    match orders.recv().await {
-        Some(order) => order,
+/// Waits for the next command, and for ever once no more can come.
+pub async fn next_command(commands: &mut SleepCommands) -> SleepCommand {
+    match commands.recv().await {
+        Some(command) => command,
         None => std::future::pending().await,
     }
 }
 
 impl Replica {
-    /// Obeys `order` and those after it, until it is time to serve. There is no group if a host is away then.
+    /// Obeys `command` and those after it, until it is time to serve. If a host is away then, no group is returned.
     pub(super) async fn sleep(
         &mut self,
-        mut group: Option<Group>,
-        mut order: Order,
-        orders: &mut Orders,
+        mut group: Option<RankGroup>,
+        mut command: SleepCommand,
+        commands: &mut SleepCommands,
         request: &LoadRequest,
         before: &Description,
-    ) -> Option<Group> {
-        self.update(|rank| rank.state = RankState::Sleeping);
+    ) -> Option<RankGroup> {
+        self.set_state(RankState::Sleeping);
         loop {
-            let outcome = self.reach(order.wanted, &mut group, request, before).await;
-            let may_serve =
-                outcome.as_ref().err().is_none_or(|outage| outage.kind == OutageKind::HostStillAway);
-            if order.wanted == Residence::default() && may_serve {
-                if group.is_some() {
-                    self.update(|rank| rank.state = RankState::Serving);
-                }
-                let _ = order.done.send(outcome);
+            let outcome = self.set_sleep_state(command.wanted, &mut group, request, before).await;
+            let may_serve = match &outcome {
+                Ok(()) => true,
+                Err(outage) => outage.kind == OutageKind::HostStillAway,
+            };
+            let is_awake = command.wanted == SleepState::default() && may_serve;
+            if is_awake && group.is_some() {
+                self.set_state(RankState::Serving);
+            }
+            let _ = command.done.send(outcome);
+            if is_awake {
                 return group;
             }
-            let _ = order.done.send(outcome);
-            order = loop {
+            command = loop {
                 tokio::select! {
-                    order = next_order(orders) => break order,
-                    (member, _) = first_exit(&mut self.ranks) => {
+                    command = next_command(commands) => break command,
+                    (local_rank, _) = first_exit(&mut self.ranks) => {
                         group = None;
-                        self.give_up(Fault { member, cause: anyhow!("it exited") }).await;
+                        self.stop_until_woken(Fault::exited(local_rank)).await;
                     }
                 }
             };
         }
     }
 
-    /// `group` is there as long as the ranks have their weights. Only bringing those back can fail.
-    async fn reach(
+    /// `group` is there as long as the ranks have their weights. Only bringing the weights back can fail.
+    async fn set_sleep_state(
         &mut self,
-        wanted: Residence,
-        group: &mut Option<Group>,
+        wanted: SleepState,
+        group: &mut Option<RankGroup>,
         request: &LoadRequest,
         before: &Description,
     ) -> Result<(), Outage> {
-        let limits = (self.settings.init_timeout, self.settings.step_timeout);
+        let init_timeout = self.settings.init_timeout;
+        let step_timeout = self.settings.step_timeout;
         if let Some(mut loaded) = group.take() {
-            match loaded.reside(wanted, limits).await {
+            match loaded.set_sleep_state(wanted, init_timeout, step_timeout).await {
                 Ok(()) => *group = (wanted.weights() != Weights::Dropped).then_some(loaded),
-                Err(fault) => self.give_up(fault).await,
+                Err(fault) => self.stop_until_woken(fault).await,
             }
         }
         if group.is_some() || wanted.weights() != Weights::OnDevice {
@@ -89,20 +94,21 @@ impl Replica {
         }
         self.stop(RankState::Sleeping).await;
         let reload = async {
-            self.seat_ranks(WAKE_PATIENCE).await?;
+            self.spawn_ranks(WAKE_HOST_TIMEOUT).await?;
             let mut loaded = self.load(request, Some(before)).await?;
-            loaded.reside(wanted, limits).await.map(|()| loaded)
+            loaded.set_sleep_state(wanted, init_timeout, step_timeout).await?;
+            Ok(loaded)
         };
         match reload.await {
             Ok(loaded) => *group = Some(loaded),
-            Err(fault) => return Err(self.investigate(fault, RankState::Sleeping).await),
+            Err(fault) => return Err(self.stop_after_fault(fault, RankState::Sleeping).await),
         }
         Ok(())
     }
 
-    async fn give_up(&mut self, fault: Fault) {
-        let verdict = self.investigate(fault, RankState::Sleeping).await.cause;
-        self.update(|rank| rank.restarts += 1);
-        tracing::warn!("{verdict}; its replica will be loaded from the checkpoint when it wakes");
+    async fn stop_until_woken(&mut self, fault: Fault) {
+        let cause = self.stop_after_fault(fault, RankState::Sleeping).await.cause;
+        self.count_restart();
+        tracing::warn!("{cause}; its replica will be loaded from the checkpoint when it wakes");
     }
 }

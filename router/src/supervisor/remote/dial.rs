@@ -1,4 +1,4 @@
-//! The router's end: reaching a listener, and holding its rank.
+//! How a router reaches a listener, and holds the rank that it has claimed there.
 
 use std::fmt;
 use std::io;
@@ -9,8 +9,9 @@ use std::sync::{Arc, OnceLock};
 use anyhow::{Result, anyhow, bail};
 use futures_util::StreamExt;
 use pypto_common::{OrRefuse, Refusal, refuse};
+use pypto_proto::claim_event::Event;
 use pypto_proto::host_client::HostClient;
-use pypto_proto::{Claimed, Hello, News, Placement, Started, news};
+use pypto_proto::{ClaimEvent, ClaimRequest, Hello, Placement, ProcessStarted};
 use tokio::io::AsyncBufReadExt;
 use tokio::net::TcpStream;
 use tokio::sync::oneshot;
@@ -23,12 +24,12 @@ use tonic::{Code, Status, Streaming};
 
 use super::tls::{self, TlsFiles};
 use super::{HANDSHAKE_TIMEOUT, PING_INTERVAL, PING_TIMEOUT, version};
-use crate::supervisor::output::Transcript;
-use crate::supervisor::process::channel_over;
+use crate::supervisor::local::output::Transcript;
+use crate::supervisor::local::process::channel_over;
 
 const NOT_STARTED: &str = "it has not started its process";
 
-/// `HOST:PORT`. The host is what the worker's certificate must name, and is looked up anew for each try.
+/// A listener's `HOST:PORT`. The host is what the worker's certificate must name, and is looked up anew for each try.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Address {
     host: ServerName<'static>,
@@ -36,9 +37,11 @@ pub struct Address {
 }
 
 impl Address {
-    /// On a thread of its own, since a name server that is away would tie up the few that tokenize requests.
+    /// Resolves the name on a thread of its own. A name server that is away would otherwise tie up the few threads
+    /// that tokenize requests.
     async fn look_up(&self) -> Result<Vec<SocketAddr>> {
-        let (name, (answer, found)) = ((self.host.to_str().into_owned(), self.port), oneshot::channel());
+        let name = (self.host.to_str().into_owned(), self.port);
+        let (answer, found) = oneshot::channel();
         std::thread::Builder::new()
             .name("look-up".into())
             .spawn(move || answer.send(name.to_socket_addrs()))?;
@@ -74,12 +77,12 @@ impl fmt::Display for Address {
 
 /// The listeners that a router uses in place of processes of its own.
 #[derive(Clone, Debug)]
-pub struct Workers {
-    /// One for each rank.
+pub struct RemoteWorkers {
+    /// The address of each rank's listener.
     pub addresses: Vec<Address>,
     tls: TlsFiles,
     version: String,
-    /// Whether they all have cards, and what has decided that: a flag, or the first to answer.
+    /// Whether all the listeners have cards, and what has decided that: a flag, or the first of them to answer.
     on_cards: Arc<OnceLock<(bool, String)>>,
 }
 
@@ -89,18 +92,18 @@ pub struct Greeted {
     pub placement: Placement,
 }
 
-impl Workers {
+impl RemoteWorkers {
     pub fn new(addresses: Vec<Address>, tls: TlsFiles, build: &str) -> Result<Self> {
         tls.client().or_refuse()?;
         Ok(Self { addresses, tls, version: version(build), on_cards: Arc::default() })
     }
 
-    /// Refuses workers on the other back end, because of `flag`.
+    /// From now on, refuses listeners on the other back end, and names `flag` as the reason.
     pub fn require(&self, on_cards: bool, flag: &str) {
         self.on_cards.get_or_init(|| (on_cards, flag.into()));
     }
 
-    /// Fails with a [`Refusal`] if waiting will not help.
+    /// Connects to the listener of `rank`. The error is a [`Refusal`] if waiting will not help.
     pub async fn greet(&self, rank: usize) -> Result<Greeted> {
         let greeted = timeout(HANDSHAKE_TIMEOUT, self.connect(&self.addresses[rank])).await;
         let greeted = greeted.map_err(|_| anyhow!("no answer in {HANDSHAKE_TIMEOUT:?}"))??;
@@ -119,9 +122,9 @@ impl Workers {
         let socket = TcpStream::connect(&address.look_up().await?[..]).await?;
         socket.set_nodelay(true)?;
         let explain =
-            |error: io::Error| tls::rejection(&error).map_or(error.into(), |why| anyhow!(Refusal(why)));
+            |error: io::Error| tls::rejection(&error).map_or(error.into(), |why| anyhow!(Refusal::new(why)));
         let mut socket = connector.connect(address.host.clone(), socket).await.map_err(explain)?;
-        // Its verdict on our certificate comes after the handshake, and gRPC would garble it.
+        // The listener's verdict on our certificate comes after the handshake, and gRPC would garble it.
         socket.fill_buf().await.map_err(explain)?;
 
         let channel = channel_over(socket, |endpoint| {
@@ -138,73 +141,79 @@ impl Workers {
     }
 }
 
-/// A rank's process on another host, which is killed when this is dropped.
+/// A hold on a rank's process on another host. The process is killed when the claim is dropped.
 pub struct Claim {
-    follower: JoinHandle<End>,
-    end: Option<End>,
+    event_task: JoinHandle<ClaimEnd>,
+    end: Option<ClaimEnd>,
 }
 
-enum End {
+enum ClaimEnd {
     Exited(String),
     Lost(String),
 }
 
 impl Claim {
-    pub async fn make(channel: Channel, rank: usize, transcript: Transcript) -> Result<(Self, Started)> {
+    pub async fn make(
+        channel: Channel,
+        rank: usize,
+        transcript: Transcript,
+    ) -> Result<(Self, ProcessStarted)> {
         let begin = async {
-            let mut news = HostClient::new(channel).claim(Claimed { rank: rank as u32 }).await?.into_inner();
+            let request = ClaimRequest { rank: rank as u32 };
+            let mut events = HostClient::new(channel).claim(request).await?.into_inner();
             loop {
-                match news.message().await?.and_then(|news| news.news) {
-                    Some(news::News::Started(started)) => return Ok((started, news)),
-                    Some(news::News::Line(line)) => transcript.write(&line),
+                match events.message().await?.and_then(|message| message.event) {
+                    Some(Event::Started(started)) => return Ok((started, events)),
+                    Some(Event::Line(line)) => transcript.write(&line),
                     _ => return Err(Status::internal(NOT_STARTED)),
                 }
             }
         };
         let begun = timeout(HANDSHAKE_TIMEOUT, begin).await.map_err(|_| anyhow!(NOT_STARTED))?;
-        let (started, news) = begun.map_err(|status| anyhow!(cause(&status)))?;
-        Ok((Self { follower: tokio::spawn(follow(news, transcript)), end: None }, started))
+        let (started, events) = begun.map_err(|status| anyhow!(cause(&status)))?;
+        Ok((Self { event_task: tokio::spawn(follow(events, transcript)), end: None }, started))
     }
 
-    /// Waits for the end of the process or the connection, and says how that came.
+    /// Waits for the end of the process or the connection, and says how it ended.
     pub async fn ended(&mut self) -> String {
         if self.end.is_none() {
-            self.end = Some((&mut self.follower).await.unwrap_or_else(|error| End::Lost(error.to_string())));
+            self.end =
+                Some((&mut self.event_task).await.unwrap_or_else(|error| ClaimEnd::Lost(error.to_string())));
         }
         match self.end.as_ref().expect("it has just been set") {
-            End::Exited(how) => how.clone(),
-            End::Lost(why) => format!("was lost ({why})"),
+            ClaimEnd::Exited(how) => how.clone(),
+            ClaimEnd::Lost(why) => format!("was lost ({why})"),
         }
     }
 
     pub fn is_lost(&self) -> bool {
-        matches!(self.end, Some(End::Lost(_)))
+        matches!(self.end, Some(ClaimEnd::Lost(_)))
     }
 
-    pub fn give_up(&self) {
-        self.follower.abort();
+    pub fn release(&self) {
+        self.event_task.abort();
     }
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        self.give_up();
+        self.release();
     }
 }
 
-async fn follow(mut news: Streaming<News>, transcript: Transcript) -> End {
+async fn follow(mut events: Streaming<ClaimEvent>, transcript: Transcript) -> ClaimEnd {
     loop {
-        match news.next().await {
-            Some(Ok(News { news: Some(news::News::Line(line)) })) => transcript.write(&line),
-            Some(Ok(News { news: Some(news::News::Exited(how)) })) => return End::Exited(how),
+        match events.next().await {
+            Some(Ok(ClaimEvent { event: Some(Event::Line(line)) })) => transcript.write(&line),
+            Some(Ok(ClaimEvent { event: Some(Event::Exited(how)) })) => return ClaimEnd::Exited(how),
             Some(Ok(_)) => {}
-            Some(Err(status)) => return End::Lost(cause(&status)),
-            None => return End::Lost("its worker hung up".into()),
+            Some(Err(status)) => return ClaimEnd::Lost(cause(&status)),
+            None => return ClaimEnd::Lost("its worker hung up".into()),
         }
     }
 }
 
-/// A broken connection's status is worded for gRPC's own developers, and the error beneath it for users.
+/// Returns the error beneath a broken connection's status, since the status is worded for gRPC's own developers.
 fn cause(status: &Status) -> String {
     let beneath = std::iter::successors(std::error::Error::source(status), |error| error.source());
     beneath.last().map_or(status.message().into(), ToString::to_string)

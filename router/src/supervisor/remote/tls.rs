@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use pypto_common::crypto;
 use pypto_common::files::read_text;
 use tokio_rustls::rustls::client::Resumption;
-use tokio_rustls::rustls::crypto::aws_lc_rs::default_provider;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::rustls::server::WebPkiClientVerifier;
@@ -16,37 +16,39 @@ use tokio_rustls::rustls::version::TLS13;
 use tokio_rustls::rustls::{self, CertificateError, ClientConfig, RootCertStore, ServerConfig};
 
 const HTTP_2: &[u8] = b"h2";
-const MISFIT: &str = "--tls-key and --tls-cert cannot be used together";
+const KEY_MISMATCH: &str = "--tls-key and --tls-cert cannot be used together";
 
 #[derive(Clone, Debug)]
 pub struct TlsFiles {
     pub cert: PathBuf,
     pub key: PathBuf,
-    /// The only authorities that are trusted.
+    /// The file of the only certificate authorities that are trusted.
     pub ca: PathBuf,
 }
 
 impl TlsFiles {
     pub(super) fn client(&self) -> Result<Arc<ClientConfig>> {
-        let mut config = ClientConfig::builder_with_provider(default_provider().into())
+        let mut config = ClientConfig::builder_with_provider(crypto::provider().into())
             .with_protocol_versions(&[&TLS13])?
             .with_root_certificates(self.authorities()?)
             .with_client_auth_cert(self.chain()?, self.private_key()?)
-            .context(MISFIT)?;
-        (config.alpn_protocols, config.resumption) = (vec![HTTP_2.into()], Resumption::disabled());
+            .context(KEY_MISMATCH)?;
+        config.alpn_protocols = vec![HTTP_2.into()];
+        config.resumption = Resumption::disabled();
         Ok(config.into())
     }
 
-    pub(super) fn server(&self) -> Result<Arc<ServerConfig>> {
-        let provider = Arc::new(default_provider());
+    pub(crate) fn server(&self) -> Result<Arc<ServerConfig>> {
+        let provider = Arc::new(crypto::provider());
         let clients =
             WebPkiClientVerifier::builder_with_provider(self.authorities()?.into(), Arc::clone(&provider));
         let mut config = ServerConfig::builder_with_provider(provider)
             .with_protocol_versions(&[&TLS13])?
             .with_client_cert_verifier(clients.build()?)
             .with_single_cert(self.chain()?, self.private_key()?)
-            .context(MISFIT)?;
-        (config.alpn_protocols, config.send_tls13_tickets) = (vec![HTTP_2.into()], 0);
+            .context(KEY_MISMATCH)?;
+        config.alpn_protocols = vec![HTTP_2.into()];
+        config.send_tls13_tickets = 0;
         Ok(config.into())
     }
 
@@ -62,7 +64,7 @@ impl TlsFiles {
         Ok(roots)
     }
 
-    /// The parser's error is left out, since it may quote the key.
+    /// Reads the private key. The parser's error is left out, since it may quote the key.
     fn private_key(&self) -> Result<PrivateKeyDer<'static>> {
         PrivateKeyDer::from_pem_slice(read_text(&self.key).context("--tls-key")?.as_bytes())
             .map_err(|_| anyhow!("--tls-key: {} holds no unencrypted private key in PEM", self.key.display()))
@@ -76,7 +78,7 @@ fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
     Ok(found)
 }
 
-/// Why TLS itself failed, if it did and not the network beneath it.
+/// Says why TLS itself failed, if it did and not the network beneath it.
 pub fn rejection(error: &io::Error) -> Option<String> {
     Some(match error.get_ref()?.downcast_ref()? {
         rustls::Error::InvalidCertificate(

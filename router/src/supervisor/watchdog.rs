@@ -2,16 +2,17 @@
 
 use std::time::Duration;
 
-use super::running_time::Stopwatch;
+use super::running_time::RunningTime;
 
 /// A step is overdue after this long, or after twice the replica's longest step if that is more.
-const LEAST_OVERDUE: Duration = Duration::from_secs(2);
+const MIN_OVERDUE: Duration = Duration::from_secs(2);
 
-pub struct StepTimer {
+pub struct StepWatchdog {
+    /// A step that takes this long has hung.
     limit: Duration,
     in_flight: usize,
-    /// It times the oldest step in flight.
-    stopwatch: Stopwatch,
+    /// How long the oldest step in flight has been running.
+    step_time: RunningTime,
     longest: Duration,
     is_overdue: bool,
 }
@@ -21,12 +22,12 @@ pub enum Alarm {
     Hung,
 }
 
-impl StepTimer {
+impl StepWatchdog {
     pub fn new(limit: Duration) -> Self {
         Self {
             limit,
             in_flight: 0,
-            stopwatch: Stopwatch::start(),
+            step_time: RunningTime::start(),
             longest: Duration::ZERO,
             is_overdue: false,
         }
@@ -38,28 +39,30 @@ impl StepTimer {
 
     pub fn step_sent(&mut self) {
         if self.in_flight == 0 {
-            self.stopwatch = Stopwatch::start();
+            self.step_time = RunningTime::start();
         }
         self.in_flight += 1;
     }
 
     pub fn step_answered(&mut self) {
-        self.longest = self.longest.max(self.stopwatch.read());
-        (self.in_flight, self.stopwatch, self.is_overdue) = (self.in_flight - 1, Stopwatch::start(), false);
+        self.longest = self.longest.max(self.step_time.read());
+        self.in_flight -= 1;
+        self.step_time = RunningTime::start();
+        self.is_overdue = false;
     }
 
-    /// Each alarm comes once for a step. The wait may be cancelled.
+    /// Waits for the next alarm, each of which comes once for a step. The wait may be cancelled.
     pub async fn alarm(&mut self) -> Alarm {
         if self.in_flight == 0 {
             return std::future::pending().await;
         }
-        let overdue_after = LEAST_OVERDUE.max(2 * self.longest);
+        let overdue_after = MIN_OVERDUE.max(2 * self.longest);
         if !self.is_overdue && overdue_after < self.limit {
-            self.stopwatch.reach(overdue_after).await;
+            self.step_time.reach(overdue_after).await;
             self.is_overdue = true;
             return Alarm::Overdue;
         }
-        self.stopwatch.reach(self.limit).await;
+        self.step_time.reach(self.limit).await;
         Alarm::Hung
     }
 }
@@ -72,17 +75,18 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_step_is_overdue_at_twice_the_longest_and_hung_at_the_limit() {
-        let (second, mut timer) = (Duration::from_secs(1), StepTimer::new(Duration::from_secs(30)));
-        (0..2).for_each(|_| timer.step_sent());
-        assert!(matches!(timer.alarm().await, Alarm::Overdue) && timer.is_overdue());
-        assert!(timeout(3 * second, timer.alarm()).await.is_err());
-        timer.step_answered();
-        assert!(!timer.is_overdue());
+        let mut watchdog = StepWatchdog::new(Duration::from_secs(30));
+        watchdog.step_sent();
+        watchdog.step_sent();
+        assert!(matches!(watchdog.alarm().await, Alarm::Overdue) && watchdog.is_overdue());
+        assert!(timeout(Duration::from_secs(3), watchdog.alarm()).await.is_err());
+        watchdog.step_answered();
+        assert!(!watchdog.is_overdue());
 
         let began = Instant::now();
-        assert!(matches!(timer.alarm().await, Alarm::Overdue));
+        assert!(matches!(watchdog.alarm().await, Alarm::Overdue));
         assert_eq!(began.elapsed().as_secs(), 10);
-        assert!(matches!(timer.alarm().await, Alarm::Hung));
+        assert!(matches!(watchdog.alarm().await, Alarm::Hung));
         assert_eq!(began.elapsed().as_secs(), 30);
     }
 }

@@ -5,18 +5,20 @@ use std::fs;
 use pypto_proto::Placement;
 
 struct Machine {
-    /// That this process may use, counting any CPU quota.
+    /// The number of cores that this process may use, counting any CPU quota.
     cores: usize,
     memory_bytes: u64,
     /// The nodes that have CPUs which this process may use, with those CPUs.
     nodes: Vec<(u32, Vec<u32>)>,
 }
 
-/// A share of this machine for each of `ranks`, with one of `cards` if there are any.
+/// Returns a share of this machine for each of `ranks`, with one of `cards` if there are any.
 pub fn place(ranks: usize, cards: &[u32], threads: Option<usize>) -> Vec<Placement> {
     let machine = if cards.is_empty() { Machine::this() } else { Machine::this().without_nodes() };
     let mut placements = machine.place(ranks, threads);
-    placements.iter_mut().zip(cards).for_each(|(placement, &card)| placement.card = Some(card));
+    for (placement, &card) in placements.iter_mut().zip(cards) {
+        placement.card = Some(card);
+    }
     placements
 }
 
@@ -25,7 +27,7 @@ pub fn device_name(card: Option<u32>) -> String {
 }
 
 /// Reads a list such as `0-3,8`.
-fn members(list: &str) -> Vec<u32> {
+fn parse_id_list(list: &str) -> Vec<u32> {
     let range = |range: &str| {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
         Some(first.parse().ok()?..=last.parse().ok()?)
@@ -37,10 +39,11 @@ impl Machine {
     fn this() -> Self {
         let read = |path: &str| fs::read_to_string(path).unwrap_or_default();
         let status = read("/proc/self/status");
-        let allowed =
-            members(status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:")).unwrap_or(""));
-        let nodes = members(&read("/sys/devices/system/node/online")).into_iter().map(|node| {
-            let mut cpus = members(&read(&format!("/sys/devices/system/node/node{node}/cpulist")));
+        let allowed = parse_id_list(
+            status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:")).unwrap_or(""),
+        );
+        let nodes = parse_id_list(&read("/sys/devices/system/node/online")).into_iter().map(|node| {
+            let mut cpus = parse_id_list(&read(&format!("/sys/devices/system/node/node{node}/cpulist")));
             cpus.retain(|cpu| allowed.contains(cpu));
             (node, cpus)
         });
@@ -51,7 +54,7 @@ impl Machine {
         }
     }
 
-    /// For ranks on cards, which compute little on the host and are left free.
+    /// Forgets the NUMA nodes. Ranks on cards compute little on the host, so they are not bound to one.
     fn without_nodes(self) -> Self {
         Self { nodes: Vec::new(), ..self }
     }
@@ -92,9 +95,9 @@ impl Machine {
 mod tests {
     use super::*;
 
-    /// Node, threads and crowding of each rank.
+    /// Returns the node, the threads and the crowding of each rank.
     fn place(nodes: &[(u32, &str)], ranks: usize, threads: Option<usize>) -> Vec<(Option<u32>, u32, bool)> {
-        let nodes: Vec<_> = nodes.iter().map(|&(id, cpus)| (id, members(cpus))).collect();
+        let nodes: Vec<_> = nodes.iter().map(|&(id, cpus)| (id, parse_id_list(cpus))).collect();
         let machine =
             Machine { cores: nodes.iter().map(|(_, cpus)| cpus.len()).sum(), memory_bytes: 0, nodes };
         machine.place(ranks, threads).iter().map(|rank| (rank.node, rank.threads, rank.crowded)).collect()

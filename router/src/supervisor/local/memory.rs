@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-/// What the machine has available, or less if a control group (a container, a systemd unit) says so.
+/// Returns the memory that the machine has available, or less if a control group (a container, a systemd unit) says so.
 pub fn available_bytes() -> u64 {
     available_under(Path::new("/"))
 }

@@ -10,12 +10,12 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 
 const LAST_LINES: usize = 8;
-/// A longer line is cut into several.
+/// A line that is longer than this is cut into several.
 const MAX_LINE_BYTES: u64 = 16 << 10;
-/// Another process may have inherited the worker's output, and keep it open.
+/// The wait for a dead worker's last lines. It is bounded, since another process may have inherited the pipe.
 pub const OUTPUT_GRACE: Duration = Duration::from_millis(200);
 
-/// Takes the lines of one process, until it is dropped.
+/// The writer of one process's lines to its rank's log. Dropping it marks the end of that process's output.
 pub struct Transcript {
     log: Arc<Log>,
     last: watch::Sender<VecDeque<String>>,
@@ -45,20 +45,21 @@ impl Transcript {
 }
 
 impl LastLines {
-    /// Waits a moment for the transcript to end.
+    /// Waits a moment for the transcript to end, and returns its last lines.
     pub async fn read(&mut self) -> Vec<String> {
         let _ = timeout(OUTPUT_GRACE, self.0.wait_for(|_| false)).await.map(drop);
         self.0.borrow().clone().into()
     }
 }
 
-/// Returns the pipe for a worker to write to. `take` gets each line, and is dropped when the pipe closes.
-pub fn capture(rank: usize, take: impl Fn(&[u8]) + Send + 'static) -> io::Result<PipeWriter> {
+/// Returns the pipe for a worker to write to. `on_line` gets each line, and is dropped when the pipe closes.
+pub fn capture(rank: usize, on_line: impl Fn(&[u8]) + Send + 'static) -> io::Result<PipeWriter> {
     let (reader, writer) = io::pipe()?;
     std::thread::Builder::new().name(format!("log-rank-{rank}")).spawn(move || {
-        let (mut reader, mut line) = (BufReader::new(reader), Vec::new());
+        let mut reader = BufReader::new(reader);
+        let mut line = Vec::new();
         while (&mut reader).take(MAX_LINE_BYTES).read_until(b'\n', &mut line).is_ok_and(|bytes| bytes > 0) {
-            take(&line);
+            on_line(&line);
             line.clear();
         }
     })?;
