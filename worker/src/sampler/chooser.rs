@@ -1,29 +1,31 @@
-//! One sequence's sampling settings, and what they need to remember of its tokens.
+//! One sequence's sampling parameters, and the logits processors that depend on its tokens so far.
 
 use std::collections::{HashMap, VecDeque};
 
-use pypto_grammar::{FAILED, Guide, Mask};
-use pypto_kernels::Want;
-use pypto_proto::Sampling;
+use pypto_common::grammar::{Guide, Mask};
+use pypto_kernels::ops::device::Want;
+use pypto_proto::sequence_failure::Kind;
+use pypto_proto::{Sampling, SequenceFailure};
 
+use super::grammar_failure;
 use super::thinking::ThinkingLimit;
 
 pub struct Chooser {
     pub(super) settings: Sampling,
     generated: u32,
     /// How often each token of the sequence was generated: 0 for one seen only in the prompt.
-    /// Absent when no penalty needs it.
+    /// The counts are absent when no penalty needs them.
     counts: Option<HashMap<u32, u32>>,
     /// The sequence's last tokens, as many as the longest bad word has.
     recent: VecDeque<u32>,
-    /// For a sequence with a grammar, on the rank that samples.
+    /// The sequence's progress through its grammar, if it has one. Only the rank that samples follows it.
     pub(super) guide: Option<Guide>,
-    /// For a sequence with a thinking budget, on the rank that samples.
+    /// The sequence's thinking budget, if it has one. Only the rank that samples enforces it.
     pub(super) thinking: Option<ThinkingLimit>,
 }
 
 impl Chooser {
-    /// What follows the prompt in `tokens` was generated before a preemption.
+    /// Starts a sequence's state. What follows the prompt in `tokens` was generated before a preemption.
     pub fn new(settings: Sampling, tokens: &[u32], prompt_len: usize) -> Self {
         let (prompt, generated) = tokens.split_at(prompt_len);
         let penalised = settings.repetition_penalty != 1.0
@@ -34,9 +36,13 @@ impl Chooser {
         // No token has the id that fills the places before the prompt.
         let before = prompt.iter().rev().copied().chain(std::iter::repeat(u32::MAX));
         let mut recent = VecDeque::new();
-        before.take(longest).for_each(|token| recent.push_front(token));
+        for token in before.take(longest) {
+            recent.push_front(token);
+        }
         let mut chooser = Self { settings, generated: 0, counts, recent, guide: None, thinking: None };
-        generated.iter().for_each(|&token| chooser.record(token));
+        for &token in generated {
+            chooser.record(token);
+        }
         chooser
     }
 
@@ -61,17 +67,17 @@ impl Chooser {
         self.settings.stop_tokens.contains(&token)
     }
 
-    /// Whether the choice depends on the text so far, which only the first rank can read.
+    /// Returns whether the choice depends on the text so far, which only the first rank can read.
     pub fn reads_text(&self) -> bool {
         self.settings.grammar.is_some() || self.settings.thinking_budget.is_some()
     }
 
-    /// The token that must come next, whatever the logits are.
+    /// Returns the token that must come next whatever the logits are, if there is one.
     pub fn forced(&self) -> Option<u32> {
         self.thinking.as_ref()?.forced()
     }
 
-    /// What the next token needs of its logits. The best few do, unless some are adjusted or reported.
+    /// Returns what the next token needs of its logits. The best few do, unless some are adjusted or reported.
     pub fn want(&self) -> Want {
         let is_plain = self.settings.top_logprobs.is_none()
             && self.settings.logit_bias.is_empty()
@@ -80,14 +86,12 @@ impl Chooser {
             && self.settings.grammar.is_none()
             && self.counts.is_none()
             && self.generated >= self.settings.min_tokens;
-        match if self.settings.temperature == 0.0 { 1 } else { self.settings.top_k as usize } {
-            count @ 1..=Want::MAX_BEST if is_plain => Want::Best(count),
-            _ => Want::All,
-        }
+        let count = if self.settings.temperature == 0.0 { 1 } else { self.settings.top_k as usize };
+        if is_plain && (1..=Want::MAX_BEST).contains(&count) { Want::Best(count) } else { Want::All }
     }
 
     /// Applies the bias, the penalties, the lists of tokens, the grammar's `mask` and `min_tokens`.
-    pub(super) fn adjust(&self, logits: &mut [f32], mask: Option<Mask>) -> Result<(), String> {
+    pub(super) fn adjust(&self, logits: &mut [f32], mask: Option<Mask>) -> Result<(), SequenceFailure> {
         let Sampling { repetition_penalty, presence_penalty, frequency_penalty, .. } = self.settings;
         for entry in &self.settings.logit_bias {
             logits[entry.token as usize] += entry.bias;
@@ -102,7 +106,11 @@ impl Chooser {
         self.apply_lists(logits);
         let mut too_early = &[][..];
         if let Some(grammar) = &self.settings.grammar {
-            mask.ok_or("this worker cannot follow grammars")?.apply(logits);
+            let Some(mask) = mask else {
+                let message = "this worker cannot follow grammars".into();
+                return Err(SequenceFailure { kind: Kind::Model.into(), message });
+            };
+            mask.apply(logits);
             if grammar.ignore_eos {
                 too_early = &grammar.end_tokens;
             }
@@ -111,10 +119,10 @@ impl Chooser {
             too_early = &self.settings.stop_tokens;
         }
         rule_out_unless_last(too_early, logits);
-        match logits.iter().all(|&logit| logit == f32::NEG_INFINITY) {
-            true => Err(format!("{FAILED}: bad_words or allowed_token_ids leave no token to choose")),
-            false => Ok(()),
+        if all_ruled_out(logits) {
+            return Err(grammar_failure("bad_words or allowed_token_ids leave no token to choose"));
         }
+        Ok(())
     }
 
     fn apply_lists(&self, logits: &mut [f32]) {
@@ -127,7 +135,9 @@ impl Chooser {
         if !allowed_tokens.is_empty() {
             let kept: Vec<_> = allowed_tokens.iter().map(|&token| logits[token as usize]).collect();
             logits.fill(f32::NEG_INFINITY);
-            allowed_tokens.iter().zip(kept).for_each(|(&token, logit)| logits[token as usize] = logit);
+            for (&token, logit) in allowed_tokens.iter().zip(kept) {
+                logits[token as usize] = logit;
+            }
         }
     }
 }
@@ -135,8 +145,16 @@ impl Chooser {
 /// Rules out `tokens`, unless nothing else is left to choose.
 fn rule_out_unless_last(tokens: &[u32], logits: &mut [f32]) {
     let before: Vec<_> = tokens.iter().map(|&token| logits[token as usize]).collect();
-    tokens.iter().for_each(|&token| logits[token as usize] = f32::NEG_INFINITY);
-    if logits.iter().all(|&logit| logit == f32::NEG_INFINITY) {
-        tokens.iter().zip(before).for_each(|(&token, logit)| logits[token as usize] = logit);
+    for &token in tokens {
+        logits[token as usize] = f32::NEG_INFINITY;
     }
+    if all_ruled_out(logits) {
+        for (&token, logit) in tokens.iter().zip(before) {
+            logits[token as usize] = logit;
+        }
+    }
+}
+
+fn all_ruled_out(logits: &[f32]) -> bool {
+    logits.iter().all(|&logit| logit == f32::NEG_INFINITY)
 }

@@ -1,7 +1,7 @@
 //! From a row of logits to a token and its log-probabilities.
 //!
-//! The order is: bias, penalties, bad words, allowed tokens, grammar, temperature, min-p, top-k, top-p, draw. The draw depends on the
-//! seed and the position alone, so a sequence that is run again draws the same tokens.
+//! The order is: bias, penalties, bad words, allowed tokens, grammar, temperature, min-p, top-k, top-p, draw. The
+//! draw depends on the seed and the position alone, so a sequence that is run again draws the same tokens.
 
 mod chooser;
 mod select;
@@ -10,18 +10,19 @@ mod thinking;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use pypto_grammar::{FAILED, GrammarCache, Guide, Vocabulary};
+use pypto_common::grammar::{GrammarCache, Guide, Vocabulary};
 use pypto_kernels::cpu::Isa;
-use pypto_proto::{Alternative, Sampling, Token};
+use pypto_proto::sequence_failure::Kind;
+use pypto_proto::{Alternative, Sampling, SequenceFailure, Token};
 
 pub use self::chooser::Chooser;
 use self::select::{Candidate, best_first, top_k, top_p, total};
 use self::thinking::ThinkingLimit;
 
-/// The longest that a step waits for masks, all together. A sequence whose mask is later sits the step out.
-const MASK_PATIENCE: Duration = Duration::from_millis(25);
+/// The longest that a step waits for grammar masks, all together. A sequence whose mask is later gets no token.
+const MASK_TIMEOUT: Duration = Duration::from_millis(25);
 
-/// Buffers that all sequences share.
+/// Samples tokens on the host, in buffers that all sequences share.
 pub struct Sampler {
     isa: Isa,
     logits: Vec<f32>,
@@ -29,49 +30,46 @@ pub struct Sampler {
     weights: Vec<f32>,
     candidates: Vec<Candidate>,
     scratch: Vec<Candidate>,
-    /// Only on the rank that samples.
+    /// The compiled grammars, which only the rank that samples has.
     grammars: Option<GrammarCache>,
-    /// When this step's patience with masks ends. It starts with the first wait.
-    masks_due: Option<Instant>,
+    /// When this step stops waiting for masks. The first wait sets the deadline.
+    mask_deadline: Option<Instant>,
     /// Whether any sequence of this step can go on without a slow grammar.
-    has_quick_sequences: bool,
+    has_fast_sequences: bool,
 }
 
 impl Sampler {
     pub fn new(isa: Isa, vocab: usize) -> Self {
-        let [logits, adjusted, weights] = [(); 3].map(|()| vec![0.0; vocab]);
-        let (candidates, scratch, grammars, masks_due) = Default::default();
         Self {
             isa,
-            logits,
-            adjusted,
-            weights,
-            candidates,
-            scratch,
-            grammars,
-            masks_due,
-            has_quick_sequences: false,
+            logits: vec![0.0; vocab],
+            adjusted: vec![0.0; vocab],
+            weights: vec![0.0; vocab],
+            candidates: Vec::new(),
+            scratch: Vec::new(),
+            grammars: None,
+            mask_deadline: None,
+            has_fast_sequences: false,
         }
     }
 
-    /// Lets it follow grammars, which only the rank that samples should do.
+    /// Lets the sampler follow grammars, which only the rank that samples should do.
     pub fn with_grammars(self, vocabulary: Option<Arc<Vocabulary>>) -> Self {
         Self { grammars: vocabulary.map(GrammarCache::new), ..self }
     }
 
-    /// `choosers` are those of the step's sequences.
+    /// Resets the wait for masks. `choosers` are those of the step's sequences.
     pub fn begin_step<'a>(&mut self, mut choosers: impl Iterator<Item = &'a Chooser>) {
-        self.masks_due = None;
-        self.has_quick_sequences =
-            choosers.any(|chooser| chooser.guide.as_ref().is_none_or(Guide::keeps_pace));
+        self.mask_deadline = None;
+        self.has_fast_sequences = choosers.any(|chooser| chooser.guide.as_ref().is_none_or(Guide::is_fast));
     }
 
-    /// What follows the prompt in `tokens` was generated before a preemption.
+    /// Returns a sequence's sampling state. What follows the prompt in `tokens` was generated before a preemption.
     pub fn chooser(&self, settings: Sampling, tokens: &[u32], prompt_len: usize) -> Chooser {
         let mut chooser = Chooser::new(settings, tokens, prompt_len);
         if let Some(grammars) = &self.grammars {
-            let (Sampling { grammar, thinking_budget, .. }, generated) =
-                (&chooser.settings, &tokens[prompt_len..]);
+            let Sampling { grammar, thinking_budget, .. } = &chooser.settings;
+            let generated = &tokens[prompt_len..];
             chooser.guide = grammar.as_ref().map(|grammar| Guide::start(grammars, grammar, generated));
             chooser.thinking = thinking_budget
                 .clone()
@@ -80,28 +78,28 @@ impl Sampler {
         chooser
     }
 
-    /// Where the row goes before [`Self::sample`] or [`Self::score`].
+    /// Returns the buffer that must hold a row of logits before [`Self::sample`] or [`Self::score`].
     pub fn logits_mut(&mut self) -> &mut [f32] {
         &mut self.logits
     }
 
-    /// There is no token if the sequence's mask is late. An error is the failure of this sequence alone.
-    pub fn sample(&mut self, chooser: &Chooser, position: usize) -> Result<Option<Token>, String> {
+    /// Samples the next token, or none if the sequence's mask is late. An error fails this sequence alone.
+    pub fn sample(&mut self, chooser: &Chooser, position: usize) -> Result<Option<Token>, SequenceFailure> {
         let mut mask = None;
         if let Some(guide) = &chooser.guide {
-            let is_worth_a_wait = guide.keeps_pace() || !self.has_quick_sequences;
+            let is_worth_a_wait = guide.is_fast() || !self.has_fast_sequences;
             let now = Instant::now();
             let deadline =
-                if is_worth_a_wait { *self.masks_due.get_or_insert(now + MASK_PATIENCE) } else { now };
+                if is_worth_a_wait { *self.mask_deadline.get_or_insert(now + MASK_TIMEOUT) } else { now };
             let Some(ready) = guide.mask(deadline) else { return Ok(None) };
-            mask = Some(ready.map_err(|error| format!("{FAILED}: {error}"))?);
+            mask = Some(ready.map_err(|error| grammar_failure(&error))?);
         }
         self.adjusted.clone_from(&self.logits);
         chooser.adjust(&mut self.adjusted, mask)?;
         let (best, peak) = self.isa.argmax(&self.adjusted);
-        let drawn =
-            (chooser.settings.temperature > 0.0).then(|| self.draw(&chooser.settings, peak, position));
-        Ok(Some(self.score(chooser, drawn.flatten().unwrap_or(best as u32))))
+        let settings = &chooser.settings;
+        let drawn = if settings.temperature > 0.0 { self.draw(settings, peak, position) } else { None };
+        Ok(Some(self.score(chooser, drawn.unwrap_or(best as u32))))
     }
 
     /// Draws what [`Self::sample`] would, from the `best` logits that [`Chooser::want`] asked for.
@@ -114,7 +112,7 @@ impl Sampler {
         Token { id: drawn.map_or(best[0].0, |index| by_id[index as usize].0), ..Token::default() }
     }
 
-    /// Token `id`, with the log-probabilities that the sequence asked for.
+    /// Returns token `id`, with the log-probabilities that the sequence asked for.
     pub fn score(&mut self, chooser: &Chooser, id: u32) -> Token {
         let Some(alternatives) = chooser.settings.top_logprobs else {
             return Token { id, ..Token::default() };
@@ -130,7 +128,7 @@ impl Sampler {
         Token { id, logprob: Some(logprob(id)), top: top.collect(), rank: better as u32 + 1 }
     }
 
-    /// `None` if every token is ruled out.
+    /// Draws an index into the adjusted logits, whose largest is `peak`. Returns `None` if every token is ruled out.
     fn draw(&mut self, settings: &Sampling, peak: f32, position: usize) -> Option<u32> {
         // The best token has weight 1, so min-p is a plain floor.
         let weights = &mut self.weights[..self.adjusted.len()];
@@ -139,7 +137,9 @@ impl Sampler {
         if settings.top_k > 0 {
             top_k(&self.adjusted, settings.top_k as usize, candidates);
             candidates.sort_unstable_by_key(|candidate| candidate.id);
-            candidates.iter_mut().for_each(|candidate| candidate.value = weights[candidate.id as usize]);
+            for candidate in candidates.iter_mut() {
+                candidate.value = weights[candidate.id as usize];
+            }
         } else {
             candidates.clear();
             candidates.extend((0..).zip(&*weights).map(|(id, &value)| Candidate { id, value }));
@@ -158,7 +158,12 @@ impl Sampler {
     }
 }
 
-/// A number in [0, 1): output `position` of a SplitMix64 stream, which can be read at any point.
+/// Returns the failure of a sequence that its own grammar or lists of tokens leave no way to continue.
+fn grammar_failure(cause: &str) -> SequenceFailure {
+    SequenceFailure { kind: Kind::Grammar.into(), message: format!("the grammar failed: {cause}") }
+}
+
+/// Returns a number in [0, 1): output `position` of a SplitMix64 stream, which can be read at any point.
 fn uniform(seed: u64, position: usize) -> f64 {
     fn output(state: u64, index: u64) -> u64 {
         let bits = state.wrapping_add((index + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
@@ -171,6 +176,7 @@ fn uniform(seed: u64, position: usize) -> f64 {
 
 #[cfg(test)]
 mod tests {
+    use pypto_kernels::ops::device::Want;
     use pypto_proto::{BadWord, LogitBias};
 
     use super::*;
@@ -221,8 +227,9 @@ mod tests {
         let mut best: Vec<_> = (0..).zip(logits.iter().copied()).collect();
         best.sort_by(|a, b| b.1.total_cmp(&a.1));
         let settings = Sampling { temperature: 0.7, top_k: 20, top_p: 0.9, ..Sampling::greedy() };
-        let (mut sampler, chooser) = (sampler(&logits), Chooser::new(settings, &[], 0));
-        assert_eq!(chooser.want(), pypto_kernels::Want::Best(20));
+        let mut sampler = sampler(&logits);
+        let chooser = Chooser::new(settings, &[], 0);
+        assert_eq!(chooser.want(), Want::Best(20));
         for position in 0..200 {
             let among = sampler.sample_among(&best[..20], &chooser, position);
             assert_eq!(among, sampler.sample(&chooser, position).unwrap().unwrap());
@@ -254,6 +261,14 @@ mod tests {
         };
         assert_eq!(open(&[1, 3, 2]), [false, false, true, false]);
         assert_eq!(open(&[1, 3, 2, 2]), [false, true, true, false]);
+    }
+
+    #[test]
+    fn lists_that_leave_no_token_are_the_requests_own_failure() {
+        let bad_words = vec![BadWord { tokens: vec![2] }];
+        let chooser =
+            Chooser::new(Sampling { bad_words, allowed_tokens: vec![2], ..Sampling::greedy() }, &[], 0);
+        assert_eq!(sampler(&PROBABILITIES).sample(&chooser, 0).unwrap_err().kind(), Kind::Grammar);
     }
 
     #[test]

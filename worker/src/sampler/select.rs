@@ -8,7 +8,7 @@ pub struct Candidate {
     pub value: f32,
 }
 
-/// Larger values first, and lower ids among equals.
+/// Orders candidates with larger values first, and with lower ids first among equals.
 pub fn best_first(a: &Candidate, b: &Candidate) -> Ordering {
     b.value.total_cmp(&a.value).then(a.id.cmp(&b.id))
 }
@@ -46,7 +46,7 @@ pub fn top_k(values: &[f32], k: usize, out: &mut Vec<Candidate>) {
 pub fn top_p(candidates: &mut Vec<Candidate>, p: f32, scratch: &mut Vec<Candidate>) {
     let all = total(candidates);
     let mut needed = all * f64::from(p);
-    // Those under this floor together hold less than the share that is left out.
+    // The candidates under this floor together hold less than the share that is left out.
     let floor = (all - needed) / candidates.len() as f64;
     scratch.clear();
     scratch.extend(candidates.iter().filter(|candidate| f64::from(candidate.value) >= floor));
@@ -58,7 +58,12 @@ pub fn top_p(candidates: &mut Vec<Candidate>, p: f32, scratch: &mut Vec<Candidat
         range.select_nth_unstable_by(middle, best_first);
         let (better, worse) = range.split_at_mut(middle);
         let held = total(better);
-        (range, needed) = if held >= needed { (better, needed) } else { (worse, needed - held) };
+        if held >= needed {
+            range = better;
+        } else {
+            range = worse;
+            needed -= held;
+        }
     }
     if let [last] = range {
         candidates.retain(|candidate| best_first(candidate, last).is_le());
@@ -69,7 +74,7 @@ pub fn top_p(candidates: &mut Vec<Candidate>, p: f32, scratch: &mut Vec<Candidat
 mod tests {
     use super::*;
 
-    /// Many ties, in a scrambled order.
+    /// Returns candidates with many ties, in a scrambled order.
     fn candidates(len: u32) -> Vec<Candidate> {
         (0..len).map(|id| Candidate { id, value: 0.5_f32.powi((id * 7919 % 23) as i32) }).collect()
     }
@@ -82,8 +87,8 @@ mod tests {
     #[test]
     fn top_k_agrees_with_sorting() {
         for (len, k) in [(1, 1), (10, 0), (10, 10), (10, 50), (500, 1), (500, 7), (500, 300)] {
-            let (values, mut best): (Vec<_>, _) =
-                (candidates(len).iter().map(|c| c.value).collect(), Vec::new());
+            let values: Vec<_> = candidates(len).iter().map(|c| c.value).collect();
+            let mut best = Vec::new();
             top_k(&values, k, &mut best);
             assert_eq!(sorted(best), sorted(candidates(len))[..k.min(len as usize)]);
         }

@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use pypto_grammar::Vocabulary;
+use pypto_common::grammar::Vocabulary;
 use pypto_proto::ThinkingBudget;
 
 pub struct ThinkingLimit {
@@ -25,11 +25,13 @@ impl ThinkingLimit {
     pub fn new(budget: ThinkingBudget, vocabulary: Arc<Vocabulary>, generated: &[u32]) -> Self {
         let mut limit = Self { budget, vocabulary, phase: Phase::Counting(Vec::new()) };
         limit.check();
-        generated.iter().for_each(|&token| limit.record(token));
+        for &token in generated {
+            limit.record(token);
+        }
         limit
     }
 
-    /// The token that must come next, whatever the model would choose.
+    /// Returns the token that must come next whatever the model would choose, if there is one.
     pub fn forced(&self) -> Option<u32> {
         let Phase::Closing(written) = self.phase else { return None };
         self.budget.closing.get(written).copied()
@@ -44,7 +46,8 @@ impl ThinkingLimit {
         self.check();
     }
 
-    /// The markers are looked for in the text, because a model may spell them in several tokens.
+    /// Leaves the counting phase once the budget is spent. The markers are looked for in the text, because a model
+    /// may spell them in several tokens.
     fn check(&mut self) {
         let Phase::Counting(tokens) = &self.phase else { return };
         if tokens.len() < self.budget.tokens as usize {
@@ -54,12 +57,11 @@ impl ThinkingLimit {
         let text = String::from_utf8_lossy(&bytes);
         let is_open = self.budget.begun || text.trim_start().starts_with("<think>");
         // A few more tokens may finish the last character or a marker.
-        let is_midway = match is_open {
-            true => {
-                text.ends_with(char::REPLACEMENT_CHARACTER)
-                    || text.rfind('<').is_some_and(|start| "</think>".starts_with(&text[start..]))
-            }
-            false => "<think>".starts_with(text.trim_start()),
+        let is_midway = if is_open {
+            text.ends_with(char::REPLACEMENT_CHARACTER)
+                || text.rfind('<').is_some_and(|start| "</think>".starts_with(&text[start..]))
+        } else {
+            "<think>".starts_with(text.trim_start())
         };
         if text.contains("</think>") {
             self.phase = Phase::Over;

@@ -14,17 +14,18 @@ const MAX_ITEMS_IN_ROW: usize = 10_000;
 
 type Build = Box<dyn FnOnce() -> Result<ParserFactory> + Send>;
 
-/// The trie is built when the first grammar needs it, so it costs nothing on a server that gets none.
+/// A model's tokens. Their trie is built when the first grammar needs it, so it costs nothing on a server that gets
+/// none.
 #[derive(Default)]
 pub struct Vocabulary {
     factory: OnceLock<LazyLock<Result<ParserFactory>, Build>>,
 }
 
 impl Vocabulary {
-    /// The bytes of a special token start with this, so that no text matches it.
+    /// The bytes of a special token start with this byte, so that no text matches it.
     pub const SPECIAL_MARKER: u8 = TokTrie::SPECIAL_TOKEN_MARKER;
 
-    /// `tokens` gives the bytes of each of the model's tokens. Only the first call counts.
+    /// Sets the function that gives the bytes of each of the model's tokens. Only the first call counts.
     pub fn provide(&self, tokens: impl FnOnce() -> Result<Vec<Vec<u8>>> + Send + 'static) {
         self.factory.get_or_init(|| LazyLock::new(Box::new(|| Self::build(tokens()?))));
     }
@@ -34,26 +35,26 @@ impl Vocabulary {
         self.factory().map(drop)
     }
 
-    /// The tokens that were provided.
+    /// Returns the tokens that were provided.
     pub fn tokens(&self) -> Result<Vec<Vec<u8>>> {
         let trie = self.factory()?.tok_env().tok_trie();
         Ok((0..trie.eos_token()).map(|token| trie.token(token).into()).collect())
     }
 
-    /// The text of `tokens`. It is empty if there is no trie, which [`Self::load`] reports.
+    /// Returns the text of `tokens`, which is empty if there is no trie, which [`Self::load`] reports.
     pub fn bytes(&self, tokens: &[u32]) -> Vec<u8> {
         self.factory().map(|factory| factory.tok_env().tok_trie().decode(tokens)).unwrap_or_default()
     }
 
-    pub(crate) fn factory(&self) -> Result<&ParserFactory> {
+    pub(super) fn factory(&self) -> Result<&ParserFactory> {
         let built = self.factory.get().context("the router has sent no vocabulary")?;
         built.as_ref().map_err(|error| anyhow!("{error:#}"))
     }
 
-    /// The tokens of the tiny test model.
+    /// Returns the tokens of the tiny test model.
     #[cfg(test)]
-    pub(crate) fn tiny() -> Arc<Self> {
-        let json = include_str!("../../tests/fixtures/qwen3-tiny/tokenizer.json");
+    pub(super) fn tiny() -> Arc<Self> {
+        let json = include_str!("../../../tests/fixtures/qwen3-tiny/tokenizer.json");
         let mut tokens = llguidance::token_bytes_from_tokenizer_json(&json.parse().unwrap()).unwrap();
         tokens.resize(1024, Vec::new());
         let vocabulary = Self::default();

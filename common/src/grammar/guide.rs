@@ -1,5 +1,5 @@
-//! Follows one sequence through its grammar. Its next mask is computed on a shared thread during the forward
-//! pass. No time limit applies, so whether a grammar succeeds does not depend on the load.
+//! Follows one sequence through its grammar. The sequence's next token mask is computed on a shared thread during
+//! the forward pass. No time limit applies, so whether a grammar succeeds does not depend on the load.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
@@ -7,15 +7,16 @@ use std::time::{Duration, Instant};
 
 use pypto_proto::Grammar;
 
-use crate::cache::{GrammarCache, lock};
-use crate::matcher::{Mask, Matcher};
-use crate::threads::{CHEAP_MASKS, COSTLY_MASKS, Task, processor_time};
+use super::cache::GrammarCache;
+use super::lock;
+use super::matcher::{Mask, Matcher};
+use super::threads::{CHEAP_MASKS, COSTLY_MASKS, Task, processor_time};
 
-/// A grammar is costly while its recent masks have taken more processor time than this on average. Those of a JSON schema
-/// usually take well under a millisecond.
+/// A grammar is costly while its recent masks have taken more processor time than this on average. Those of a JSON
+/// schema usually take well under a millisecond.
 const COSTLY_MASK: Duration = Duration::from_millis(4);
 
-/// Work that is still queued for it is dropped with it.
+/// One sequence's progress through its grammar. Dropping the guide cancels the work that is queued for it.
 pub struct Guide(Arc<Shared>);
 
 struct Shared {
@@ -24,12 +25,12 @@ struct Shared {
 }
 
 struct State {
-    /// It is absent while a thread has it, or is about to. An error is final.
+    /// The matcher, which is absent while a thread has it or is about to. An error is final.
     matcher: Option<Result<Matcher, String>>,
-    /// The matcher has yet to pass these tokens.
+    /// The generated tokens that the matcher has yet to consume.
     backlog: VecDeque<u32>,
     is_compiled: bool,
-    /// The latest mask counts for a quarter.
+    /// A moving average of a mask's processor time, in which the latest mask counts for a quarter.
     average_cost: Duration,
 }
 
@@ -37,8 +38,12 @@ impl Guide {
     /// Starts taking `grammar` past the tokens that were `generated` earlier.
     pub fn start(cache: &GrammarCache, grammar: &Grammar, generated: &[u32]) -> Self {
         let entry = cache.entry(grammar);
-        let (backlog, is_compiled) = (generated.iter().copied().collect(), entry.is_compiled());
-        let state = Mutex::new(State { matcher: None, backlog, is_compiled, average_cost: Duration::ZERO });
+        let state = Mutex::new(State {
+            matcher: None,
+            backlog: generated.iter().copied().collect(),
+            is_compiled: entry.is_compiled(),
+            average_cost: Duration::ZERO,
+        });
         let shared = Arc::new(Shared { state, is_ready: Condvar::new() });
         let compiled = Arc::clone(&entry);
         if let Err(error) = entry.when_compiled(shared.task(move || (compiled.matcher(), Duration::ZERO))) {
@@ -51,24 +56,25 @@ impl Guide {
     pub fn record(&mut self, token: u32) {
         let mut state = lock(&self.0.state);
         state.backlog.push_back(token);
-        self.0.go_on(&mut state);
+        self.0.process_backlog(&mut state);
     }
 
-    /// Whether its next mask can be expected about as soon as a forward pass ends.
-    pub fn keeps_pace(&self) -> bool {
+    /// Returns whether the next mask can be expected about as soon as a forward pass ends.
+    pub fn is_fast(&self) -> bool {
         let state = lock(&self.0.state);
         state.is_compiled && state.backlog.is_empty() && !state.is_costly()
     }
 
-    /// The mask that follows the last token, or `None` if it is not ready by `deadline`.
+    /// Returns the mask that follows the last token, or `None` if it is not ready by `deadline`.
     pub fn mask(&self, deadline: Instant) -> Option<Result<Mask, String>> {
-        let patience = deadline.saturating_duration_since(Instant::now());
-        let waited = self
-            .0
-            .is_ready
-            .wait_timeout_while(lock(&self.0.state), patience, |state| state.matcher.is_none());
+        let timeout = deadline.saturating_duration_since(Instant::now());
+        let waited =
+            self.0.is_ready.wait_timeout_while(lock(&self.0.state), timeout, |state| state.matcher.is_none());
         let (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
-        Some(state.matcher.as_ref()?.as_ref().map(|matcher| matcher.mask().clone()).map_err(String::clone))
+        match state.matcher.as_ref()? {
+            Ok(matcher) => Some(Ok(matcher.mask().clone())),
+            Err(error) => Some(Err(error.clone())),
+        }
     }
 }
 
@@ -79,8 +85,9 @@ impl State {
 }
 
 impl Shared {
-    /// Each token is a task of its own, so a long replay takes turns with the other sequences.
-    fn go_on(self: &Arc<Self>, state: &mut State) {
+    /// Queues the backlog's next token, or wakes the sampler if there is none. Each token is a task of its own, so a
+    /// long replay takes turns with the other sequences.
+    fn process_backlog(self: &Arc<Self>, state: &mut State) {
         let has_work = !state.backlog.is_empty();
         let Some(Ok(mut matcher)) = state.matcher.take_if(|matcher| has_work && matcher.is_ok()) else {
             return self.is_ready.notify_one();
@@ -96,30 +103,33 @@ impl Shared {
         }
     }
 
-    /// `work` returns the matcher, and what its mask has cost.
+    /// Wraps `work`, which returns the matcher and its mask's cost, in a task that is skipped if the guide has gone.
     fn task(
         self: &Arc<Self>,
         work: impl FnOnce() -> (Result<Matcher, String>, Duration) + Send + 'static,
     ) -> Task {
         let guide: Weak<Self> = Arc::downgrade(self);
         Box::new(move || {
-            let Some((matcher, cost)) = (guide.strong_count() > 0).then(work) else { return };
+            if guide.strong_count() == 0 {
+                return;
+            }
+            let (matcher, cost) = work();
             let Some(shared) = guide.upgrade() else { return };
             let mut state = lock(&shared.state);
             state.average_cost = (3 * state.average_cost + cost) / 4;
-            (state.matcher, state.is_compiled) = (Some(matcher), true);
-            shared.go_on(&mut state);
+            state.matcher = Some(matcher);
+            state.is_compiled = true;
+            shared.process_backlog(&mut state);
         })
     }
 }
 
 #[cfg(test)]
 mod tests {
-
     use serde_json::json;
 
     use super::*;
-    use crate::Vocabulary;
+    use crate::grammar::Vocabulary;
 
     const END: u32 = 990;
     const THINK: u32 = 1012;
@@ -134,7 +144,7 @@ mod tests {
         Guide::start(&GrammarCache::new(Vocabulary::tiny()), &grammar, generated)
     }
 
-    /// Whether the marker and the end are allowed.
+    /// Returns whether the thinking marker and the end token are allowed.
     fn choices(guide: &mut Guide) -> [bool; 2] {
         let mut logits = [0.0; 1024];
         mask(guide).unwrap().apply(&mut logits);

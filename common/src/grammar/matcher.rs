@@ -6,12 +6,12 @@ use anyhow::{Result, ensure};
 use llguidance::toktrie::SimpleVob;
 use pypto_proto::Grammar;
 
-use crate::Vocabulary;
+use super::Vocabulary;
 
 const MAX_ERROR_CHARS: usize = 600;
 const DEAD_END: &str = "no token of the model can continue it";
 
-/// The tokens that may come next. There is at least one.
+/// A bitmask of the tokens that may come next, of which there is at least one.
 #[derive(Clone)]
 pub struct Mask(SimpleVob);
 
@@ -20,7 +20,7 @@ impl Mask {
         self.0.is_allowed(token)
     }
 
-    /// Rules out every other token.
+    /// Sets the logit of every token that is not allowed to minus infinity.
     pub fn apply(&self, logits: &mut [f32]) {
         for (logits, &bits) in logits.chunks_mut(32).zip(self.0.as_slice()) {
             match bits {
@@ -36,14 +36,14 @@ impl Mask {
 
 pub struct Matcher {
     inner: llguidance::Matcher,
-    /// The vocabulary's own end token stands for the grammar's.
+    /// The trie's end token, which stands for all of `end_tokens`.
     own_end: u32,
     end_tokens: Vec<u32>,
     mask: Mask,
 }
 
 impl Matcher {
-    /// It needs a stack of [`crate::STACK_BYTES`].
+    /// Compiles a grammar and computes its first mask. The calling thread needs a stack of [`super::STACK_BYTES`].
     pub fn compile(vocabulary: &Vocabulary, grammar: &Grammar) -> Result<Self, String> {
         guarded(|| {
             let factory = vocabulary.factory()?;
@@ -60,8 +60,8 @@ impl Matcher {
         })
     }
 
-    /// The copy shares no lexer states with any other, so what it may spend on a token depends on its own text alone.
-    pub(crate) fn fork(&self) -> Self {
+    /// Returns a copy that shares no lexer states, so that what it may spend on a token depends on its own text alone.
+    pub(super) fn fork(&self) -> Self {
         Self {
             inner: self.inner.deep_clone(),
             end_tokens: self.end_tokens.clone(),
@@ -70,12 +70,13 @@ impl Matcher {
         }
     }
 
-    pub(crate) fn mask(&self) -> &Mask {
+    pub(super) fn mask(&self) -> &Mask {
         &self.mask
     }
 
-    /// llguidance renews its allowance of work with each mask. So a replay computes every mask, as the first run did.
-    pub(crate) fn advance(&mut self, token: u32) -> Result<(), String> {
+    /// Consumes a token and computes the next mask. llguidance renews its allowance of work with each mask, so a
+    /// replay computes every mask, as the first run did.
+    pub(super) fn advance(&mut self, token: u32) -> Result<(), String> {
         // Steps overlap, so a sequence may be sampled once more after its end.
         if self.end_tokens.contains(&token) {
             return Ok(());
@@ -90,20 +91,23 @@ impl Matcher {
         let mut allowed = self.inner.compute_mask_or_eos()?;
         let may_end = allowed.is_allowed(self.own_end);
         allowed.disallow_token(self.own_end);
-        self.end_tokens.iter().for_each(|&token| allowed.set(token as usize, may_end));
+        for &token in &self.end_tokens {
+            allowed.set(token as usize, may_end);
+        }
         ensure!(!allowed.is_zero(), DEAD_END);
         self.mask = Mask(allowed);
         Ok(())
     }
 }
 
-/// A panic fails one grammar, and leaves the thread to the others.
+/// Runs `work` so that a panic fails one grammar, and leaves the thread to the others.
 fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T, String> {
     let outcome = catch_unwind(AssertUnwindSafe(work)).map_err(|_| "it broke the grammar engine")?;
     outcome.map_err(|error| brief(&error))
 }
 
-/// llguidance's messages go on with its state, and may quote the whole grammar.
+/// Shortens an error of llguidance, whose messages go on with its state and may quote the whole grammar.
+/// The library's errors are plain text, so a dead end can be recognised only by its name.
 fn brief(error: &anyhow::Error) -> String {
     let text = format!("{error:#}").replace("NoExtensionBias", DEAD_END);
     text.split("\n<").next().unwrap_or_default().trim().chars().take(MAX_ERROR_CHARS).collect()

@@ -1,29 +1,31 @@
 //! The grammars that a worker has used last, so that each is compiled once for all its choices and requests.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use pypto_proto::Grammar;
 
-use crate::Vocabulary;
-use crate::matcher::Matcher;
-use crate::threads::{CHEAP_MASKS, COMPILING, Task};
+use super::matcher::Matcher;
+use super::threads::{CHEAP_MASKS, COMPILING, Task};
+use super::{Vocabulary, lock};
 
 const MAX_GRAMMARS: usize = 64;
-/// A compiled grammar takes up to a few hundred times the bytes of its source. The newest is kept whatever its size.
+/// The most source that the cached grammars have together, since a compiled grammar takes up to a few hundred times
+/// the bytes of its source. The newest grammar is kept whatever its size.
 const MAX_SOURCE_BYTES: usize = 384 << 10;
 
 pub struct GrammarCache {
     vocabulary: Arc<Vocabulary>,
-    /// The one used last comes first.
+    /// The cached grammars, with the most recently used first.
     entries: Mutex<VecDeque<Arc<Entry>>>,
 }
 
-pub(crate) struct Entry {
+pub(super) struct Entry {
     vocabulary: Arc<Vocabulary>,
     grammar: Grammar,
+    /// A matcher at the start of the grammar, or the compiler's error. It is set once the grammar has been compiled.
     start: OnceLock<Result<Mutex<Matcher>, String>>,
-    /// These run once it has been compiled.
+    /// The tasks that run once the grammar has been compiled.
     waiting: Mutex<Vec<Task>>,
 }
 
@@ -36,7 +38,8 @@ impl GrammarCache {
         &self.vocabulary
     }
 
-    pub(crate) fn entry(&self, grammar: &Grammar) -> Arc<Entry> {
+    /// Returns the grammar's entry, which is new and not compiled yet if the cache lacked it.
+    pub(super) fn entry(&self, grammar: &Grammar) -> Arc<Entry> {
         let mut entries = lock(&self.entries);
         let known = entries
             .iter()
@@ -66,7 +69,7 @@ impl Entry {
         self.start.get().is_some()
     }
 
-    /// Runs `task` once the grammar has been compiled. However many wait for that, it takes one thread.
+    /// Runs `task` once the grammar has been compiled. However many tasks wait, compiling takes one thread.
     pub fn when_compiled(self: Arc<Self>, task: Task) -> Result<(), String> {
         let mut waiting = lock(&self.waiting);
         if self.is_compiled() {
@@ -79,19 +82,17 @@ impl Entry {
                     .start
                     .get_or_init(|| Matcher::compile(&entry.vocabulary, &entry.grammar).map(Mutex::new));
                 let waiting = std::mem::take(&mut *lock(&entry.waiting));
-                waiting.into_iter().for_each(|task| task());
+                for task in waiting {
+                    task();
+                }
             }))?;
         }
         waiting.push(task);
         Ok(())
     }
 
-    /// A matcher at the start of the grammar, which has been compiled.
+    /// Returns a matcher at the start of the grammar, which must have been compiled.
     pub fn matcher(&self) -> Result<Matcher, String> {
         self.start.wait().as_ref().map(|start| lock(start).fork()).map_err(String::clone)
     }
-}
-
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,13 +1,15 @@
-//! Says which tokens a grammar allows next, with llguidance.
+//! Structured output (guided decoding): says which tokens a grammar allows next, with llguidance.
 //!
 //! The worker that samples follows the grammar, since it alone knows the last token when steps overlap.
-//! The router compiles it once beforehand, so that a bad grammar never gets that far.
+//! The router compiles a grammar once beforehand, so that a bad one never reaches a worker.
 
 mod cache;
 mod guide;
 mod matcher;
 mod threads;
 mod vocabulary;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use llguidance::regex_to_lark;
 
@@ -17,5 +19,6 @@ pub use self::matcher::{Mask, Matcher};
 pub use self::threads::{STACK_BYTES, processor_time};
 pub use self::vocabulary::Vocabulary;
 
-/// How the error of a sequence starts when its own grammar is the cause.
-pub const FAILED: &str = "the grammar failed";
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
