@@ -1,7 +1,7 @@
 //! Turns one prompt's updates into text: echo, detokenizing, parsing and stop strings.
 
 use std::collections::BTreeSet;
-use std::mem::{replace, take};
+use std::mem::take;
 
 use pypto_proto::Token;
 use serde::Serialize;
@@ -33,7 +33,7 @@ impl Finish {
 
 /// A token, and where its text starts in the answer, counted in characters.
 #[derive(Debug)]
-pub struct Placed {
+pub struct PlacedToken {
     pub token: Token,
     pub offset: usize,
 }
@@ -41,22 +41,22 @@ pub struct Placed {
 /// A stretch of one answer. The whole answer is its deltas appended, so the two cannot differ.
 #[derive(Debug, Default)]
 pub struct Delta {
-    /// Which of the request's choices it belongs to.
+    /// Which of the call's choices the delta belongs to.
     pub index: usize,
-    /// In the first delta only.
+    /// The prompt's tokens, which only the first delta has.
     pub prompt: Option<Vec<u32>>,
-    /// With `prompt_logprobs`, the scores of its tokens from the second on.
+    /// With `prompt_logprobs`, the log-probabilities of the prompt's tokens from the second on.
     pub prompt_scores: Vec<Token>,
     pub cached_tokens: usize,
     pub pieces: Vec<Piece>,
-    pub echoed: Vec<Placed>,
-    pub generated: Vec<Placed>,
+    pub echoed: Vec<PlacedToken>,
+    pub generated: Vec<PlacedToken>,
     /// How many more tokens, from the start of the answer on, have turned out to be thinking.
     pub reasoning_tokens: usize,
     pub finish: Option<Finish>,
-    /// The stop string that ended it, if one did.
+    /// The stop string that ended the answer, if one did.
     pub stop: Option<String>,
-    /// It was the context, and not `max_tokens`, that cut it short.
+    /// Whether the end of the context, and not `max_tokens`, cut the answer short.
     pub filled_context: bool,
 }
 
@@ -65,21 +65,25 @@ impl Delta {
         self.prompt = self.prompt.take().or(later.prompt);
         self.prompt_scores.extend(later.prompt_scores);
         self.cached_tokens += later.cached_tokens;
-        later.pieces.into_iter().for_each(|piece| push_piece(&mut self.pieces, piece));
+        for piece in later.pieces {
+            push_piece(&mut self.pieces, piece);
+        }
         self.echoed.extend(later.echoed);
         self.generated.extend(later.generated);
         self.reasoning_tokens += later.reasoning_tokens;
-        (self.finish, self.stop, self.filled_context) = (later.finish, later.stop, later.filled_context);
+        self.finish = later.finish;
+        self.stop = later.stop;
+        self.filled_context = later.filled_context;
     }
 
-    /// Without the thinking and the calls.
+    /// Returns the answer's text, without the thinking and the tool calls.
     pub fn text(&self) -> String {
         let texts =
             self.pieces.iter().map(|piece| if let Piece::Text(text) = piece { text.as_str() } else { "" });
         texts.collect()
     }
 
-    fn say(&mut self, text: String) {
+    fn push_text(&mut self, text: String) {
         push_piece(&mut self.pieces, Piece::Text(text));
     }
 
@@ -88,25 +92,26 @@ impl Delta {
     }
 }
 
+/// The incremental detokenizer and parser of one choice.
 pub struct Choice {
     pub id: RequestId,
     pub name: String,
-    /// Of its prompt's choices.
+    /// Whether this is the first of its prompt's choices.
     pub is_first: bool,
     generated: usize,
     reasoning_tokens: usize,
     index: usize,
-    /// Until the first delta takes it.
+    /// The prompt's tokens, until the first delta takes them.
     prompt: Option<Vec<u32>>,
     min_tokens: usize,
     options: TextOptions,
     utf8: Utf8Stream,
     parser: Parser,
-    /// It sees the text of the answer only.
+    /// The search for stop strings, which sees neither thinking nor tool calls.
     stops: StopFilter,
     /// The special tokens that have come and are part of a stop string. They are searched, and then left out.
     watched: BTreeSet<String>,
-    /// Characters decoded so far, including those held back.
+    /// The number of characters decoded so far, including those held back.
     offset: usize,
 }
 
@@ -139,7 +144,9 @@ impl Choice {
                 delta.prompt_scores = prefill.scores;
             }
         }
-        let (count, mut end, mut stop_token) = (update.tokens.len(), update.end, None);
+        let count = update.tokens.len();
+        let mut end = update.end;
+        let mut stop_token = None;
         for (index, token) in update.tokens.into_iter().enumerate() {
             let is_markup =
                 |text: &&str| self.options.layout.as_ref().is_some_and(|layout| layout.is_markup(text));
@@ -163,8 +170,8 @@ impl Choice {
             delta.generated.push(self.place(token, &text));
             self.generated += 1;
             if self.parser.push(&text) {
-                delta.reasoning_tokens +=
-                    self.generated - replace(&mut self.reasoning_tokens, self.generated);
+                delta.reasoning_tokens += self.generated - self.reasoning_tokens;
+                self.reasoning_tokens = self.generated;
             }
             self.pass_on(&mut delta);
             if delta.stop.is_some() || self.parser.has_enough() {
@@ -189,13 +196,16 @@ impl Choice {
         delta
     }
 
-    /// Returns whether a stop string holds this special token.
+    /// Returns whether a stop string holds this special token, which is then watched.
     fn watch(&mut self, token: &str) -> bool {
         let is_in_a_stop = self.options.stop.iter().any(|stop| stop.contains(token));
-        self.watched.extend(is_in_a_stop.then(|| token.into()));
+        if is_in_a_stop {
+            self.watched.insert(token.into());
+        }
         is_in_a_stop
     }
 
+    /// Returns `text` without the watched special tokens.
     fn unwatched(&self, text: String) -> String {
         self.watched.iter().fold(text, |text, token| text.replace(token, ""))
     }
@@ -206,7 +216,7 @@ impl Choice {
             let mut safe = String::new();
             if let Piece::Text(text) = &piece {
                 delta.stop = self.stops.push(text, self.generated > self.min_tokens, &mut safe);
-                delta.say(if delta.stop.is_some() && self.options.include_stop {
+                delta.push_text(if delta.stop.is_some() && self.options.include_stop {
                     safe
                 } else {
                     self.unwatched(safe)
@@ -216,7 +226,7 @@ impl Choice {
                 }
             } else {
                 self.stops.flush(&mut safe);
-                delta.say(self.unwatched(safe));
+                delta.push_text(self.unwatched(safe));
                 let piece = if let Piece::Reasoning(text) = piece {
                     Piece::Reasoning(self.unwatched(text))
                 } else {
@@ -236,7 +246,7 @@ impl Choice {
             End::Stop => Finish::Stop,
             _ => Finish::Length,
         };
-        delta.say(self.unwatched(held));
+        delta.push_text(self.unwatched(held));
         Delta {
             finish: Some(finish),
             filled_context: finish == Finish::Length && self.options.ends_with_context,
@@ -248,14 +258,16 @@ impl Choice {
         // Nothing predicts the first token, and without `logprobs` none has a score.
         let mut scores = scores.iter().cloned();
         let tokens = delta.prompt.iter().flatten().enumerate().map(|(position, &id)| {
-            (position > 0).then(|| scores.next()).flatten().unwrap_or(Token { id, ..Token::default() })
+            let scored = if position > 0 { scores.next() } else { None };
+            scored.unwrap_or(Token { id, ..Token::default() })
         });
         match take(&mut self.options.echo) {
             Echo::Nothing => {}
             Echo::Text { text, offsets } => {
-                delta.echoed = tokens.zip(offsets).map(|(token, offset)| Placed { token, offset }).collect();
+                delta.echoed =
+                    tokens.zip(offsets).map(|(token, offset)| PlacedToken { token, offset }).collect();
                 self.offset = text.chars().count();
-                delta.say(text);
+                delta.push_text(text);
             }
             Echo::Tokens => {
                 let mut whole = String::new();
@@ -264,13 +276,13 @@ impl Choice {
                     delta.echoed.push(self.place(token, &text));
                     whole += &text;
                 }
-                delta.say(whole);
+                delta.push_text(whole);
             }
         }
     }
 
-    fn place(&mut self, token: Token, text: &str) -> Placed {
-        let placed = Placed { token, offset: self.offset };
+    fn place(&mut self, token: Token, text: &str) -> PlacedToken {
+        let placed = PlacedToken { token, offset: self.offset };
         self.offset += text.chars().count();
         placed
     }

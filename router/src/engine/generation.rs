@@ -1,15 +1,16 @@
-//! The client's end of a submission: a stream of deltas that keeps the request's accounts.
+//! The client's end of a submission: a stream of deltas, which also counts usage and measures TTFT and token latencies.
 
 use std::sync::Arc;
 
+use pypto_proto::sequence_failure::Kind;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
 use super::choice::{Choice, Delta, Finish};
-use super::driver::{Command, Event};
+use super::driver::{ClientEvent, Command};
 use super::stopping;
 use crate::error::RequestError;
-use crate::metrics::Metrics;
+use crate::monitoring::metrics::Metrics;
 use crate::scheduler::End;
 use crate::text::Tokenizer;
 
@@ -18,7 +19,7 @@ pub struct Usage {
     pub prompt_tokens: usize,
     pub cached_tokens: usize,
     pub completion_tokens: usize,
-    /// Of the completion tokens.
+    /// How many of the completion tokens were thinking.
     pub reasoning_tokens: usize,
 }
 
@@ -32,22 +33,22 @@ impl std::ops::AddAssign for Usage {
 }
 
 /// A choice that has not ended.
-struct Open {
+struct OpenChoice {
     choice: Choice,
-    lane: usize,
+    dp_rank: usize,
     usage: Usage,
-    /// When its first and its latest token were made.
+    /// When the choice's first and its latest token were made.
     token_times: Option<(Instant, Instant)>,
 }
 
 pub struct Generation {
-    /// Their request ids are consecutive from `first_id`.
-    choices: Vec<Option<Open>>,
+    /// The choices, until each ends. Their request ids are consecutive from `first_id`.
+    choices: Vec<Option<OpenChoice>>,
     first_id: u64,
     open: usize,
     usage: Usage,
     began: Instant,
-    events: mpsc::UnboundedReceiver<Event>,
+    events: mpsc::UnboundedReceiver<ClientEvent>,
     commands: mpsc::UnboundedSender<Command>,
     tokenizer: Arc<Tokenizer>,
     metrics: Arc<Metrics>,
@@ -56,22 +57,22 @@ pub struct Generation {
 impl Generation {
     pub(super) fn new(
         choices: Vec<Choice>,
-        events: mpsc::UnboundedReceiver<Event>,
+        events: mpsc::UnboundedReceiver<ClientEvent>,
         commands: mpsc::UnboundedSender<Command>,
         tokenizer: Arc<Tokenizer>,
         metrics: Arc<Metrics>,
     ) -> Self {
-        let (first_id, open) = (choices.first().map_or(0, |choice| choice.id.0), choices.len());
-        let choices = choices
-            .into_iter()
-            .map(|choice| Some(Open { choice, lane: 0, usage: Usage::default(), token_times: None }));
-        let (usage, began) = (Usage::default(), Instant::now());
+        let first_id = choices.first().map_or(0, |choice| choice.id.0);
+        let open = choices.len();
+        let choices = choices.into_iter().map(|choice| {
+            Some(OpenChoice { choice, dp_rank: 0, usage: Usage::default(), token_times: None })
+        });
         Self {
             choices: choices.collect(),
             first_id,
             open,
-            usage,
-            began,
+            usage: Usage::default(),
+            began: Instant::now(),
             events,
             commands,
             tokenizer,
@@ -79,15 +80,15 @@ impl Generation {
         }
     }
 
-    /// Of the choices that have ended.
+    /// Returns the usage of the choices that have ended.
     pub fn usage(&self) -> Usage {
         self.usage
     }
 
-    /// `None` once every choice has finished. An error ends them all.
+    /// Returns the next delta, or `None` once every choice has finished. An error ends them all.
     pub async fn next(&mut self) -> Result<Option<Delta>, RequestError> {
         while self.open > 0 {
-            let event = self.events.recv().await.unwrap_or_else(|| Event::Failed(stopping()));
+            let event = self.events.recv().await.unwrap_or_else(|| ClientEvent::Failed(stopping()));
             match self.take(event) {
                 Ok(None) => {}
                 Ok(delta) => return Ok(delta),
@@ -100,12 +101,12 @@ impl Generation {
         Ok(None)
     }
 
-    /// The whole answer to each prompt, in order.
+    /// Returns the whole answer to each prompt, in order.
     pub async fn collect(&mut self) -> Result<Vec<Delta>, RequestError> {
         self.collect_with(|_| Ok(())).await
     }
 
-    /// `admit` sees each delta before it is kept, and its error ends them all.
+    /// Returns the whole answers. `admit` sees each delta before it is kept, and an error from it ends every choice.
     pub async fn collect_with(
         &mut self,
         mut admit: impl FnMut(&Delta) -> Result<(), RequestError>,
@@ -119,24 +120,24 @@ impl Generation {
         Ok(answers)
     }
 
-    /// `None` if there is nothing to say, as for tokens made before the engine heard of a stop string.
-    fn take(&mut self, event: Event) -> Result<Option<Delta>, RequestError> {
+    /// Turns an event into a delta. Tokens that were made before the engine heard of a stop string give none.
+    fn take(&mut self, event: ClientEvent) -> Result<Option<Delta>, RequestError> {
         let (update, at) = match event {
-            Event::Advanced(update, at) => (update, at),
-            Event::Failed(error) => return Err(error),
-            Event::Routed(id, lane) => {
-                self.choices[(id.0 - self.first_id) as usize].iter_mut().for_each(|open| open.lane = lane);
+            ClientEvent::Advanced(update, at) => (update, at),
+            ClientEvent::Failed(error) => return Err(error),
+            ClientEvent::Routed(id, dp_rank) => {
+                if let Some(open) = &mut self.choices[(id.0 - self.first_id) as usize] {
+                    open.dp_rank = dp_rank;
+                }
                 return Ok(None);
             }
         };
         let index = (update.request.0 - self.first_id) as usize;
         let Some(open) = &mut self.choices[index] else { return Ok(None) };
-        let is_its_own_fault = update.end.as_ref().is_some_and(End::is_its_own_fault);
-        if let Some(End::Failed(reason)) = update.end {
-            return Err(if is_its_own_fault {
-                RequestError::Grammar(reason)
-            } else {
-                RequestError::Failed(reason)
+        if let Some(End::Failed(failure)) = update.end {
+            return Err(match failure.kind() {
+                Kind::Grammar => RequestError::Grammar(failure.message),
+                Kind::Model => RequestError::Failed(failure.message),
             });
         }
         let delta = open.choice.advance(&self.tokenizer, update);
@@ -147,7 +148,7 @@ impl Generation {
         open.usage.reasoning_tokens += delta.reasoning_tokens;
         open.usage.completion_tokens += delta.generated.len();
 
-        let metrics = &self.metrics.lanes[open.lane];
+        let metrics = &self.metrics.dp_ranks[open.dp_rank];
         metrics.prompt_tokens.inc_by(prompt_tokens as u64);
         metrics.generation_tokens.inc_by(delta.generated.len() as u64);
         match open.token_times {
@@ -167,24 +168,26 @@ impl Generation {
     }
 
     fn close(&mut self, index: usize, reason: &'static str) {
-        let Some(Open { choice, lane, usage, .. }) = self.choices[index].take() else { return };
+        let Some(OpenChoice { choice, dp_rank, usage, .. }) = self.choices[index].take() else { return };
         // The engine may not know yet: it sees neither stop strings nor clients that leave.
         let _ = self.commands.send(Command::Abort(choice.id));
         self.open -= 1;
         self.usage += usage;
-        self.metrics.lanes[lane].finished(reason).inc();
+        self.metrics.dp_ranks[dp_rank].finished(reason).inc();
         if !choice.name.is_empty() {
             let Usage { prompt_tokens, cached_tokens, completion_tokens, .. } = usage;
             tracing::info!(
                 request_id = choice.name,
-                "Ended in lane {lane}: finish_reason={reason} prompt_tokens={prompt_tokens} \
+                "Ended on DP rank {dp_rank}: finish_reason={reason} prompt_tokens={prompt_tokens} \
                  prefix_cache_hit_tokens={cached_tokens} completion_tokens={completion_tokens}"
             );
         }
     }
 
     fn close_all(&mut self, reason: &'static str) {
-        (0..self.choices.len()).for_each(|index| self.close(index, reason));
+        for index in 0..self.choices.len() {
+            self.close(index, reason);
+        }
     }
 }
 

@@ -1,44 +1,27 @@
-//! How many faults the server puts up with.
+//! The restart budget: how many faults the server recovers from before it gives up.
 
 use std::time::Duration;
 
 use tokio::time::Instant;
 
 use crate::scheduler::FaultId;
+use crate::supervisor::{Outage, OutageKind};
 
 const WINDOW: Duration = Duration::from_secs(600);
 /// A host may hold ranks of many replicas, which all miss it within this time.
 const ONE_OUTAGE: Duration = Duration::from_secs(15);
 /// A replica that fails this many probes in a row is not expected back. The budget alone would never be spent by
 /// ranks that take minutes to load or to hang.
-const MOST_FAILED_PROBES: usize = 3;
-
-/// Why a replica has failed, or failed to come back.
-pub struct Outage {
-    pub cause: String,
-    pub kind: OutageKind,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum OutageKind {
-    RankFailed,
-    /// Its ranks have started, but cannot answer the server's own short request.
-    ProbeFailed,
-    HostLost,
-    /// It has come back, but its ranks cannot start yet.
-    HostNotReady,
-    /// For as long as it is waited for.
-    HostStillAway,
-}
+const MAX_FAILED_PROBES: usize = 3;
 
 pub struct RestartBudget {
     limit: usize,
-    /// With their times and causes, oldest first.
+    /// The faults that count against the limit, with their times and causes, oldest first.
     charged: Vec<(FaultId, Instant, String)>,
     next_fault: u64,
     last_host_charge: Option<Instant>,
     /// Why each replica is not expected back, if it is not.
-    despaired_of: Vec<Option<String>>,
+    given_up: Vec<Option<String>>,
     /// The probes that each replica has failed since it was last up.
     failed_probes: Vec<usize>,
 }
@@ -50,7 +33,7 @@ impl RestartBudget {
             charged: Vec::new(),
             next_fault: 0,
             last_host_charge: None,
-            despaired_of: vec![None; replicas],
+            given_up: vec![None; replicas],
             failed_probes: vec![0; replicas],
         }
     }
@@ -58,9 +41,10 @@ impl RestartBudget {
     pub fn charge(&mut self, replica: usize, Outage { cause, kind }: Outage, now: Instant) -> FaultId {
         self.next_fault += 1;
         self.failed_probes[replica] += usize::from(kind == OutageKind::ProbeFailed);
-        self.despaired_of[replica] = match self.failed_probes[replica] >= MOST_FAILED_PROBES {
-            true => Some(format!("{cause}, and no request succeeds on that machine")),
-            false => (kind == OutageKind::HostStillAway).then(|| cause.clone()),
+        self.given_up[replica] = if self.failed_probes[replica] >= MAX_FAILED_PROBES {
+            Some(format!("{cause}, and no request succeeds on that machine"))
+        } else {
+            (kind == OutageKind::HostStillAway).then(|| cause.clone())
         };
         let is_charged = match kind {
             OutageKind::RankFailed | OutageKind::ProbeFailed => true,
@@ -71,27 +55,33 @@ impl RestartBudget {
             OutageKind::HostLost | OutageKind::HostNotReady | OutageKind::HostStillAway => false,
         };
         self.charged.retain(|(_, at, _)| now - *at < WINDOW);
-        self.charged.extend(is_charged.then_some((FaultId(self.next_fault), now, cause)));
+        if is_charged {
+            self.charged.push((FaultId(self.next_fault), now, cause));
+        }
         FaultId(self.next_fault)
     }
 
-    /// Its hosts answer again.
-    pub fn is_seated(&mut self, replica: usize) {
-        self.despaired_of[replica].take_if(|_| self.failed_probes[replica] < MOST_FAILED_PROBES);
+    /// Takes note that a replica's ranks have processes, which shows that its hosts answer again.
+    pub fn mark_spawned(&mut self, replica: usize) {
+        if self.failed_probes[replica] < MAX_FAILED_PROBES {
+            self.given_up[replica] = None;
+        }
     }
 
-    pub fn is_up(&mut self, replica: usize) {
-        (self.despaired_of[replica], self.failed_probes[replica]) = (None, 0);
+    pub fn mark_up(&mut self, replica: usize) {
+        self.given_up[replica] = None;
+        self.failed_probes[replica] = 0;
     }
 
-    /// For faults that turned out to be one request's doing.
+    /// Stops counting faults that turned out to be one request's doing.
     pub fn refund(&mut self, faults: &[FaultId]) {
         self.charged.retain(|(fault, ..)| !faults.contains(fault));
     }
 
-    /// Fails once it is spent, or no replica is expected back. `in_doubt` gives the faults that may yet be refunded.
+    /// Fails once the budget is spent, or no replica is expected back. `in_doubt` gives the faults that may yet be
+    /// refunded.
     pub fn check(&self, in_doubt: impl FnOnce() -> Vec<FaultId>) -> anyhow::Result<()> {
-        if let [Some(cause), others @ ..] = &self.despaired_of[..]
+        if let [Some(cause), others @ ..] = &self.given_up[..]
             && others.iter().all(Option::is_some)
         {
             anyhow::bail!("{cause}");
@@ -120,10 +110,15 @@ mod tests {
 
     #[test]
     fn a_host_is_one_fault_for_all_its_replicas_and_ends_the_server_only_with_the_last() {
-        let (mut budget, start) = (RestartBudget::new(1, 3), Instant::now());
-        (0..3).for_each(|replica| _ = budget.charge(replica, outage("lost", HostLost), start));
-        (0..2).for_each(|replica| _ = budget.charge(replica, outage("away", HostStillAway), start));
-        budget.is_seated(1);
+        let mut budget = RestartBudget::new(1, 3);
+        let start = Instant::now();
+        for replica in 0..3 {
+            budget.charge(replica, outage("lost", HostLost), start);
+        }
+        for replica in 0..2 {
+            budget.charge(replica, outage("away", HostStillAway), start);
+        }
+        budget.mark_spawned(1);
         budget.charge(2, outage("away", HostStillAway), start);
         assert!(budget.check(Vec::new).is_ok());
         budget.charge(1, outage("away", HostStillAway), start);
@@ -134,23 +129,25 @@ mod tests {
 
     #[test]
     fn failed_probes_end_the_server_however_slowly_they_come_once_every_replica_has_them() {
-        let (mut budget, start) = (RestartBudget::new(100, 2), Instant::now());
+        let mut budget = RestartBudget::new(100, 2);
+        let start = Instant::now();
         let mut fail = |replica, times| {
             for time in 0..times {
                 budget.charge(replica, outage("broken", ProbeFailed), start + time * WINDOW);
-                budget.is_seated(replica);
+                budget.mark_spawned(replica);
             }
             budget.check(Vec::new).map_err(|error| error.to_string())
         };
         assert!(fail(0, 3).is_ok() && fail(1, 2).is_ok());
         assert_eq!(fail(1, 1).unwrap_err(), "broken, and no request succeeds on that machine");
-        budget.is_up(0);
+        budget.mark_up(0);
         assert!(budget.check(Vec::new).is_ok());
     }
 
     #[test]
     fn only_recent_faults_that_no_request_answers_for_count() {
-        let (mut budget, start) = (RestartBudget::new(1, 1), Instant::now());
+        let mut budget = RestartBudget::new(1, 1);
+        let start = Instant::now();
         budget.charge(0, outage("old", RankFailed), start);
         let doubted = budget.charge(0, outage("first", RankFailed), start + WINDOW);
         budget.charge(0, outage("second", RankFailed), start + WINDOW);

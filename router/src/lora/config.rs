@@ -11,6 +11,7 @@ use serde_json::{Map, Value, json};
 
 use crate::error::brief;
 
+/// The keys that this file implements.
 const HONOURED: [&str; 9] = [
     "r",
     "lora_alpha",
@@ -22,7 +23,7 @@ const HONOURED: [&str; 9] = [
     "layers_to_transform",
     "layers_pattern",
 ];
-/// These describe the adapter, or matter only in training or together with a key that is refused.
+/// The keys that only describe the adapter, or matter only in training or together with a key that is refused.
 const HARMLESS: [&str; 14] = [
     "auto_mapping",
     "base_model_name_or_path",
@@ -41,7 +42,7 @@ const HARMLESS: [&str; 14] = [
 ];
 
 #[derive(Deserialize)]
-struct Keys {
+struct RawConfig {
     r: Option<usize>,
     lora_alpha: Option<f64>,
     use_rslora: Option<bool>,
@@ -69,13 +70,13 @@ impl<T> OneOrMany<T> {
     }
 }
 
-/// Some modules, by their full names.
-enum Names {
+/// A set of modules, given by a pattern for their full names or by those names' ends.
+enum ModuleSet {
     Matching(Regex),
     EndingIn(Vec<String>),
 }
 
-impl Names {
+impl ModuleSet {
     fn new(key: &str, names: OneOrMany<String>) -> Result<Self> {
         Ok(match names {
             OneOrMany::One(all) if all.eq_ignore_ascii_case("all-linear") => {
@@ -103,13 +104,13 @@ fn pattern(key: &str, text: &str) -> Result<Regex> {
     })
 }
 
-/// A number for all modules but those that a pattern names. The first that matches wins.
-struct ByModule {
+/// A number for all modules but those that a pattern names. The first pattern that matches wins.
+struct PerModule {
     usual: f64,
     exceptions: Vec<(Regex, f64)>,
 }
 
-impl ByModule {
+impl PerModule {
     fn new(usual: f64, key: &str, patterns: Option<Map<String, Value>>) -> Result<Self> {
         let exception = |(text, value): (String, Value)| {
             let number =
@@ -127,25 +128,27 @@ impl ByModule {
     }
 }
 
-pub struct Config {
-    ranks: ByModule,
-    alphas: ByModule,
+pub struct AdapterConfig {
+    ranks: PerModule,
+    alphas: PerModule,
     is_rank_stabilized: bool,
-    /// Absent: whatever there are tensors for.
-    targets: Option<Names>,
-    excluded: Option<Names>,
-    /// Empty: all of them.
+    /// The modules to update. Without `target_modules`, they are all that have tensors.
+    targets: Option<ModuleSet>,
+    excluded: Option<ModuleSet>,
+    /// The layers to update. An empty list means all of them.
     layers: Vec<usize>,
 }
 
-impl Config {
+impl AdapterConfig {
     pub fn read(path: &Path) -> Result<Self> {
         Self::parse(&read_json(path)?).with_context(|| path.display().to_string())
     }
 
     fn parse(json: &Value) -> Result<Self> {
-        let keys: Keys = from_value(json)?;
-        json.as_object().into_iter().flatten().try_for_each(|(key, value)| check_key(key, value))?;
+        let keys: RawConfig = from_value(json)?;
+        for (key, value) in json.as_object().into_iter().flatten() {
+            check_key(key, value)?;
+        }
         let lists = keys.layers_pattern.map_or(Vec::new(), OneOrMany::list);
         ensure!(
             lists.iter().all(String::is_empty) || lists.iter().any(|list| list == "layers"),
@@ -153,11 +156,14 @@ impl Config {
         );
         // The defaults are PEFT's.
         Ok(Self {
-            ranks: ByModule::new(keys.r.unwrap_or(8) as f64, "rank_pattern", keys.rank_pattern)?,
-            alphas: ByModule::new(keys.lora_alpha.unwrap_or(8.0), "alpha_pattern", keys.alpha_pattern)?,
+            ranks: PerModule::new(keys.r.unwrap_or(8) as f64, "rank_pattern", keys.rank_pattern)?,
+            alphas: PerModule::new(keys.lora_alpha.unwrap_or(8.0), "alpha_pattern", keys.alpha_pattern)?,
             is_rank_stabilized: keys.use_rslora == Some(true),
-            targets: keys.target_modules.map(|names| Names::new("target_modules", names)).transpose()?,
-            excluded: keys.exclude_modules.map(|names| Names::new("exclude_modules", names)).transpose()?,
+            targets: keys.target_modules.map(|names| ModuleSet::new("target_modules", names)).transpose()?,
+            excluded: keys
+                .exclude_modules
+                .map(|names| ModuleSet::new("exclude_modules", names))
+                .transpose()?,
             layers: keys.layers_to_transform.map_or(Vec::new(), OneOrMany::list),
         })
     }
@@ -166,7 +172,7 @@ impl Config {
         let layer = module.split('.').find_map(|word| word.parse().ok());
         // A module that is named in full counts in any layer.
         let is_named =
-            matches!(&self.targets, Some(Names::EndingIn(ends)) if ends.iter().any(|end| end == module));
+            matches!(&self.targets, Some(ModuleSet::EndingIn(ends)) if ends.iter().any(|end| end == module));
         self.targets.as_ref().is_none_or(|names| names.contains(module))
             && self.excluded.as_ref().is_none_or(|names| !names.contains(module))
             && (is_named || self.layers.is_empty() || layer.is_some_and(|layer| self.layers.contains(&layer)))
@@ -176,10 +182,11 @@ impl Config {
         self.ranks.of(module) as usize
     }
 
-    /// What the product of a module's two matrices is multiplied by.
+    /// Returns what the product of a module's two matrices is multiplied by.
     pub fn scale(&self, module: &str) -> f32 {
         let rank = self.ranks.of(module);
-        (self.alphas.of(module) / if self.is_rank_stabilized { rank.sqrt() } else { rank }) as f32
+        let divisor = if self.is_rank_stabilized { rank.sqrt() } else { rank };
+        (self.alphas.of(module) / divisor) as f32
     }
 }
 
@@ -187,7 +194,7 @@ fn check_key(key: &str, value: &Value) -> Result<()> {
     let is_supported = match key {
         "peft_type" => value.as_str().is_none_or(|kind| kind.eq_ignore_ascii_case("lora")),
         "bias" => value.is_null() || value == "none",
-        // The others, such as PiSSA, also change the base model's weights.
+        // Other initialisations, such as PiSSA, also change the base model's weights.
         "init_lora_weights" => {
             value.as_str().is_none_or(|way| ["gaussian", "eva", "orthogonal"].contains(&way))
         }
@@ -206,8 +213,8 @@ mod tests {
 
     const QUERY: &str = "model.layers.1.self_attn.q_proj";
 
-    fn config(json: Value) -> Config {
-        Config::parse(&json).unwrap()
+    fn config(json: Value) -> AdapterConfig {
+        AdapterConfig::parse(&json).unwrap()
     }
 
     #[test]

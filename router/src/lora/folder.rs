@@ -9,13 +9,13 @@ use crate::error::{RequestError, brief, invalid};
 const CONFIG_FILE: &str = "adapter_config.json";
 const WEIGHTS_FILE: &str = "adapter_model.safetensors";
 
-/// With every link resolved.
-pub struct Files {
+/// The paths of an adapter's files, with every link resolved.
+pub struct AdapterFiles {
     pub config: PathBuf,
     pub weights: PathBuf,
 }
 
-impl Files {
+impl AdapterFiles {
     pub fn of(folder: &Path) -> Result<Self> {
         let file = |name| {
             let path = folder.join(name);
@@ -25,8 +25,8 @@ impl Files {
         Ok(Self { config: file(CONFIG_FILE)?, weights: file(WEIGHTS_FILE)? })
     }
 
-    /// For a path from a client, which may be relative to `allowed`. What lies outside gets the same answer whether
-    /// or not it exists.
+    /// Finds the files at a path from a client, which may be relative to `allowed`. What lies outside that folder gets
+    /// the same answer whether or not it exists.
     pub fn inside(allowed: &Path, asked: &str) -> Result<Self, RequestError> {
         let outside = || invalid("lora_path", format!("{:?} is not inside --lora-dir", brief(asked)));
         let is_inside = |path: &Path| path.canonicalize().is_ok_and(|real| real.starts_with(allowed));

@@ -15,29 +15,32 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use anyhow::{Context, Result};
 use pypto_proto::{AdapterLimits, AdapterWeights, ModuleUpdate};
 
-use self::config::Config;
-use self::folder::Files;
+use self::config::AdapterConfig;
+use self::folder::AdapterFiles;
 use crate::error::{RequestError, brief, invalid};
-use crate::launch::ModelNames;
-use crate::scheduler::Adapter;
+use crate::model_source::ModelNames;
+use crate::scheduler::AdapterHandle;
 
 const MAX_ADAPTERS: usize = 1024;
 const MAX_NAME_BYTES: usize = 256;
 
 #[derive(Clone, Debug, Default)]
 pub struct LoraSettings {
-    /// Names and folders, to load at start-up.
+    /// The names and folders of the adapters to load at start-up.
     pub modules: Vec<(String, String)>,
-    /// Clients may load what is inside it. It has no links in it.
+    /// The folder from which clients may load adapters. Its path has every link resolved.
     pub dir: Option<PathBuf>,
     /// What requests call the base model, if not what its source is called.
     pub base_names: Option<ModelNames>,
 }
 
 #[derive(Clone)]
-pub struct Loaded {
-    pub adapter: Arc<Adapter>,
-    /// As it was given.
+pub struct LoadedAdapter {
+    /// What the scheduler gets of the adapter.
+    pub handle: Arc<AdapterHandle>,
+    /// The weights, which the engine sends to each worker that lacks them.
+    pub weights: Arc<AdapterWeights>,
+    /// The adapter's folder, as it was given.
     pub path: String,
 }
 
@@ -45,7 +48,7 @@ pub struct Adapters {
     base_names: ModelNames,
     dir: Option<PathBuf>,
     limits: AdapterLimits,
-    loaded: Mutex<BTreeMap<String, Loaded>>,
+    loaded: Mutex<BTreeMap<String, LoadedAdapter>>,
     next_id: AtomicU64,
 }
 
@@ -53,10 +56,10 @@ impl Adapters {
     /// Reads the adapters of `settings`.
     pub fn new(settings: LoraSettings, source_names: ModelNames, limits: AdapterLimits) -> Result<Self> {
         let LoraSettings { modules, dir, base_names } = settings;
-        let (loaded, next_id) = Default::default();
-        let adapters = Self { base_names: base_names.unwrap_or(source_names), dir, limits, loaded, next_id };
+        let base_names = base_names.unwrap_or(source_names);
+        let adapters = Self { base_names, dir, limits, loaded: Mutex::default(), next_id: AtomicU64::new(0) };
         for (name, path) in modules {
-            let load = || anyhow::Ok(adapters.add(&name, &path, &Files::of(path.as_ref())?, false)?);
+            let load = || anyhow::Ok(adapters.add(&name, &path, &AdapterFiles::of(path.as_ref())?, false)?);
             load().with_context(|| format!("--lora-modules {name}"))?;
         }
         Ok(adapters)
@@ -66,37 +69,39 @@ impl Adapters {
         self.limits.slots
     }
 
-    /// In order of name.
-    pub fn list(&self) -> Vec<Loaded> {
+    /// Returns the loaded adapters, in order of name.
+    pub fn list(&self) -> Vec<LoadedAdapter> {
         self.lock().values().cloned().collect()
     }
 
-    /// `None` is the base model.
-    pub fn find(&self, model: &str) -> Result<Option<Arc<Adapter>>, RequestError> {
+    /// Returns the adapter that a request's `model` names, or `None` if it names the base model.
+    pub fn find(&self, model: &str) -> Result<Option<LoadedAdapter>, RequestError> {
         if model.is_empty() || self.base_names.contains(model) {
             return Ok(None);
         }
-        let unknown = || self.base_names.unknown(model);
-        self.lock().get(model).map(|loaded| Some(Arc::clone(&loaded.adapter))).ok_or_else(unknown)
+        match self.lock().get(model) {
+            Some(adapter) => Ok(Some(adapter.clone())),
+            None => Err(self.base_names.unknown(model)),
+        }
     }
 
-    /// For a client. It reads files, so it blocks.
+    /// Loads an adapter for a client. This reads files, so it blocks.
     pub fn load(&self, name: &str, path: &str, replaces: bool) -> Result<(), RequestError> {
         let dir = self.dir.as_ref().ok_or(RequestError::NeedsFlag("--lora-dir"))?;
-        self.add(name, path, &Files::inside(dir, path)?, replaces)
+        self.add(name, path, &AdapterFiles::inside(dir, path)?, replaces)
     }
 
     pub fn unload(&self, name: &str) -> Result<(), RequestError> {
         self.dir.as_ref().ok_or(RequestError::NeedsFlag("--lora-dir"))?;
         let gone = self.lock().remove(name).ok_or_else(|| not_loaded(name))?;
-        gone.adapter.pinned.store(false, Ordering::Relaxed);
+        gone.handle.pinned.store(false, Ordering::Relaxed);
         tracing::info!("Unloaded the adapter {name:?}");
         Ok(())
     }
 
     pub fn pin(&self, name: &str, pinned: bool) -> Result<(), RequestError> {
         let loaded = self.lock();
-        let adapter = &loaded.get(name).ok_or_else(|| not_loaded(name))?.adapter;
+        let adapter = &loaded.get(name).ok_or_else(|| not_loaded(name))?.handle;
         if pinned && !adapter.is_pinned() {
             self.check_pins(count_pins(&loaded) + 1, loaded.len())?;
         }
@@ -104,26 +109,29 @@ impl Adapters {
         Ok(())
     }
 
-    fn add(&self, name: &str, path: &str, files: &Files, replaces: bool) -> Result<(), RequestError> {
-        self.check_place(&self.lock(), name, replaces)?;
-        let updates = Config::read(&files.config)
+    fn add(&self, name: &str, path: &str, files: &AdapterFiles, replaces: bool) -> Result<(), RequestError> {
+        self.check_name(&self.lock(), name, replaces)?;
+        let updates = AdapterConfig::read(&files.config)
             .and_then(|config| weights::read(&files.weights, &config, &self.limits))
             .map_err(|error| invalid("lora_path", format!("{error:#}")))?;
-        let (digest, modules) = (digest(&updates), updates.len());
-        let weights = AdapterWeights { id: self.next_id.fetch_add(1, Ordering::Relaxed), updates };
+        let id = self.next_id.fetch_add(1, Ordering::Relaxed);
+        let digest = digest(&updates);
+        let modules = updates.len();
+        let weights = Arc::new(AdapterWeights { id, updates });
 
         let mut loaded = self.lock();
-        self.check_place(&loaded, name, replaces)?;
-        let pinned = loaded.get(name).is_some_and(|old| old.adapter.pinned.swap(false, Ordering::Relaxed));
-        let adapter = Arc::new(Adapter { name: name.into(), digest, weights, pinned: pinned.into() });
-        loaded.insert(name.into(), Loaded { adapter, path: path.into() });
+        self.check_name(&loaded, name, replaces)?;
+        let pinned = loaded.get(name).is_some_and(|old| old.handle.pinned.swap(false, Ordering::Relaxed));
+        let handle = Arc::new(AdapterHandle { id, name: name.into(), digest, pinned: pinned.into() });
+        loaded.insert(name.into(), LoadedAdapter { handle, weights, path: path.into() });
         tracing::info!("Loaded the adapter {name:?}, which updates {modules} modules");
         Ok(())
     }
 
-    fn check_place(
+    /// Checks that an adapter can be added under `name`.
+    fn check_name(
         &self,
-        loaded: &BTreeMap<String, Loaded>,
+        loaded: &BTreeMap<String, LoadedAdapter>,
         name: &str,
         replaces: bool,
     ) -> Result<(), RequestError> {
@@ -154,20 +162,21 @@ impl Adapters {
         Err(invalid("lora_name", problem))
     }
 
-    fn lock(&self) -> MutexGuard<'_, BTreeMap<String, Loaded>> {
+    fn lock(&self) -> MutexGuard<'_, BTreeMap<String, LoadedAdapter>> {
         self.loaded.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-fn count_pins(loaded: &BTreeMap<String, Loaded>) -> usize {
-    loaded.values().filter(|loaded| loaded.adapter.is_pinned()).count()
+fn count_pins(loaded: &BTreeMap<String, LoadedAdapter>) -> usize {
+    loaded.values().filter(|loaded| loaded.handle.is_pinned()).count()
 }
 
 fn not_loaded(name: &str) -> RequestError {
     RequestError::NotFound(format!("lora_name: no adapter called {:?} is loaded", brief(name)))
 }
 
-/// A module and a rank fix the lengths of what follows them, so no two adapters give the same bytes.
+/// Hashes an adapter's weights. A module and a rank fix the lengths of what follows them, so no two adapters give
+/// the same bytes.
 fn digest(updates: &[ModuleUpdate]) -> [u8; 32] {
     let mut hasher = blake3::Hasher::new();
     for ModuleUpdate { module, rank, down, up } in updates {

@@ -12,19 +12,19 @@ use pypto_proto::{AdapterLimits, MAX_MESSAGE_BYTES, ModuleUpdate};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
-use super::config::Config;
+use super::config::AdapterConfig;
 use crate::error::brief;
 
-/// An adapter travels in one step, beside that step's prompts.
+/// The largest adapter. Its weights travel in one step, beside that step's prompts.
 const MAX_BYTES: usize = MAX_MESSAGE_BYTES / 4 * 3;
-/// A file in `f32` is twice that.
+/// The largest file, which may hold in `f32` what the workers take in BF16.
 const MAX_FILE_BYTES: u64 = 2 * MAX_BYTES as u64;
-/// On a card, every row goes through every slot and is then multiplied by zero, which would not cancel an
-/// infinity. With weights up to this, no sum overflows.
+/// The largest weight, with which no sum overflows. On a card, every row goes through every slot and is then multiplied
+/// by zero, which would not cancel an infinity.
 const MAX_MAGNITUDE: f32 = 65504.0;
 
-/// In the order of the modules.
-pub fn read(path: &Path, config: &Config, limits: &AdapterLimits) -> Result<Vec<ModuleUpdate>> {
+/// Reads an adapter's updates, in the order of the modules.
+pub fn read(path: &Path, config: &AdapterConfig, limits: &AdapterLimits) -> Result<Vec<ModuleUpdate>> {
     let name = path.display();
     let size = fs::metadata(path).with_context(|| format!("cannot read {name}"))?.len();
     ensure!(size <= MAX_FILE_BYTES, "{name} is over the limit of {}", Bytes(MAX_FILE_BYTES));
@@ -34,7 +34,7 @@ pub fn read(path: &Path, config: &Config, limits: &AdapterLimits) -> Result<Vec<
     updates(&file, config, limits).with_context(|| name.to_string())
 }
 
-fn updates(file: &SafeTensors, config: &Config, limits: &AdapterLimits) -> Result<Vec<ModuleUpdate>> {
+fn updates(file: &SafeTensors, config: &AdapterConfig, limits: &AdapterLimits) -> Result<Vec<ModuleUpdate>> {
     let mut updates = Vec::new();
     for (index, pair) in pairs(file, limits)? {
         let module = &limits.modules[index];
@@ -42,7 +42,8 @@ fn updates(file: &SafeTensors, config: &Config, limits: &AdapterLimits) -> Resul
         if !config.targets(&module.name) {
             continue;
         }
-        let (name, rank) = (&module.name, config.rank(&module.name));
+        let name = &module.name;
+        let rank = config.rank(name);
         ensure!(
             (1..=limits.max_rank as usize).contains(&rank),
             "{name} has rank {rank}; --max-lora-rank allows 1 to {}",
@@ -69,7 +70,7 @@ fn updates(file: &SafeTensors, config: &Config, limits: &AdapterLimits) -> Resul
 
 type Pair<'a> = [Option<TensorView<'a>>; 2];
 
-/// `lora_A` and `lora_B`, by module. Any other tensor would be ignored, so it is refused.
+/// Returns `lora_A` and `lora_B`, by module. Any other tensor would be ignored, so it is refused.
 fn pairs<'a>(file: &'a SafeTensors, limits: &AdapterLimits) -> Result<BTreeMap<usize, Pair<'a>>> {
     let modules: HashMap<_, _> = limits.modules.iter().map(|module| &*module.name).zip(0..).collect();
     let place = |name: &str| {
@@ -81,20 +82,21 @@ fn pairs<'a>(file: &'a SafeTensors, limits: &AdapterLimits) -> Result<BTreeMap<u
             .position(|it| *it == rest);
         Some((*modules.get(module)?, side? % 2))
     };
-    let (mut pairs, mut strangers) = (BTreeMap::<_, Pair>::new(), Vec::new());
+    let mut pairs = BTreeMap::<_, Pair>::new();
+    let mut unmatched = Vec::new();
     for (name, tensor) in file.iter() {
-        match place(name) {
-            Some((module, side)) if pairs.entry(module).or_default()[side].replace(tensor).is_none() => {}
-            _ => strangers.push(brief(name)),
+        match place(name).map(|(module, side)| &mut pairs.entry(module).or_default()[side]) {
+            Some(empty @ None) => *empty = Some(tensor),
+            _ => unmatched.push(brief(name)),
         }
     }
-    strangers.sort();
+    unmatched.sort();
     ensure!(
-        strangers.is_empty(),
+        unmatched.is_empty(),
         "{} of its tensors match no module that an adapter can update, such as {:?}; those are the attention and MLP \
          projections, such as {}",
-        strangers.len(),
-        &strangers[..strangers.len().min(3)],
+        unmatched.len(),
+        &unmatched[..unmatched.len().min(3)],
         limits.modules[0].name
     );
     Ok(pairs)
@@ -106,14 +108,17 @@ fn encode(tensor: &TensorView, shape: [usize; 2], scale: f32, dtype: pypto_proto
         "it has the shape {:?}, but the model and adapter_config.json imply {shape:?}",
         tensor.shape()
     );
-    let (halves, words) = (tensor.data().as_chunks().0.iter(), tensor.data().as_chunks().0.iter());
+    let halves = tensor.data().as_chunks::<2>().0.iter();
+    let words = tensor.data().as_chunks::<4>().0.iter();
     let mut values: Vec<_> = match tensor.dtype() {
         Dtype::F32 => words.map(|bytes| f32::from_le_bytes(*bytes)).collect(),
         Dtype::F16 => halves.map(|bytes| f16::from_le_bytes(*bytes).to_f32()).collect(),
         Dtype::BF16 => halves.map(|bytes| bf16::from_le_bytes(*bytes).to_f32()).collect(),
         other => bail!("it has the type {other}; expected BF16, F16 or F32"),
     };
-    values.iter_mut().for_each(|value| *value *= scale);
+    for value in &mut values {
+        *value *= scale;
+    }
     ensure!(
         values.iter().all(|value| value.abs() <= MAX_MAGNITUDE),
         "once scaled, it holds NaN or a value beyond ±{MAX_MAGNITUDE}"

@@ -9,7 +9,7 @@ pub enum Level {
     Verbose,
 }
 
-/// Written as a list with commas. `verbose` includes the others.
+/// The levels that a trace records, which are written as a list with commas. `verbose` includes the others.
 #[derive(Clone, Copy, Debug)]
 pub struct Levels {
     end_to_end: bool,

@@ -21,14 +21,14 @@ use tokio::sync::oneshot;
 use self::levels::Level;
 pub use self::levels::Levels;
 pub use self::output::TraceOutput;
-use self::span::Event;
-pub use self::span::{Kind, Span};
+use self::span::TraceEvent;
+pub use self::span::{Span, SpanKind};
 pub use self::summary::Summary;
 pub use self::tap::tap;
-use self::writer::Writer;
+use self::writer::TraceWriter;
 
-/// A recording ends when the last of these has gone, so holding one keeps it open.
-type Sink = mpsc::Sender<Event>;
+/// Where a recording's events go. The recording ends when its last sink has gone, so holding one keeps it open.
+type Sink = mpsc::Sender<TraceEvent>;
 type Written = oneshot::Receiver<Result<Summary>>;
 
 static SETTINGS: OnceLock<ProfileSettings> = OnceLock::new();
@@ -62,14 +62,16 @@ pub async fn start() -> Result<()> {
     if IS_RECORDING.load(Ordering::Relaxed) && written.as_ref().is_some_and(Written::is_empty) {
         return Ok(());
     }
-    // The last one may have failed, or whoever stopped it may have left without waiting.
+    // The last recording may have failed, or whoever stopped it may have left without waiting.
     if let Err(error) = finish(&mut written).await {
         tracing::warn!("{error:#}");
     }
-    let (writer, (sender, events), (report, outcome)) =
-        (Writer::open(&settings.output)?, mpsc::channel(), oneshot::channel());
+    let writer = TraceWriter::open(&settings.output)?;
+    let (sender, events) = mpsc::channel();
+    let (report, outcome) = oneshot::channel();
     std::thread::Builder::new().name("trace".into()).spawn(move || report.send(writer.run(&events)))?;
-    (*written, *sink()) = (Some(outcome), Some(sender));
+    *written = Some(outcome);
+    *sink() = Some(sender);
     IS_RECORDING.store(true, Ordering::Relaxed);
     tracing::info!("Recording a trace");
     Ok(())
@@ -96,9 +98,12 @@ fn sink() -> MutexGuard<'static, Option<Sink>> {
     SINK.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// What is being recorded now, if anything.
+/// Returns the levels that are being recorded now, if a recording is running.
 fn recorded_levels() -> Option<Levels> {
-    IS_RECORDING.load(Ordering::Relaxed).then(|| SETTINGS.get()).flatten().map(|settings| settings.levels)
+    if !IS_RECORDING.load(Ordering::Relaxed) {
+        return None;
+    }
+    SETTINGS.get().map(|settings| settings.levels)
 }
 
 fn is_recording(level: Level) -> bool {

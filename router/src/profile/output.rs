@@ -1,4 +1,4 @@
-//! Where a trace and its fragments lie, and the merge of the one from the others.
+//! Where a trace and its fragments lie, and how the fragments are merged into the trace.
 
 use std::fmt;
 use std::fs::{self, File, Permissions, TryLockError};
@@ -29,10 +29,11 @@ impl TraceOutput {
     /// `path` is a folder, or the trace itself if it ends in `.json`.
     pub fn new(path: &Path) -> Result<Self> {
         let path = std::path::absolute(path).with_context(|| format!("the path {path:?}")).or_refuse()?;
-        Ok(match path.extension().is_some_and(|extension| extension == "json") {
-            true => Self { fragments: path.with_added_extension("fragments"), trace: path },
-            false => Self { trace: path.join("trace.json"), fragments: path.join("fragments") },
-        })
+        if path.extension().is_some_and(|extension| extension == "json") {
+            Ok(Self { fragments: path.with_added_extension("fragments"), trace: path })
+        } else {
+            Ok(Self { trace: path.join("trace.json"), fragments: path.join("fragments") })
+        }
     }
 
     /// Makes the folders and tries them. What an earlier run left stays, since it may have crashed unmerged.
@@ -41,10 +42,10 @@ impl TraceOutput {
         fs::create_dir_all(&self.fragments)
             .and_then(|()| tempfile::tempfile_in(&self.fragments))
             .with_context(|| format!("cannot write in {}", self.fragments.display()))?;
-        self.draft().map(drop)
+        self.temporary_file().map(drop)
     }
 
-    /// Removes the last recording's fragments. No other process records here while the file is open.
+    /// Removes the last recording's fragments. No other process records here while the returned file is open.
     pub(super) fn claim(&self) -> Result<File> {
         self.prepare()?;
         let folder = File::open(&self.fragments)?;
@@ -66,7 +67,7 @@ impl TraceOutput {
         Ok(BufWriter::new(File::create(&path).with_context(|| format!("cannot write {}", path.display()))?))
     }
 
-    /// Replaces the trace at one stroke. The fragments stay.
+    /// Merges the fragments, and replaces the trace atomically. The fragments stay.
     pub fn merge(&self) -> Result<Merged> {
         let paths = self.list_fragments().or_refuse()?;
         if paths.is_empty() {
@@ -74,7 +75,7 @@ impl TraceOutput {
         }
         let mut merged =
             Merged { events: 0, fragments: paths.len(), broken_lines: 0, trace: self.trace.clone() };
-        let mut out = BufWriter::new(self.draft().or_refuse()?);
+        let mut out = BufWriter::new(self.temporary_file().or_refuse()?);
         out.write_all(br#"{"displayTimeUnit":"ms","traceEvents":["#)?;
         for path in paths {
             merged
@@ -89,8 +90,8 @@ impl TraceOutput {
         Ok(merged)
     }
 
-    /// A file that can become the trace.
-    fn draft(&self) -> Result<NamedTempFile> {
+    /// Makes a file that can be renamed to become the trace.
+    fn temporary_file(&self) -> Result<NamedTempFile> {
         let folder = self.trace.parent().expect("the path is absolute");
         let file = tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder);
         file.with_context(|| format!("cannot write {}", self.trace.display()))

@@ -7,7 +7,7 @@ use super::levels::Level;
 use super::{is_recording, sink};
 
 #[derive(Clone, Copy, Debug)]
-pub struct Kind {
+pub struct SpanKind {
     pub(super) name: &'static str,
     pub(super) category: &'static str,
     pub(super) level: Level,
@@ -17,20 +17,20 @@ pub struct Kind {
 /// What a viewer shows as a thread.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Track {
-    /// For spans that follow or contain each other.
+    /// One thread shows spans that follow or contain each other.
     One(&'static str),
-    /// For spans that overlap, which viewers cannot draw on one thread.
+    /// Several threads show spans that overlap, which viewers cannot draw on one.
     AsManyAsNeeded(&'static str),
 }
 
-impl Kind {
+impl SpanKind {
     pub const GENERATE: Self = Self::request("cli.generate");
     pub const PREPARE: Self =
         Self { track: Track::AsManyAsNeeded("prepare"), ..Self::request("http.prepare").verbose() };
 
     pub const SCHEDULE: Self = Self::scheduler("scheduler.schedule");
     pub const WAIT: Self = Self::scheduler("scheduler.wait_worker_output");
-    pub const SETTLE: Self = Self::scheduler("scheduler.process_step_output");
+    pub const APPLY_RESULT: Self = Self::scheduler("scheduler.process_step_output");
     pub const DELIVER: Self = Self::scheduler("scheduler.deliver").verbose();
     pub(super) const ENCODE: Self = Self::link("scheduler.encode_step");
     pub(super) const DECODE: Self = Self::link("scheduler.decode_result");
@@ -72,7 +72,7 @@ impl Kind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Process {
     Router,
-    /// `pid` is its own, which a process on another host may have too.
+    /// A rank's worker. `pid` is the worker's own, which a process on another host may have too.
     Rank {
         number: usize,
         pid: u32,
@@ -80,26 +80,33 @@ pub enum Process {
 }
 
 /// A span that has ended. Its times are on the router's clock.
-pub struct Event {
-    pub kind: Kind,
+pub struct TraceEvent {
+    pub kind: SpanKind,
     pub process: Process,
     pub began_us: i64,
     pub ended_us: i64,
     pub args: Map<String, Value>,
 }
 
-/// Lasts until it is dropped. It is in the trace if a recording was running at both ends.
+/// A span of the router, which lasts until it is dropped. It is in the trace if a recording was running at both ends.
 #[must_use = "a span ends when it is dropped"]
-pub struct Span(Option<Event>);
+pub struct Span(Option<TraceEvent>);
 
 impl Span {
-    pub fn begin(kind: Kind) -> Self {
-        let event =
-            |began_us| Event { kind, process: Process::Router, began_us, ended_us: 0, args: Map::new() };
-        Self(is_recording(kind.level).then(now_us).map(event))
+    pub fn begin(kind: SpanKind) -> Self {
+        if !is_recording(kind.level) {
+            return Self(None);
+        }
+        Self(Some(TraceEvent {
+            kind,
+            process: Process::Router,
+            began_us: now_us(),
+            ended_us: 0,
+            args: Map::new(),
+        }))
     }
 
-    /// Adds one of its `args`. The value is worked out only if it is recorded.
+    /// Adds one of the span's `args`. The value is worked out only if it is recorded.
     pub fn note<T: Into<Value>>(&mut self, name: &str, value: impl FnOnce() -> T) {
         if let Some(event) = &mut self.0 {
             event.args.insert(name.into(), value().into());
@@ -107,10 +114,12 @@ impl Span {
     }
 
     pub fn rename(&mut self, name: &'static str) {
-        self.0.iter_mut().for_each(|event| event.kind.name = name);
+        if let Some(event) = &mut self.0 {
+            event.kind.name = name;
+        }
     }
 
-    /// For work that turned out to be nothing.
+    /// Leaves the span out of the trace, because its work turned out to be nothing.
     pub fn discard(mut self) {
         self.0 = None;
     }
@@ -119,7 +128,7 @@ impl Span {
 impl Drop for Span {
     fn drop(&mut self) {
         let Some(event) = self.0.take() else { return };
-        let event = Event { ended_us: now_us(), ..event };
+        let event = TraceEvent { ended_us: now_us(), ..event };
         if let Some(sink) = &*sink() {
             let _ = sink.send(event);
         }

@@ -3,12 +3,12 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use super::span::Event;
+use super::span::TraceEvent;
 
 /// The argument of a kernel's span that has its time on the device.
 pub const DEVICE_TIME: &str = "device_wall_us";
 
-/// By the spans' names, over all processes.
+/// The spans' times by their names, over all processes.
 #[derive(Default)]
 pub struct Summary(BTreeMap<&'static str, Times>);
 
@@ -21,8 +21,9 @@ struct Times {
 }
 
 impl Summary {
-    pub(super) fn add(&mut self, event: &Event) {
-        let (times, us) = (self.0.entry(event.kind.name).or_default(), event.ended_us - event.began_us);
+    pub(super) fn add(&mut self, event: &TraceEvent) {
+        let times = self.0.entry(event.kind.name).or_default();
+        let us = event.ended_us - event.began_us;
         times.count += 1;
         times.total_us += us;
         times.longest_us = times.longest_us.max(us);
@@ -31,7 +32,7 @@ impl Summary {
         }
     }
 
-    /// The largest total comes first.
+    /// Logs the table, with the largest total first.
     pub fn log(&self) {
         let row = |name: &str, cells: [&str; 5]| {
             tracing::info!("{name:<30}{}", cells.map(|cell| format!("{cell:>11}")).concat().trim_end());

@@ -12,19 +12,19 @@ use serde_json::Map;
 use tonic::Status;
 
 use super::levels::{Level, Levels};
-use super::span::{Event, Kind, Process, Span};
+use super::span::{Process, Span, SpanKind, TraceEvent};
 use super::summary::DEVICE_TIME;
 use super::{Sink, recorded_levels, sink};
 
 /// The steps of one worker process that are being timed, oldest first.
 pub struct Tap {
     rank: usize,
-    sent: Arc<Mutex<VecDeque<Sent>>>,
+    sent: Arc<Mutex<VecDeque<TimedStep>>>,
     clock: RankClock,
 }
 
-struct Sent {
-    /// It holds the recording open until the step is answered, or its rank is given up.
+struct TimedStep {
+    /// The sink holds the recording open until the step is answered, or its rank is given up.
     sink: Sink,
     levels: Levels,
     at_us: i64,
@@ -36,15 +36,18 @@ struct Sent {
 /// Returns the steps to send instead, and the tap for their results.
 pub fn tap(rank: usize, mut steps: impl Stream<Item = Step> + Unpin) -> (impl Stream<Item = Step>, Tap) {
     let tap = Tap { rank, sent: Arc::default(), clock: RankClock::default() };
-    let (sent, mut encoding) = (Arc::downgrade(&tap.sent), None);
+    let sent = Arc::downgrade(&tap.sent);
+    let mut encoding = None;
     let steps = stream::poll_fn(move |context| {
         // The transport asks for the next step as soon as it has encoded one.
         drop(encoding.take());
         let Some(mut step) = ready!(steps.poll_next_unpin(context)) else { return Poll::Ready(None) };
-        if let Some((record, sent)) = Sent::now(&step).and_then(|record| Some((record, sent.upgrade()?))) {
+        if let Some(record) = TimedStep::now(&step)
+            && let Some(sent) = sent.upgrade()
+        {
             step.set_timed(if record.levels.has(Level::Kernel) { Timed::Kernels } else { Timed::Step });
             lock(&sent).push_back(record);
-            encoding.insert(Span::begin(Kind::ENCODE)).note("sequences", || step.work.len());
+            encoding.insert(Span::begin(SpanKind::ENCODE)).note("sequences", || step.work.len());
         }
         Poll::Ready(Some(step))
     });
@@ -55,7 +58,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-impl Sent {
+impl TimedStep {
     fn now(step: &Step) -> Option<Self> {
         Some(Self {
             levels: recorded_levels()?,
@@ -74,7 +77,7 @@ impl Tap {
         mut results: impl Stream<Item = Result<StepResult, Status>> + Unpin,
     ) -> impl Stream<Item = Result<StepResult, Status>> {
         stream::poll_fn(move |context| {
-            let mut decoding = Span::begin(Kind::DECODE);
+            let mut decoding = Span::begin(SpanKind::DECODE);
             let mut polled = results.poll_next_unpin(context);
             if let Poll::Ready(Some(Ok(result))) = &mut polled
                 && let Some(timing) = result.timing.take()
@@ -93,22 +96,29 @@ impl Tap {
         let Some(sent) = lock(&self.sent).pop_front() else { return };
         let offset = self.clock.offset(sent.at_us, timing, now_us());
         let process = Process::Rank { number: self.rank, pid: timing.pid };
-        let send = |kind: Kind, began_us: i64, ended_us: i64, times: &[(&str, Option<i64>)]| {
+        let send = |kind: SpanKind, began_us: i64, ended_us: i64, times: &[(&str, Option<i64>)]| {
             let counts = [("sequences", Some(sent.sequences as i64)), ("tokens", Some(sent.tokens.into()))];
             let args =
                 counts.iter().chain(times).filter_map(|&(name, value)| Some((name.into(), value?.into())));
             if sent.levels.has(kind.level) {
-                let (began_us, ended_us) = (began_us + offset, ended_us + offset);
-                let _ =
-                    sent.sink.send(Event { kind, process, began_us, ended_us, args: Map::from_iter(args) });
+                let began_us = began_us + offset;
+                let ended_us = ended_us + offset;
+                let _ = sent.sink.send(TraceEvent {
+                    kind,
+                    process,
+                    began_us,
+                    ended_us,
+                    args: Map::from_iter(args),
+                });
             }
         };
-        let (batch, forward) = match sent.is_decode {
-            true => (Kind::DECODE_BATCH, Kind::DECODE_KERNEL),
-            false => (Kind::PREFILL_BATCH, Kind::PREFILL_KERNEL),
+        let (batch, forward) = if sent.is_decode {
+            (SpanKind::DECODE_BATCH, SpanKind::DECODE_KERNEL)
+        } else {
+            (SpanKind::PREFILL_BATCH, SpanKind::PREFILL_KERNEL)
         };
-        send(Kind::STEP, timing.began_us, timing.ended_us, &[]);
-        // A lane without work only keeps in step with the others, for as long as their prefill or decode takes.
+        send(SpanKind::STEP, timing.began_us, timing.ended_us, &[]);
+        // A DP rank without work only keeps in step with the others, for as long as their prefill or decode takes.
         if sent.sequences == 0 {
             return;
         }
@@ -116,8 +126,8 @@ impl Tap {
         for kernel in &timing.kernels {
             let kind = match kernel.kernel() {
                 Kernel::Forward => forward,
-                Kernel::Sample => Kind::SAMPLE_KERNEL,
-                Kernel::Draft => Kind::DRAFT_KERNEL,
+                Kernel::Sample => SpanKind::SAMPLE_KERNEL,
+                Kernel::Draft => SpanKind::DRAFT_KERNEL,
             };
             let host_us = kernel.ended_us - kernel.began_us;
             let times = [("host_wall_us", Some(host_us)), (DEVICE_TIME, kernel.device_us)];
@@ -126,7 +136,7 @@ impl Tap {
     }
 }
 
-/// What to add to a rank's times to get ours.
+/// The offset that turns a rank's times into the router's.
 ///
 /// A step runs after it was sent and before its result arrives. On this host an offset of 0 always fits that. If
 /// the offset does not, it moves so that the step ends as its result arrives, which is wrong only by the result's
@@ -134,13 +144,14 @@ impl Tap {
 #[derive(Default)]
 struct RankClock {
     offset: i64,
-    /// When its last step ended, on our clock.
+    /// When the rank's last step ended, on the router's clock.
     busy_until: i64,
 }
 
 impl RankClock {
     fn offset(&mut self, sent_us: i64, step: &Timing, received_us: i64) -> i64 {
-        let (least, most) = (sent_us.max(self.busy_until) - step.began_us, received_us - step.ended_us);
+        let least = sent_us.max(self.busy_until) - step.began_us;
+        let most = received_us - step.ended_us;
         if !(least..=most).contains(&self.offset) {
             self.offset = most.max(least);
         }
@@ -153,9 +164,10 @@ impl RankClock {
 mod tests {
     use super::*;
 
-    /// How far off each of some steps of 1000 µs is placed. Each is sent while the one before it runs.
+    /// Returns how far off each of some steps of 1000 µs is placed. Each is sent while the one before it runs.
     fn errors(rank_clock: impl Fn(i64) -> i64) -> Vec<i64> {
-        let (mut clock, mut busy_until) = (RankClock::default(), 0);
+        let mut clock = RankClock::default();
+        let mut busy_until = 0;
         let place = |(index, delay): (i64, i64)| {
             let began = 1_000_000 + 1010 * index;
             let step = Timing {

@@ -11,15 +11,15 @@ use pypto_common::clock::now_us;
 use serde_json::{Value, json};
 
 use super::output::TraceOutput;
-use super::span::{Event, Process, Track};
+use super::span::{Process, TraceEvent, Track};
 use super::summary::Summary;
 
 /// Events gather for this long, so that recording one wakes nobody. A crash loses no more.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(50);
-/// Linux has no pid this high.
+/// A process whose pid another has too is shown under one from here on. Linux has no pid this high.
 const FIRST_MADE_UP_PID: u32 = 1 << 22;
 
-pub struct Writer {
+pub struct TraceWriter {
     output: TraceOutput,
     _claim: File,
     began_us: i64,
@@ -30,21 +30,25 @@ pub struct Writer {
 struct Fragment {
     pid: u32,
     file: BufWriter<File>,
-    /// With the end of the last span on each. An index is a `tid`, less 1.
+    /// The process's tracks, with the end of the last span on each. An index is a `tid`, less 1.
     tracks: Vec<(Track, i64)>,
 }
 
-impl Writer {
+impl TraceWriter {
     pub fn open(output: &TraceOutput) -> Result<Self> {
-        let (fragments, summary) = Default::default();
-        let mut writer =
-            Self { _claim: output.claim()?, output: output.clone(), began_us: now_us(), fragments, summary };
+        let mut writer = Self {
+            _claim: output.claim()?,
+            output: output.clone(),
+            began_us: now_us(),
+            fragments: HashMap::new(),
+            summary: Summary::default(),
+        };
         writer.fragment(Process::Router)?;
         Ok(writer)
     }
 
-    /// Returns when all senders have gone, and the trace is merged.
-    pub fn run(mut self, events: &Receiver<Event>) -> Result<Summary> {
+    /// Writes events until all senders have gone, and then merges the trace.
+    pub fn run(mut self, events: &Receiver<TraceEvent>) -> Result<Summary> {
         self.record(events).with_context(|| self.output.fragments.display().to_string()).inspect_err(
             |error| {
                 tracing::warn!("The trace is cut short, and `trace merge` gives what there is: {error:#}")
@@ -55,29 +59,35 @@ impl Writer {
         Ok(self.summary)
     }
 
-    fn record(&mut self, events: &Receiver<Event>) -> Result<()> {
+    fn record(&mut self, events: &Receiver<TraceEvent>) -> Result<()> {
         self.flush()?;
         while let Ok(first) = events.recv() {
             std::thread::sleep(FLUSH_INTERVAL);
-            std::iter::once(first).chain(events.try_iter()).try_for_each(|event| self.write(event))?;
+            for event in std::iter::once(first).chain(events.try_iter()) {
+                self.write(event)?;
+            }
             self.flush()?;
         }
         Ok(())
     }
 
     fn flush(&mut self) -> Result<()> {
-        Ok(self.fragments.values_mut().try_for_each(|fragment| fragment.file.flush())?)
+        for fragment in self.fragments.values_mut() {
+            fragment.file.flush()?;
+        }
+        Ok(())
     }
 
-    fn write(&mut self, event: Event) -> Result<()> {
-        // It began in an earlier recording.
+    fn write(&mut self, event: TraceEvent) -> Result<()> {
+        // The span began in an earlier recording.
         if event.process == Process::Router && event.began_us < self.began_us {
             return Ok(());
         }
         self.summary.add(&event);
         let fragment = self.fragment(event.process)?;
-        let (pid, tid) = (fragment.pid, fragment.thread_for(&event)?);
-        let Event { kind, began_us, ended_us, args, .. } = event;
+        let pid = fragment.pid;
+        let tid = fragment.thread_for(&event)?;
+        let TraceEvent { kind, began_us, ended_us, args, .. } = event;
         fragment.write(&json!({
             "name": kind.name, "cat": kind.category, "ph": "X", "ts": began_us, "dur": ended_us - began_us,
             "pid": pid, "tid": tid, "args": args,
@@ -96,12 +106,12 @@ impl Writer {
             fragment.name("process_name", 0, &name)?;
             self.fragments.insert(process, fragment);
         }
-        Ok(self.fragments.get_mut(&process).expect("it was just made"))
+        Ok(self.fragments.get_mut(&process).expect("the fragment was just made"))
     }
 }
 
 impl Fragment {
-    fn thread_for(&mut self, event: &Event) -> Result<usize> {
+    fn thread_for(&mut self, event: &TraceEvent) -> Result<usize> {
         let wanted = event.kind.track;
         let has_room = |&(track, busy_until): &(Track, i64)| {
             track == wanted && (matches!(track, Track::One(_)) || busy_until <= event.began_us)
@@ -130,7 +140,7 @@ impl Fragment {
 mod tests {
     use std::collections::BTreeSet;
 
-    use super::super::Kind;
+    use super::super::SpanKind;
     use super::*;
 
     #[test]
@@ -139,11 +149,17 @@ mod tests {
         let (sink, events) = std::sync::mpsc::channel();
         for number in 0..2 {
             let process = Process::Rank { number, pid: std::process::id() };
-            sink.send(Event { kind: Kind::STEP, process, began_us: 1, ended_us: 2, args: <_>::default() })
-                .unwrap();
+            sink.send(TraceEvent {
+                kind: SpanKind::STEP,
+                process,
+                began_us: 1,
+                ended_us: 2,
+                args: <_>::default(),
+            })
+            .unwrap();
         }
         drop(sink);
-        Writer::open(&TraceOutput::new(folder.path()).unwrap()).unwrap().run(&events).unwrap();
+        TraceWriter::open(&TraceOutput::new(folder.path()).unwrap()).unwrap().run(&events).unwrap();
 
         let trace: Value = pypto_common::files::read_json(&folder.path().join("trace.json")).unwrap();
         let named =

@@ -3,44 +3,44 @@
 use std::mem::take;
 use std::sync::Arc;
 
-use pypto_proto::{Admission, Sampling, Token, WorkResult};
+use pypto_proto::{Admission, Sampling, SequenceFailure, Token, WorkResult};
 
-use super::Adapter;
-use super::cache::Cache;
-use super::prefix::{History, root};
-use super::recovery::Record;
+use super::AdapterHandle;
+use super::cache::KvCacheManager;
+use super::cache::prefix::{TokenHistory, root};
+use super::fault_record::FaultRecord;
 
-/// `max_tokens` is often a mere ceiling, so routing expects no more than this of it.
+/// The most tokens that routing expects a request to generate, since `max_tokens` is often a mere ceiling.
 const EXPECTED_TOKENS: usize = 128;
 
-/// Lower ids are older and go first.
+/// A request's id. Lower ids are older and go first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RequestId(pub u64);
 
 /// The place of a job in the queue: its priority, its call and its own id.
-pub type Order = (i64, RequestId, RequestId);
+pub type QueueOrder = (i64, RequestId, RequestId);
 
-/// One admission of a request.
+/// The id of one admission of a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SequenceId(pub u64);
 
-/// One prompt to continue. It has been checked against the worker's description.
+/// One prompt to continue, which has been checked against the worker's description.
 #[derive(Clone, Debug)]
 pub struct Request {
-    /// What the logs call it. When it is empty, it is not logged.
+    /// The request's name in the logs. A request with an empty name is not logged.
     pub name: String,
     pub prompt: Vec<u32>,
     pub max_tokens: usize,
     pub sampling: Sampling,
-    /// Report a log-probability for each prompt token after the first.
+    /// Whether to report a log-probability for each prompt token after the first.
     pub score_prompt: bool,
     pub cache_salt: Option<String>,
-    pub adapter: Option<Arc<Adapter>>,
-    /// Lower goes first.
+    pub adapter: Option<Arc<AdapterHandle>>,
+    /// A request with a lower priority value goes first.
     pub priority: i64,
-    /// Which of its prompt's `n` choices this is. Their ids are consecutive.
+    /// Which of its prompt's `n` choices this request is. The choices' ids are consecutive.
     pub choice: u64,
-    /// Which of its call's requests this is. Their ids are consecutive too.
+    /// Which of its call's requests this is. A call's ids are consecutive too.
     pub index_in_call: u64,
 }
 
@@ -48,7 +48,7 @@ pub struct Request {
 #[derive(Debug)]
 pub struct Update {
     pub request: RequestId,
-    /// In the first update only.
+    /// The outcome of the prefill, which only the first update has.
     pub prefill: Option<Prefill>,
     pub tokens: Vec<Token>,
     pub end: Option<End>,
@@ -57,6 +57,7 @@ pub struct Update {
 #[derive(Debug, Default)]
 pub struct Prefill {
     pub cached_tokens: usize,
+    /// The log-probabilities of the prompt's tokens from the second on, if they were asked for.
     pub scores: Vec<Token>,
 }
 
@@ -65,42 +66,35 @@ pub enum End {
     /// The last token is a stop token.
     Stop,
     Length,
-    Failed(String),
-}
-
-impl End {
-    /// Whether the request's own grammar or lists of tokens are the cause of a failure, and not the model.
-    pub fn is_its_own_fault(&self) -> bool {
-        matches!(self, Self::Failed(reason) if reason.starts_with(pypto_grammar::FAILED))
-    }
+    Failed(SequenceFailure),
 }
 
 pub struct Job {
     pub id: RequestId,
-    /// The first request of its call, which stands for the call.
+    /// The first request of the job's call, which stands for the call.
     pub(super) call: RequestId,
-    pub(super) history: History,
-    /// How many of its tokens the prefix cache lacked when it joined the queue.
+    pub(super) history: TokenHistory,
+    /// How many of the job's tokens the prefix cache lacked when it joined the queue.
     pub(super) uncached: usize,
-    /// The id of the next sequence at the time when it first found too few pages. A preemption does not reset it.
+    /// The id of the next sequence when the job first found too few pages. A preemption does not reset it.
     pub(super) blocked_since: Option<SequenceId>,
-    /// The first choice for the same prompt, whose pages this one will share.
+    /// The first choice for the same prompt, whose pages this job will share.
     pub leader: Option<RequestId>,
-    pub(super) adapter: Option<Arc<Adapter>>,
+    pub(super) adapter: Option<Arc<AdapterHandle>>,
     pub(super) priority: i64,
-    pub(super) record: Record,
+    pub(super) record: FaultRecord,
     name: String,
     prompt_len: usize,
     max_tokens: usize,
     sampling: Sampling,
     score_prompt: bool,
-    /// Until it has been reported.
+    /// The outcome of the prefill so far, until it has been reported.
     prefill: Option<Prefill>,
     admitted_before: bool,
 }
 
 impl Job {
-    pub fn new(id: RequestId, request: Request, cache: &Cache) -> Self {
+    pub fn new(id: RequestId, request: Request, cache: &KvCacheManager) -> Self {
         let Request {
             name,
             prompt,
@@ -113,6 +107,7 @@ impl Job {
             choice,
             index_in_call,
         } = request;
+        let root = root(cache_salt.as_deref(), adapter.as_ref().map(|adapter| adapter.digest));
         Self {
             id,
             call: RequestId(id.0 - index_in_call),
@@ -121,9 +116,9 @@ impl Job {
             leader: (choice > 0).then(|| RequestId(id.0 - choice)),
             priority,
             name,
-            record: Record::default(),
+            record: FaultRecord::default(),
             prompt_len: prompt.len(),
-            history: cache.history(prompt, root(cache_salt.as_deref(), adapter.as_deref())),
+            history: cache.history(prompt, root),
             adapter,
             max_tokens,
             sampling,
@@ -137,7 +132,7 @@ impl Job {
         self.history.tokens.len()
     }
 
-    pub(super) fn order(&self) -> Order {
+    pub(super) fn order(&self) -> QueueOrder {
         (self.priority, self.call, self.id)
     }
 
@@ -145,7 +140,7 @@ impl Job {
         &self.name
     }
 
-    /// Roughly how many tokens are left to compute after the first `done`.
+    /// Returns roughly how many tokens are left to compute after the first `done`.
     pub fn workload(&self, done: usize) -> usize {
         self.len().saturating_sub(done) + EXPECTED_TOKENS.min(self.prompt_len + self.max_tokens - self.len())
     }
@@ -154,33 +149,35 @@ impl Job {
         !self.admitted_before
     }
 
-    /// How many tokens can ever be run after the first `planned`. The last is sampled, but never run.
-    pub fn room(&self, planned: usize) -> usize {
-        self.prompt_len + self.max_tokens.saturating_sub(1) - planned
+    /// Returns how many tokens can ever be run after the first `scheduled`. The last token is sampled, but never run.
+    pub fn room(&self, scheduled: usize) -> usize {
+        self.prompt_len + self.max_tokens.saturating_sub(1) - scheduled
     }
 
-    /// How many tokens could be planned after the first `planned`.
-    pub fn pending(&self, planned: usize) -> usize {
+    /// Returns how many tokens could be scheduled after the first `scheduled`.
+    pub fn pending(&self, scheduled: usize) -> usize {
         // Past the known tokens there is always one more, which the worker is about to sample.
         self.len()
-            .saturating_sub(planned)
+            .saturating_sub(scheduled)
             .max(1)
-            .min(self.room(planned))
-            .min(self.record.chunk_limit(planned))
+            .min(self.room(scheduled))
+            .min(self.record.chunk_limit(scheduled))
     }
 
-    /// The first prompt position that still lacks a score.
+    /// Returns the first prompt position that still lacks a log-probability.
     fn unscored(&self) -> Option<usize> {
         self.prefill.as_ref().filter(|_| self.score_prompt).map(|prefill| prefill.scores.len() + 1)
     }
 
-    /// How much may come from the prefix cache, which holds no logits.
+    /// Returns how many tokens may come from the prefix cache, which holds no logits.
     pub fn reusable(&self) -> usize {
         self.unscored().unwrap_or(self.len()) - 1
     }
 
     pub fn admit(&mut self, sequence: SequenceId, cached: usize) -> Admission {
-        if let Some(prefill) = self.prefill.as_mut().filter(|_| !self.admitted_before) {
+        if !self.admitted_before
+            && let Some(prefill) = &mut self.prefill
+        {
             prefill.cached_tokens = cached;
         }
         self.admitted_before = true;
@@ -196,12 +193,12 @@ impl Job {
         }
     }
 
-    /// `None` while the prompt is still being read.
-    pub fn absorb(&mut self, mut result: WorkResult) -> Option<Update> {
+    /// Takes a step's tokens, and finds whether the request has ended. Returns `None` if the step sampled no token.
+    pub fn apply_result(&mut self, mut result: WorkResult) -> Option<Update> {
         self.record.reached(result.computed_tokens as usize);
         let mut update = Update { request: self.id, prefill: None, tokens: Vec::new(), end: None };
-        if let Some(error) = result.error {
-            return Some(Update { end: Some(End::Failed(error)), ..update });
+        if let Some(failure) = result.failure {
+            return Some(Update { end: Some(End::Failed(failure)), ..update });
         }
         if let Some(prefill) = &mut self.prefill {
             prefill.scores.append(&mut result.scored_prompt);
@@ -210,12 +207,15 @@ impl Job {
             return None;
         }
         update.prefill = take(&mut self.prefill);
-        let (limit, mut tokens) = (self.prompt_len + self.max_tokens, result.sampled);
+        let limit = self.prompt_len + self.max_tokens;
+        let mut tokens = result.sampled;
         tokens.truncate(limit - self.len());
         let stop = tokens.iter().position(|token| self.sampling.stop_tokens.contains(&token.id));
-        tokens.truncate(stop.map_or(usize::MAX, |index| index + 1));
+        if let Some(index) = stop {
+            tokens.truncate(index + 1);
+        }
         self.history.tokens.extend(tokens.iter().map(|token| token.id));
-        let end = stop.map(|_| End::Stop).or((self.len() == limit).then_some(End::Length));
+        let end = if stop.is_some() { Some(End::Stop) } else { (self.len() == limit).then_some(End::Length) };
         Some(Update { tokens, end, ..update })
     }
 }

@@ -1,41 +1,41 @@
 //! Decides what each step computes. It is a pure state machine: requests and results go in, steps
 //! and updates come out.
 //!
-//! This file has its state, and what comes in. `fill` makes one lane's step, `admit` decides who joins it, and
-//! `lanes` makes the steps of a replica.
+//! This file has the state, and what comes in. `schedule` makes one DP rank's step, `admit` decides which waiting
+//! requests join it, `replica` makes the steps of a replica, and `cache` manages the KV cache's pages.
 
 mod adapters;
 mod admit;
 mod cache;
-mod fill;
+mod fault_record;
 mod job;
-mod lanes;
-mod pool;
-mod prefix;
 mod queue;
 mod recovery;
-mod tally;
+mod replica;
+mod schedule;
+mod stats;
 #[cfg(test)]
 mod tests;
+mod token_budget;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::mem::take;
 
 use pypto_proto::{Description, StepResult};
 
-use self::adapters::Slots;
-pub use self::adapters::{Adapter, AdaptersInUse};
-use self::cache::{Cache, Tables, Tiers};
-use self::fill::Turn;
+use self::adapters::AdapterSlots;
+pub use self::adapters::{AdapterHandle, AdaptersInUse};
+use self::cache::{KvCacheManager, PageTables, Tiers};
+pub use self::fault_record::FaultId;
 use self::job::SequenceId;
 pub use self::job::{End, Job, Request, RequestId, Update};
-pub use self::lanes::plan;
-use self::queue::Queue;
-pub use self::recovery::FaultId;
-use self::tally::Tally;
+use self::queue::JobQueue;
+pub use self::replica::schedule_replica;
+use self::schedule::StepKind;
+use self::stats::SchedulerStats;
 
-/// The longest that a sequence with a slow grammar is left out.
-const MOST_REST_STEPS: usize = 16;
+/// The most steps in a row that a sequence with a slow grammar is left out of.
+const MAX_BACKOFF_STEPS: usize = 16;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Policy {
@@ -43,15 +43,17 @@ pub struct Policy {
     pub chunking: Chunking,
 }
 
-/// How much of a prompt goes into one step.
+/// How much of a prompt goes into one step (chunked prefill).
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Chunking {
-    /// As much as fits, up to this many tokens.
+    /// A step takes as much of a prompt as fits, up to this many tokens.
     UpTo(usize),
+    /// A prompt waits for a step that holds all of it.
     Whole,
 }
 
 impl Chunking {
+    /// Returns how many of a prompt's `pending` tokens go into a step that has room for `budget`.
     fn cut(self, pending: usize, budget: usize) -> usize {
         match self {
             Self::UpTo(most) => pending.min(most).min(budget),
@@ -63,30 +65,31 @@ impl Chunking {
 
 /// What a reset of the prefix cache takes with it.
 #[derive(Clone, Copy, Debug)]
-pub struct Reset {
-    /// Their tokens are computed again.
+pub struct PrefixCacheReset {
+    /// Whether running sequences are preempted, so that their tokens are computed again.
     pub running: bool,
     pub host_tier: bool,
 }
 
+/// A job that is running: one admission of it to the workers.
 struct Sequence {
     job: Job,
-    tables: Tables,
-    /// Tokens in the steps planned so far, including those that are still running.
-    planned: usize,
+    tables: PageTables,
+    /// The tokens in the steps scheduled so far, including those that are still running.
+    scheduled: usize,
     /// The work of each running step, oldest first.
-    in_flight: VecDeque<Planned>,
+    in_flight: VecDeque<InFlightWork>,
     computed: usize,
-    /// How long it was when admitted. Up to there, computing is prefill.
+    /// The sequence's length when it was admitted. Computing up to there is prefill, and after it decode.
     admitted_len: usize,
-    /// How many steps in a row it has sat out, because its grammar's mask was late.
+    /// How many steps in a row gave the sequence no token, because its grammar's mask was late.
     late_steps: usize,
-    /// It is left out of this many more steps, which would only run its last token again.
-    rest_steps: usize,
+    /// The sequence is left out of this many more steps, which would only run its last token again.
+    backoff_steps: usize,
 }
 
 #[derive(Clone, Copy)]
-struct Planned {
+struct InFlightWork {
     tokens: usize,
     drafts: usize,
 }
@@ -96,19 +99,19 @@ pub struct Scheduler {
     max_sequences: usize,
     step_tokens: usize,
     max_drafts: usize,
-    /// The one that has waited longest comes first.
-    turns: Vec<Turn>,
-    cache: Cache,
-    slots: Slots,
-    waiting: Queue,
-    /// Out of the queue's way until there is a slot for their adapters.
-    parked: Queue,
+    /// The kinds of step that take turns. The kind that has waited longest comes first.
+    step_kinds: Vec<StepKind>,
+    cache: KvCacheManager,
+    slots: AdapterSlots,
+    waiting: JobQueue,
+    /// The jobs that are out of the queue's way until there is a slot for their adapters.
+    parked: JobQueue,
     running: BTreeMap<SequenceId, Sequence>,
     next_sequence: u64,
     steps_in_flight: usize,
-    /// Sequences that the worker has yet to be told to forget.
+    /// The sequences that the worker has yet to be told to forget.
     released: Vec<u64>,
-    tally: Tally,
+    stats: SchedulerStats,
 }
 
 impl Scheduler {
@@ -118,20 +121,20 @@ impl Scheduler {
             max_sequences: worker.max_sequences as usize,
             step_tokens: worker.max_step_tokens as usize,
             max_drafts: worker.max_drafts as usize,
-            turns: if worker.unmixed_steps {
-                vec![Turn::Prompts, Turn::Generating]
+            step_kinds: if worker.unmixed_steps {
+                vec![StepKind::Prefill, StepKind::Decode]
             } else {
-                vec![Turn::Everyone]
+                vec![StepKind::Mixed]
             },
-            cache: Cache::new(worker, policy.prefix_caching),
-            slots: Slots::new(worker.adapters.as_ref().map_or(0, |adapters| adapters.slots as usize)),
-            waiting: Queue::default(),
-            parked: Queue::default(),
+            cache: KvCacheManager::new(worker, policy.prefix_caching),
+            slots: AdapterSlots::new(worker.adapters.as_ref().map_or(0, |adapters| adapters.slots as usize)),
+            waiting: JobQueue::default(),
+            parked: JobQueue::default(),
             running: BTreeMap::new(),
             next_sequence: 0,
             steps_in_flight: 0,
             released: Vec::new(),
-            tally: Tally::default(),
+            stats: SchedulerStats::default(),
         }
     }
 
@@ -151,21 +154,21 @@ impl Scheduler {
         self.cache.usage()
     }
 
-    pub fn take_tally(&mut self) -> Tally {
-        take(&mut self.tally)
+    pub fn take_stats(&mut self) -> SchedulerStats {
+        take(&mut self.stats)
     }
 
     pub fn steps_in_flight(&self) -> usize {
         self.steps_in_flight
     }
 
-    /// A job can be queued on any scheduler whose cache groups have the same page sizes.
+    /// Makes a job, which can be queued on any scheduler whose cache groups have the same page sizes.
     pub fn job(&self, id: RequestId, request: Request) -> Job {
         Job::new(id, request, &self.cache)
     }
 
     pub fn enqueue(&mut self, mut job: Job) {
-        // Sequence ids mean nothing in another lane.
+        // Sequence ids mean nothing in another DP rank.
         job.blocked_since = None;
         self.requeue(job);
     }
@@ -176,9 +179,9 @@ impl Scheduler {
         self.waiting.push(job);
     }
 
-    /// The tokens that are pending here, and those that `job` would add.
+    /// Returns the load that routing compares: the tokens that are pending here, and those that `job` would add.
     pub fn cost(&self, job: &mut Job) -> usize {
-        let running = self.running.values().map(|sequence| sequence.job.workload(sequence.planned));
+        let running = self.running.values().map(|sequence| sequence.job.workload(sequence.scheduled));
         let pending = running.sum::<usize>() + self.waiting.workload() + self.parked.workload();
         let reusable = job.reusable();
         let cached = self.cache.longest_hit(&mut job.history, reusable, Tiers::Both);
@@ -193,29 +196,34 @@ impl Scheduler {
         })
     }
 
-    pub fn reset_prefix_cache(&mut self, reset: Reset) {
-        while let Some((&id, _)) = self.running.last_key_value().filter(|_| reset.running) {
+    pub fn reset_prefix_cache(&mut self, reset: PrefixCacheReset) {
+        while reset.running
+            && let Some((&id, _)) = self.running.last_key_value()
+        {
             self.preempt(id);
         }
         self.cache.forget_prefixes(if reset.host_tier { Tiers::Both } else { Tiers::Device });
     }
 
-    /// Takes the results of the oldest running step.
-    pub fn settle(&mut self, step: StepResult) -> Vec<Update> {
+    /// Takes the result of the oldest running step, and returns what it means for each request.
+    pub fn apply_result(&mut self, step: StepResult) -> Vec<Update> {
         self.steps_in_flight -= 1;
         let mut updates = Vec::with_capacity(step.results.len());
         for result in step.results {
             let id = SequenceId(result.sequence);
-            // An unknown sequence ended, was aborted or was preempted after the step was planned.
+            // An unknown sequence ended, was aborted or was preempted after the step was scheduled.
             let Some(sequence) = self.running.get_mut(&id) else { continue };
-            let Planned { tokens, drafts } = sequence.in_flight.pop_front().expect("a result has its work");
+            let InFlightWork { tokens, drafts } =
+                sequence.in_flight.pop_front().expect("a result has its work");
             let computed = result.computed_tokens as usize;
-            let advanced = computed - std::mem::replace(&mut sequence.computed, computed);
-            sequence.planned -= tokens + drafts - advanced;
+            let advanced = computed - sequence.computed;
+            sequence.computed = computed;
+            sequence.scheduled -= tokens + drafts - advanced;
             sequence.late_steps = if advanced < tokens { sequence.late_steps + 1 } else { 0 };
-            sequence.rest_steps = sequence.late_steps.min(MOST_REST_STEPS);
-            self.tally.count_drafts(result.drafted as usize, result.sampled.len().saturating_sub(1));
-            let (failed, update) = (result.error.is_some(), sequence.job.absorb(result));
+            sequence.backoff_steps = sequence.late_steps.min(MAX_BACKOFF_STEPS);
+            self.stats.count_drafts(result.drafted as usize, result.sampled.len().saturating_sub(1));
+            let failed = result.failure.is_some();
+            let update = sequence.job.apply_result(result);
             if !failed {
                 self.cache.commit(&mut sequence.tables, &mut sequence.job.history, sequence.computed);
             }
@@ -226,20 +234,21 @@ impl Scheduler {
                 updates.push(update);
             }
         }
-        // With no step in flight, nothing else would bring the next plan.
+        // With no step in flight, no later result would end the backoff.
         let passed = if self.steps_in_flight == 0 { usize::MAX } else { 1 };
-        self.running
-            .values_mut()
-            .for_each(|sequence| sequence.rest_steps = sequence.rest_steps.saturating_sub(passed));
+        for sequence in self.running.values_mut() {
+            sequence.backoff_steps = sequence.backoff_steps.saturating_sub(passed);
+        }
         updates
     }
 
     fn preempt(&mut self, id: SequenceId) {
         let job = self.retire(id);
         self.requeue(job);
-        self.tally.preemptions += 1;
+        self.stats.preemptions += 1;
     }
 
+    /// Ends a sequence and frees its pages and its adapter's slot. Returns its job.
     fn retire(&mut self, id: SequenceId) -> Job {
         let sequence = self.running.remove(&id).expect("the sequence is running");
         self.cache.release(sequence.tables);

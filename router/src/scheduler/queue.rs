@@ -1,25 +1,25 @@
-//! Jobs that wait their turn.
+//! The queue of waiting jobs.
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::job::Order;
+use super::job::QueueOrder;
 use super::{Job, RequestId};
 
-/// The jobs are in order of priority, and then oldest first. So those of one call lie together.
+/// Jobs in order of priority, and then oldest first. So the jobs of one call lie together.
 #[derive(Default)]
-pub struct Queue {
-    jobs: BTreeMap<Order, Job>,
-    orders: HashMap<RequestId, Order>,
-    /// A job's does not change while it waits.
+pub struct JobQueue {
+    jobs: BTreeMap<QueueOrder, Job>,
+    orders: HashMap<RequestId, QueueOrder>,
+    /// The sum of the jobs' workloads, which do not change while they wait.
     workload: usize,
 }
 
-impl Queue {
+impl JobQueue {
     pub fn len(&self) -> usize {
         self.jobs.len()
     }
 
-    /// The sum of [`Job::workload`].
+    /// Returns the sum of [`Job::workload`].
     pub fn workload(&self) -> usize {
         self.workload
     }
@@ -34,7 +34,7 @@ impl Queue {
         self.jobs.values().next()
     }
 
-    /// The next job of each call, in order. It does not look at their other jobs.
+    /// Returns the next job of each call, in order, without looking at the calls' other jobs.
     pub fn first_of_each_call(&self) -> impl Iterator<Item = &Job> {
         std::iter::successors(self.first(), |job| {
             self.jobs.range((job.priority, job.call, RequestId(u64::MAX))..).next().map(|(_, job)| job)
@@ -45,9 +45,10 @@ impl Queue {
         self.jobs.get_mut(self.orders.get(&id)?)
     }
 
-    pub fn pass_first_to(&mut self, other: &mut Self) {
-        let first = self.first().map(|job| job.id);
-        first.and_then(|id| self.remove(id)).into_iter().for_each(|job| other.push(job));
+    pub fn move_first_to(&mut self, other: &mut Self) {
+        if let Some(id) = self.first().map(|job| job.id) {
+            other.push(self.remove(id).expect("the first job is in the queue"));
+        }
     }
 
     pub fn remove(&mut self, id: RequestId) -> Option<Job> {

@@ -1,216 +1,206 @@
-//! The pages of each sequence, across all cache groups.
+//! The KV cache manager: the pages of each sequence, across all cache groups.
 //!
-//! Pages are reserved for tokens that are planned, but published and slid out of a window only on
+//! Pages are reserved for tokens that are scheduled, but published and slid out of a window only on
 //! the strength of tokens that are computed. A released page can be handed out at once, even while a
 //! step that uses it is running, because workers run steps in order.
+//!
+//! A sliding window's pool need not hold a whole sequence. Every sequence can finish if the pool holds the window
+//! and one step, and a sequence that runs alone keeps two steps in flight if the pool holds the window and two.
 
 mod host;
+mod layout;
+mod page_pool;
+pub mod prefix;
 
 use std::collections::{HashMap, VecDeque};
-use std::ops::Range;
 
 use pypto_proto::{Description, NewPages, PageCopies};
 
+use self::host::PrefixPage;
 pub use self::host::STEP_FETCH_BYTES;
-use self::host::Source;
-use super::pool::{Page, Pool};
-use super::prefix::{Boundaries, Digest, History};
+use self::layout::PageLayout;
+use self::page_pool::{Page, PagePool};
+use self::prefix::{Boundaries, Digest, TokenHistory};
 
+/// The tiers of the prefix cache that an operation covers.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Tiers {
     Device,
+    /// The device and the host tier.
     Both,
 }
 
-struct Group {
+/// One cache group's pools, on the device and in the host tier.
+struct CacheGroupManager {
     index: u32,
-    pool: Pool,
-    host: Pool,
+    layout: PageLayout,
+    pool: PagePool,
+    host: PagePool,
     page_bytes: u64,
-    page_tokens: usize,
-    window: Option<usize>,
-    stride: usize,
-    lookahead: usize,
 }
 
-impl Group {
-    /// The index of the first page that the token at `position` reads.
-    fn first_needed(&self, position: usize) -> usize {
-        let anchor = position - position % self.stride;
-        self.window.map_or(0, |window| anchor.saturating_sub(window) / self.page_tokens)
+impl CacheGroupManager {
+    /// Returns how many more pages `table` must be promised for a step that ends at position `end`.
+    ///
+    /// The promise covers all the sequence's `known` tokens, or a whole sliding window of them. So a prefill is not
+    /// started only to be preempted when the pool turns out too small for it.
+    fn pages_lacking(&self, table: &PageTable, end: usize, known: usize) -> usize {
+        let mut prefill_len = self.layout.table_len(known);
+        if let Some(window_pages) = self.layout.window_pages() {
+            prefill_len = prefill_len.min(table.first + window_pages);
+        }
+        let wanted_len = self.layout.table_len(end).max(prefill_len);
+        wanted_len.saturating_sub(table.end() + table.incoming.len() + table.promised)
     }
 
-    /// The pages from position `from` on that a sequence needs to go on from `boundary`.
-    fn needed(&self, from: usize, boundary: usize) -> Range<usize> {
-        self.first_needed(boundary).max(from / self.page_tokens)..boundary / self.page_tokens
-    }
-
-    fn has(&self, history: &mut History, from: usize, boundary: usize, tiers: Tiers) -> bool {
-        let mut keys = self.needed(from, boundary).map(|index| history.key(self.page_tokens, index));
-        keys.all(|key| self.pool.has(&key) || tiers == Tiers::Both && self.host.has(&key))
-    }
-
-    /// How many pages a step needs that ends at position `end`.
-    fn reach(&self, end: usize) -> usize {
-        (end + self.lookahead).div_ceil(self.page_tokens)
-    }
-
-    /// How many more pages `table` has to be promised for such a step, in a sequence of `known` tokens.
-    fn lacking(&self, table: &Table, end: usize, known: usize) -> usize {
-        let end = if self.window.is_some() { end } else { end.max(known) };
-        self.reach(end).saturating_sub(table.end() + table.incoming.len() + table.promised)
+    /// Returns how many pages the pool is short of for such a step.
+    fn shortfall(&self, table: &PageTable, end: usize, known: usize) -> usize {
+        (self.pool.taken() + self.pages_lacking(table, end, known)).saturating_sub(self.pool.capacity())
     }
 }
 
-/// One sequence's pages in one group. All counts are page indices from the start of the sequence.
-struct Table {
+/// One sequence's pages in one group, which vLLM calls a block table. Indices count from the sequence's start.
+struct PageTable {
     /// The index of `pages[0]`. Earlier pages have left the window.
     first: usize,
     pages: VecDeque<Page>,
-    /// What follows them: the rest of a prefix that is being fetched, and then fresh pages from the pool.
-    incoming: VecDeque<Source>,
+    /// The rest of a prefix that is being fetched from the host tier, which follows `pages`.
+    incoming: VecDeque<PrefixPage>,
+    /// How many fresh pages the pool has set aside to follow `incoming`.
     promised: usize,
-    /// How far the worker knows this table.
+    /// The index up to which the worker knows this table.
     sent: usize,
 }
 
-impl Table {
+impl PageTable {
+    fn starting_at(first: usize) -> Self {
+        Self { first, pages: VecDeque::new(), incoming: VecDeque::new(), promised: 0, sent: first }
+    }
+
     fn end(&self) -> usize {
         self.first + self.pages.len()
     }
 }
 
+/// One sequence's page table in each cache group.
 #[must_use = "pages that are dropped are never freed"]
-pub struct Tables {
-    groups: Vec<Table>,
-    /// The last boundary that is on offer.
+pub struct PageTables {
+    groups: Vec<PageTable>,
+    /// The sequence's last boundary that is in the prefix cache.
     published: usize,
 }
 
-impl Tables {
-    /// The entries that the worker has not been told of yet.
-    pub fn take_news(&mut self) -> Vec<NewPages> {
-        let changed = (0..).zip(&mut self.groups).filter(|(_, table)| table.sent < table.end());
-        let news = changed.map(|(group, table)| {
-            let first_index = std::mem::replace(&mut table.sent, table.first + table.pages.len());
-            let pages = table.pages.range(first_index - table.first..).map(Page::id).collect();
-            NewPages { group, first_index: first_index as u32, pages }
-        });
-        news.collect()
+impl PageTables {
+    /// Returns the entries that the worker has not been told of yet.
+    pub fn take_new_pages(&mut self) -> Vec<NewPages> {
+        let mut new_pages = Vec::new();
+        for (group, table) in (0..).zip(&mut self.groups) {
+            if table.sent < table.end() {
+                let pages = table.pages.range(table.sent - table.first..).map(Page::id).collect();
+                new_pages.push(NewPages { group, first_index: table.sent as u32, pages });
+                table.sent = table.end();
+            }
+        }
+        new_pages
     }
 }
 
-pub struct Cache {
-    groups: Vec<Group>,
+pub struct KvCacheManager {
+    groups: Vec<CacheGroupManager>,
     boundaries: Boundaries,
     prefix_caching: bool,
-    /// For the step that is being planned.
+    /// The copies to and from the host tier in the step that is being scheduled.
     copies: PageCopies,
 }
 
-impl Cache {
+impl KvCacheManager {
     pub fn new(worker: &Description, prefix_caching: bool) -> Self {
-        let groups = (0..).zip(&worker.cache_groups).map(|(index, group)| Group {
+        let groups = (0..).zip(&worker.cache_groups).map(|(index, group)| CacheGroupManager {
             index,
-            pool: Pool::new(group.pages as usize),
-            host: Pool::new(group.host_pages as usize),
+            layout: PageLayout::new(group),
+            pool: PagePool::new(group.pages as usize),
+            host: PagePool::new(group.host_pages as usize),
             page_bytes: group.page_bytes,
-            page_tokens: group.page_tokens as usize,
-            window: group.window_tokens.map(|window| window as usize),
-            stride: group.stride_tokens.max(1) as usize,
-            lookahead: group.lookahead_tokens as usize,
         });
         let groups: Vec<_> = groups.collect();
-        let ends_pages = |tokens: &usize| groups.iter().all(|group| tokens.is_multiple_of(group.page_tokens));
+        let ends_pages =
+            |tokens: &usize| groups.iter().all(|group| tokens.is_multiple_of(group.layout.page_tokens));
         let spacing = (1..).find(ends_pages).expect("page sizes have a common multiple");
         let boundaries = Boundaries { spacing, overhang: worker.caches_next_token.into() };
         Self { groups, boundaries, prefix_caching, copies: PageCopies::default() }
     }
 
-    pub fn history(&self, tokens: Vec<u32>, root: Digest) -> History {
-        History::new(tokens, self.boundaries, root)
+    pub fn history(&self, tokens: Vec<u32>, root: Digest) -> TokenHistory {
+        TokenHistory::new(tokens, self.boundaries, root)
     }
 
-    /// The share of the full history's pages that sequences hold. Windows are sized to be filled.
+    /// Returns the share of the first group's pages that sequences hold. The other groups are sized to be filled.
     pub fn usage(&self) -> f64 {
-        let usage = |pool: &Pool| pool.taken() as f64 / pool.capacity() as f64;
-        self.groups
-            .iter()
-            .filter(|group| group.window.is_none())
-            .map(|group| usage(&group.pool))
-            .fold(0.0, f64::max)
+        self.groups.first().map_or(0.0, |group| group.pool.taken() as f64 / group.pool.capacity() as f64)
     }
 
-    /// Starts a sequence from the longest cached prefix of at most `limit` tokens. Returns its length.
-    pub fn attach(&mut self, history: &mut History, limit: usize) -> (Tables, usize) {
+    /// Starts a sequence from the longest cached prefix of at most `limit` tokens, and returns that prefix's length.
+    pub fn attach(&mut self, history: &mut TokenHistory, limit: usize) -> (PageTables, usize) {
         let cached = self.longest_hit(history, limit, Tiers::Both);
         let tables = self.groups.iter_mut().map(|group| {
-            let (first, (pages, incoming)) = (group.first_needed(cached), Default::default());
-            let mut table = Table { first, pages, incoming, promised: 0, sent: first };
-            for index in group.needed(0, cached) {
-                match group.hold(&history.key(group.page_tokens, index)) {
-                    Source::Device(page) if table.incoming.is_empty() => table.pages.push_back(page),
-                    source => table.incoming.push_back(source),
+            let needed = group.layout.needed(cached);
+            let mut table = PageTable::starting_at(needed.start);
+            for index in needed {
+                match group.hold(&history.key(group.layout.page_tokens, index)) {
+                    PrefixPage::Device(page) if table.incoming.is_empty() => table.pages.push_back(page),
+                    page => table.incoming.push_back(page),
                 }
             }
             table
         });
-        (Tables { groups: tables.collect(), published: cached }, cached)
+        (PageTables { groups: tables.collect(), published: cached }, cached)
     }
 
-    /// The longest boundary from which every group can go on. `limit` is less than the history's length.
-    pub fn longest_hit(&self, history: &mut History, limit: usize, tiers: Tiers) -> usize {
-        let (spacing, limit, mut hit) = (self.boundaries.spacing, self.shareable(limit), 0);
-        let groups = |windowed| self.groups.iter().filter(move |group| group.window.is_some() == windowed);
-        while hit < limit && groups(false).all(|group| group.has(history, hit, hit + spacing, tiers)) {
-            hit += spacing;
-        }
-        while !groups(true).all(|group| group.has(history, 0, hit, tiers)) {
-            hit -= spacing;
-        }
-        hit
+    /// Returns the longest boundary from which every group can go on. `limit` is less than the history's length.
+    pub fn longest_hit(&self, history: &mut TokenHistory, limit: usize, tiers: Tiers) -> usize {
+        let layouts: Vec<_> = self.groups.iter().map(|group| group.layout).collect();
+        layout::longest_hit(&layouts, self.boundaries.spacing, self.shareable(limit), |group, index| {
+            let CacheGroupManager { layout, pool, host, .. } = &self.groups[group];
+            let key = history.key(layout.page_tokens, index);
+            pool.has(&key) || tiers == Tiers::Both && host.has(&key)
+        })
     }
 
-    /// The most of `tokens` that a hit could cover.
+    /// Returns how many of `tokens` a prefix cache hit could cover.
     pub fn shareable(&self, tokens: usize) -> usize {
         if self.prefix_caching { tokens - tokens % self.boundaries.spacing } else { 0 }
     }
 
-    /// Gets the pages for a step that ends at position `end`, or nothing if a pool is short. Full-history groups
-    /// promise pages for all `known` tokens at once, so a prompt that starts can finish. A sequence that is
-    /// fetching gets only promises.
-    pub fn reserve(&mut self, tables: &mut Tables, end: usize, known: usize) -> bool {
-        let lacking = |group: &Group, table: &Table| group.lacking(table, end, known);
-        let fits =
-            |(group, table): (&Group, _)| group.pool.taken() + lacking(group, table) <= group.pool.capacity();
-        if !self.groups.iter().zip(&tables.groups).all(fits) {
+    /// Gets the pages for a step that ends at position `end`, and promises for the rest of the `known` tokens. Returns
+    /// false, having taken nothing, if a pool is short. A sequence that is fetching gets only promises.
+    pub fn reserve(&mut self, tables: &mut PageTables, end: usize, known: usize) -> bool {
+        if self.groups.iter().zip(&tables.groups).any(|(group, table)| group.shortfall(table, end, known) > 0)
+        {
             return false;
         }
         let is_fetching = tables.is_fetching();
         for (group, table) in self.groups.iter_mut().zip(&mut tables.groups) {
-            let more = lacking(group, table);
-            group.pool.promise(more);
-            table.promised += more;
-            while !is_fetching && table.end() < group.reach(end) {
-                table.pages.push_back(group.redeem(&mut self.copies.urgent));
+            let lacking = group.pages_lacking(table, end, known);
+            group.pool.promise(lacking);
+            table.promised += lacking;
+            while !is_fetching && table.end() < group.layout.table_len(end) {
+                table.pages.push_back(group.allocate_promised(&mut self.copies.urgent));
                 table.promised -= 1;
             }
         }
         true
     }
 
-    /// How many of `others` have to be released, in order and at least one, before [`Self::reserve`] succeeds.
+    /// Returns how many of `others` must be released, in order and at least one, before [`Self::reserve`] succeeds.
     pub fn releases_needed<'a>(
         &self,
-        tables: &Tables,
+        tables: &PageTables,
         end: usize,
         known: usize,
-        mut others: impl Iterator<Item = &'a Tables>,
+        mut others: impl Iterator<Item = &'a PageTables>,
     ) -> Option<usize> {
-        let excess = |(group, table): (&Group, _)| {
-            (group.pool.taken() + group.lacking(table, end, known)).saturating_sub(group.pool.capacity())
-        };
-        let mut missing: Vec<_> = self.groups.iter().zip(&tables.groups).map(excess).collect();
+        let own = self.groups.iter().zip(&tables.groups);
+        let mut missing: Vec<_> = own.map(|(group, table)| group.shortfall(table, end, known)).collect();
         // A shared page is freed with the last of its holders.
         let mut released = HashMap::<_, u32>::new();
         let last = others.position(|other| {
@@ -228,31 +218,34 @@ impl Cache {
     }
 
     pub fn take_copies(&mut self) -> Option<PageCopies> {
-        Some(std::mem::take(&mut self.copies)).filter(|copies| *copies != PageCopies::default())
+        let copies = std::mem::take(&mut self.copies);
+        (copies != PageCopies::default()).then_some(copies)
     }
 
     /// Publishes each boundary that `computed` tokens reach, and frees the pages that have left their window.
-    pub fn commit(&mut self, tables: &mut Tables, history: &mut History, computed: usize) {
+    pub fn commit(&mut self, tables: &mut PageTables, history: &mut TokenHistory, computed: usize) {
         let Boundaries { spacing, overhang } = self.boundaries;
         let last = self.shareable(computed.min(history.tokens.len() - overhang));
         for from in (tables.published..last).step_by(spacing) {
             for (group, table) in self.groups.iter_mut().zip(&tables.groups) {
-                for index in group.needed(from, from + spacing) {
-                    group
-                        .pool
-                        .publish(&table.pages[index - table.first], history.key(group.page_tokens, index));
+                let page_tokens = group.layout.page_tokens;
+                let needed = group.layout.needed(from + spacing);
+                for index in needed.start.max(from / page_tokens)..needed.end {
+                    group.pool.publish(&table.pages[index - table.first], history.key(page_tokens, index));
                 }
             }
             tables.published = from + spacing;
         }
         for (group, table) in self.groups.iter_mut().zip(&mut tables.groups) {
-            let first = group.first_needed(computed);
-            table.pages.drain(..first - table.first).for_each(|page| group.pool.release(page));
+            let first = group.layout.first_needed(computed);
+            for page in table.pages.drain(..first - table.first) {
+                group.pool.release(page);
+            }
             table.first = first;
         }
     }
 
-    /// Running sequences keep their pages.
+    /// Empties the prefix cache. Running sequences keep their pages.
     pub fn forget_prefixes(&mut self, tiers: Tiers) {
         for group in &mut self.groups {
             group.pool.unpublish_all();
@@ -262,27 +255,35 @@ impl Cache {
         }
     }
 
-    /// Last pages first, so that they are evicted before the prefix that they depend on.
-    pub fn release(&mut self, tables: Tables) {
+    /// Frees a sequence's pages. The last go first, so that they are evicted before the prefix that they depend on.
+    pub fn release(&mut self, tables: PageTables) {
         for (group, table) in self.groups.iter_mut().zip(tables.groups) {
             group.pool.revoke(table.promised);
-            table.incoming.into_iter().rev().for_each(|source| group.let_go(source));
-            table.pages.into_iter().rev().for_each(|page| group.pool.release(page));
+            for page in table.incoming.into_iter().rev() {
+                group.release_prefix_page(page);
+            }
+            for page in table.pages.into_iter().rev() {
+                group.pool.release(page);
+            }
         }
     }
 
     /// Panics unless `live` holds exactly the pages that the pools count as held.
     #[cfg(test)]
-    pub fn audit(&self, live: &[&Tables]) {
+    pub fn audit(&self, live: &[&PageTables]) {
         for (index, group) in self.groups.iter().enumerate() {
-            let (mut holds, mut host_holds, mut promised) = (Vec::new(), Vec::new(), 0);
+            let mut holds = Vec::new();
+            let mut host_holds = Vec::new();
+            let mut promised = 0;
             for table in live.iter().map(|tables| &tables.groups[index]) {
                 holds.extend(table.pages.iter().map(Page::id));
                 promised += table.promised;
-                table.incoming.iter().for_each(|source| match source {
-                    Source::Device(page) => holds.push(page.id()),
-                    Source::Host(page) => host_holds.push(page.id()),
-                });
+                for page in &table.incoming {
+                    match page {
+                        PrefixPage::Device(page) => holds.push(page.id()),
+                        PrefixPage::Host(page) => host_holds.push(page.id()),
+                    }
+                }
             }
             group.pool.audit(&holds, promised + host_holds.len());
             group.host.audit(&host_holds, 0);

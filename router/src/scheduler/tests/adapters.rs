@@ -5,10 +5,10 @@ use std::sync::atomic::Ordering;
 
 use pypto_proto::Description;
 
-use super::{Rig, adapter, group, request, slots};
-use crate::scheduler::{Adapter, Chunking, Policy, Request};
+use super::{Harness, adapter, group, request, slots};
+use crate::scheduler::{AdapterHandle, Chunking, Policy, Request};
 
-fn rig(count: u32) -> Rig {
+fn harness(count: u32) -> Harness {
     let (cache_groups, adapters) = (vec![group(4, 200, None)], slots(count));
     let limits = Description {
         cache_groups,
@@ -17,44 +17,46 @@ fn rig(count: u32) -> Rig {
         max_step_tokens: 64,
         ..Description::default()
     };
-    Rig::of(limits, Policy { prefix_caching: true, chunking: Chunking::UpTo(64) })
+    Harness::of(limits, Policy { prefix_caching: true, chunking: Chunking::UpTo(64) })
 }
 
-fn with(adapter: &Arc<Adapter>, max_tokens: usize) -> Request {
+fn with(adapter: &Arc<AdapterHandle>, max_tokens: usize) -> Request {
     Request { adapter: Some(Arc::clone(adapter)), ..request(0..9, max_tokens) }
 }
 
 /// Runs each alone, and returns the adapters that have slots afterwards.
-fn seated_after(rig: &mut Rig, adapters: &[&Arc<Adapter>]) -> Vec<u64> {
+fn assigned_after(harness: &mut Harness, adapters: &[&Arc<AdapterHandle>]) -> Vec<u64> {
     for adapter in adapters {
-        rig.add(with(adapter, 1));
-        rig.finish();
+        harness.add(with(adapter, 1));
+        harness.finish();
     }
-    let mut seated: Vec<_> = rig.worker.seated.values().copied().collect();
-    seated.sort_unstable();
-    seated
+    let mut assigned: Vec<_> = harness.worker.assigned.values().copied().collect();
+    assigned.sort_unstable();
+    assigned
 }
 
 #[test]
 fn the_least_recently_used_unpinned_adapter_gives_way() {
-    let (mut rig, [a, b, c]) = (rig(2), [0, 1, 2].map(adapter));
-    assert_eq!(seated_after(&mut rig, &[&a, &b, &a, &c]), [0, 2]);
+    let mut harness = harness(2);
+    let [a, b, c] = [0, 1, 2].map(adapter);
+    assert_eq!(assigned_after(&mut harness, &[&a, &b, &a, &c]), [0, 2]);
     a.pinned.store(true, Ordering::Relaxed);
-    assert_eq!(seated_after(&mut rig, &[&b]), [0, 1]);
+    assert_eq!(assigned_after(&mut harness, &[&b]), [0, 1]);
 }
 
 #[test]
 fn only_jobs_that_cannot_delay_it_pass_one_that_waits_for_a_slot() {
-    let (mut rig, [pinned, busy, other]) = (rig(2), [0, 1, 2].map(adapter));
+    let mut harness = harness(2);
+    let [pinned, busy, other] = [0, 1, 2].map(adapter);
     pinned.pinned.store(true, Ordering::Relaxed);
-    seated_after(&mut rig, &[&pinned]);
+    assigned_after(&mut harness, &[&pinned]);
     for request in [with(&busy, 20), with(&other, 1), with(&busy, 1), request(0..9, 1), with(&pinned, 1)] {
-        rig.add(request);
+        harness.add(request);
     }
     let mut order = Vec::new();
-    while rig.plan().is_some() && rig.settle() {
+    while harness.schedule().is_some() && harness.apply_result() {
         let ended =
-            (1..6).filter(|&client| rig.clients[client].answer.end.is_some() && !order.contains(&client));
+            (1..6).filter(|&client| harness.clients[client].answer.end.is_some() && !order.contains(&client));
         order.extend(Vec::from_iter(ended));
     }
     assert_eq!(order, [4, 5, 1, 2, 3]);
@@ -62,11 +64,12 @@ fn only_jobs_that_cannot_delay_it_pass_one_that_waits_for_a_slot() {
 
 #[test]
 fn a_worker_forgets_an_adapter_once_nothing_has_it() {
-    let (mut rig, [kept, gone]) = (rig(1), [0, 1].map(adapter));
-    seated_after(&mut rig, &[&gone, &kept]);
-    rig.clients.clear();
+    let mut harness = harness(1);
+    let [kept, gone] = [0, 1].map(adapter);
+    assigned_after(&mut harness, &[&gone, &kept]);
+    harness.clients.clear();
     drop(gone);
-    rig.scheduler.sweep_adapters();
-    rig.finish();
-    assert_eq!(Vec::from_iter(rig.worker.adapters), [0]);
+    harness.scheduler.sweep_adapters();
+    harness.finish();
+    assert_eq!(Vec::from_iter(harness.worker.adapters), [0]);
 }

@@ -2,20 +2,21 @@
 
 mod adapters;
 mod behaviours;
+mod dp_ranks;
 mod fairness;
 mod host_tier;
-mod lanes;
 mod properties;
 mod recovery;
+mod sliding_window;
 mod worker;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use pypto_proto::{AdapterLimits, AdapterWeights, CacheGroup, Description, Sampling, Step};
+use pypto_proto::{AdapterLimits, CacheGroup, Description, Sampling, Step};
 
 use self::worker::{Worker, next_token};
-use super::{Adapter, End, FaultId, Job, Policy, Request, RequestId, Scheduler, plan};
+use super::{AdapterHandle, End, FaultId, Job, Policy, Request, RequestId, Scheduler, schedule_replica};
 
 fn request(prompt: impl IntoIterator<Item = u32>, max_tokens: usize) -> Request {
     let prompt = prompt.into_iter().collect();
@@ -33,9 +34,8 @@ fn request(prompt: impl IntoIterator<Item = u32>, max_tokens: usize) -> Request 
     }
 }
 
-fn adapter(id: u64) -> Arc<Adapter> {
-    let weights = AdapterWeights { id, updates: Vec::new() };
-    Arc::new(Adapter { name: id.to_string(), digest: [id as u8; 32], weights, pinned: false.into() })
+fn adapter(id: u64) -> Arc<AdapterHandle> {
+    Arc::new(AdapterHandle { id, name: id.to_string(), digest: [id as u8; 32], pinned: false.into() })
 }
 
 fn slots(slots: u32) -> Option<AdapterLimits> {
@@ -54,11 +54,12 @@ struct Answer {
 }
 
 impl Answer {
-    /// What `request` gets with no scheduler in the way.
+    /// Returns what `request` gets with no scheduler in the way.
     fn alone(request: &Request) -> Self {
-        let (mut tokens, mut end) = (request.prompt.clone(), End::Length);
+        let mut tokens = request.prompt.clone();
+        let mut end = End::Length;
         while end == End::Length && tokens.len() < request.prompt.len() + request.max_tokens {
-            tokens.push(next_token(request.adapter.as_ref().map(|adapter| adapter.weights.id), &tokens));
+            tokens.push(next_token(request.adapter.as_ref().map(|adapter| adapter.id), &tokens));
             if request.sampling.stop_tokens.contains(&tokens[tokens.len() - 1]) {
                 end = End::Stop;
             }
@@ -75,14 +76,14 @@ struct Client {
     aborted: bool,
 }
 
-struct Rig {
+struct Harness {
     scheduler: Scheduler,
     worker: Worker,
     in_flight: VecDeque<Step>,
     clients: Vec<Client>,
 }
 
-impl Rig {
+impl Harness {
     fn new(cache_groups: Vec<CacheGroup>, max_sequences: u32, max_step_tokens: u32, policy: Policy) -> Self {
         Self::of(
             Description { cache_groups, max_sequences, max_step_tokens, ..Description::default() },
@@ -102,8 +103,9 @@ impl Rig {
 
     /// Adds one call with this many choices.
     fn add_choices(&mut self, request: &Request, choices: u64) {
-        (0..choices)
-            .for_each(|choice| self.add(Request { choice, index_in_call: choice, ..request.clone() }));
+        for choice in 0..choices {
+            self.add(Request { choice, index_in_call: choice, ..request.clone() });
+        }
     }
 
     fn abort(&mut self, client: usize) {
@@ -112,26 +114,32 @@ impl Rig {
         self.audit();
     }
 
-    /// Loses the worker and the steps in flight. Returns the clients that are convicted, and so ended.
+    /// Loses the worker and the steps in flight. Returns the clients that are quarantined, which it ends.
     fn crash(&mut self, fault: FaultId) -> Vec<usize> {
         self.worker.restart();
         self.in_flight.clear();
         self.scheduler.recover(fault);
-        let convicted = self.scheduler.take_accused();
-        convicted.iter().map(|job| job.id.0 as usize).inspect(|&client| self.abort(client)).collect()
+        let quarantined: Vec<_> =
+            self.scheduler.take_quarantined().iter().map(|job| job.id.0 as usize).collect();
+        for &client in &quarantined {
+            self.abort(client);
+        }
+        quarantined
     }
 
-    /// The token count of each sequence in the new step.
-    fn plan(&mut self) -> Option<Vec<u32>> {
-        let step = plan(std::slice::from_mut(&mut self.scheduler)).map(|mut steps| steps.remove(0));
+    /// Schedules a step, and returns the token count of each sequence in it.
+    fn schedule(&mut self) -> Option<Vec<u32>> {
+        let step =
+            schedule_replica(std::slice::from_mut(&mut self.scheduler)).map(|mut steps| steps.remove(0));
         self.audit();
         self.in_flight.extend(step.clone());
         Some(step?.work.iter().map(|work| work.tokens + work.drafts).collect())
     }
 
-    fn settle(&mut self) -> bool {
+    /// Runs the oldest step in flight. Returns whether there was one.
+    fn apply_result(&mut self) -> bool {
         let Some(step) = self.in_flight.pop_front() else { return false };
-        for update in self.scheduler.settle(self.worker.run(step)) {
+        for update in self.scheduler.apply_result(self.worker.run(step)) {
             let client = &mut self.clients[update.request.0 as usize];
             assert!(!client.aborted && client.answer.end.is_none(), "an update after the end");
             if let Some(prefill) = update.prefill {
@@ -145,17 +153,25 @@ impl Rig {
         true
     }
 
+    /// Ends this many steps, and after each schedules as far ahead as the engine does.
+    fn run_steps(&mut self, steps: usize) {
+        for _ in 0..steps {
+            self.apply_result();
+            while self.in_flight.len() < 2 && self.schedule().is_some() {}
+        }
+    }
+
     /// Runs until nothing is left. Every client must have its own answer, and every page be free.
     fn finish(&mut self) {
         for steps in 0.. {
             assert!(steps < 20_000, "the scheduler is going round in circles");
-            while self.in_flight.len() < 2 && self.plan().is_some() {}
-            if !self.settle() {
+            while self.in_flight.len() < 2 && self.schedule().is_some() {}
+            if !self.apply_result() {
                 break;
             }
             // Two results may reach the engine together.
             if steps % 3 == 2 {
-                self.settle();
+                self.apply_result();
             }
         }
         let describe =
@@ -164,9 +180,13 @@ impl Rig {
             .scheduler
             .running
             .iter()
-            .map(|(id, sequence)| (id.0, describe(&sequence.job), sequence.planned));
-        let stuck = (Vec::from_iter(running), Vec::from_iter(self.scheduler.queued().map(describe)));
-        assert!(stuck.0.is_empty() && stuck.1.is_empty(), "these are stuck, running and queued: {stuck:?}");
+            .map(|(id, sequence)| (id.0, describe(&sequence.job), sequence.scheduled));
+        let running = Vec::from_iter(running);
+        let queued = Vec::from_iter(self.scheduler.queued().map(describe));
+        assert!(
+            running.is_empty() && queued.is_empty(),
+            "these are stuck: running {running:?}, queued {queued:?}"
+        );
         for client in &self.clients {
             let alone = Answer::alone(&client.request);
             assert!(

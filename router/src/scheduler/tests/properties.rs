@@ -7,31 +7,32 @@ use proptest::prelude::*;
 use pypto_proto::{CacheGroup, Description};
 
 use super::worker::VOCAB;
-use super::{Rig, adapter, group, request, slots};
+use super::{Harness, adapter, group, request, slots};
 use crate::scheduler::cache::STEP_FETCH_BYTES;
-use crate::scheduler::{Chunking, FaultId, Policy, Request, Reset};
+use crate::scheduler::{Chunking, FaultId, Policy, PrefixCacheReset, Request};
 use crate::testing::config;
 
 const MAX_PROMPT: u32 = 28;
+const LONG_PROMPT: u32 = 100;
 const MAX_NEW: u32 = 20;
 const ADAPTERS: usize = 4;
 
 #[derive(Clone, Debug)]
 enum Event {
-    /// With this many choices, and perhaps one of the adapters.
+    /// A call arrives with this many choices, and perhaps one of the adapters.
     Add(Box<Request>, u64, Option<usize>),
-    ResetPrefixCache(Reset),
+    ResetPrefixCache(PrefixCacheReset),
     Replace(usize),
     Pin(usize, bool),
     Abort(usize),
-    Plan,
-    Settle,
+    Schedule,
+    ApplyResult,
     Crash,
 }
 
-fn requests() -> impl Strategy<Value = Request> {
+fn requests(max_prompt: u32) -> impl Strategy<Value = Request> {
     // A few stems, so that prompts share prefixes of every length.
-    let prompt = (0..3_u32, 0..MAX_PROMPT - 4, vec(0..VOCAB, 1..=4)).prop_map(|(stem, len, tail)| {
+    let prompt = (0..3_u32, 0..max_prompt - 4, vec(0..VOCAB, 1..=4)).prop_map(|(stem, len, tail)| {
         (0..len).map(|index| (index + stem) % VOCAB).chain(tail).collect::<Vec<_>>()
     });
     let flags = (
@@ -41,41 +42,41 @@ fn requests() -> impl Strategy<Value = Request> {
         prop::bool::weighted(0.2),
     );
     (prompt, 0..=MAX_NEW as usize, vec(0..VOCAB, 0..2), flags).prop_map(
-        |(prompt, max_tokens, stops, flags)| {
-            let mut request = Request {
-                score_prompt: flags.0,
-                cache_salt: flags.1,
-                priority: flags.2,
-                ..request(prompt, max_tokens)
-            };
+        |(prompt, max_tokens, stops, (score_prompt, cache_salt, priority, has_grammar))| {
+            let mut request = Request { score_prompt, cache_salt, priority, ..request(prompt, max_tokens) };
             request.sampling.stop_tokens = stops;
-            request.sampling.grammar = flags.3.then(Default::default);
+            request.sampling.grammar = has_grammar.then(Default::default);
             request
         },
     )
 }
 
-fn events() -> impl Strategy<Value = Event> {
+fn events(max_prompt: u32) -> impl Strategy<Value = Event> {
     prop_oneof![
-        3 => (requests(), prop_oneof![Just(1), 1..4_u64], prop::option::of(0..ADAPTERS))
+        3 => (requests(max_prompt), prop_oneof![Just(1), 1..4_u64], prop::option::of(0..ADAPTERS))
             .prop_map(|(request, n, adapter)| Event::Add(request.into(), n, adapter)),
         1 => prop_oneof![
-            any::<(bool, bool)>().prop_map(|(running, host_tier)| Event::ResetPrefixCache(Reset { running, host_tier })),
+            any::<(bool, bool)>().prop_map(|(running, host_tier)| Event::ResetPrefixCache(PrefixCacheReset { running, host_tier })),
             (0..ADAPTERS).prop_map(Event::Replace),
             (0..ADAPTERS, any::<bool>()).prop_map(|(index, pinned)| Event::Pin(index, pinned)),
         ],
         1 => any::<usize>().prop_map(Event::Abort),
-        8 => Just(Event::Plan),
-        8 => Just(Event::Settle),
+        8 => Just(Event::Schedule),
+        8 => Just(Event::ApplyResult),
         1 => Just(Event::Crash),
     ]
 }
 
-/// Pools from the least that the protocol allows to a few times that.
+/// The number and size of a group's pages in the host tier.
+fn host_tiers() -> impl Strategy<Value = (u32, u64)> {
+    (prop_oneof![0..4_u32, 0..100_u32], (1..8_u64).prop_map(|pages| STEP_FETCH_BYTES / pages))
+}
+
+/// Groups whose pools range from the least with which every sequence can finish to a few times that.
 fn groups(step_tokens: u32) -> impl Strategy<Value = CacheGroup> {
     let longest = MAX_PROMPT + MAX_NEW;
     let window = (prop::option::weighted(0.4, 0..9_u32), prop_oneof![Just(0), 1..9_u32]);
-    let host = (prop_oneof![0..4_u32, 0..100_u32], (1..8_u64).prop_map(|pages| STEP_FETCH_BYTES / pages));
+    let host = host_tiers();
     (prop_oneof![1..5_u32, 1..7_u32], window, 0..3_u32, prop_oneof![Just(0), 0..30_u32], host).prop_map(
         move |(page_tokens, (window, stride_tokens), lookahead_tokens, spare, (host_pages, page_bytes))| {
             let reach = |window| window + stride_tokens.saturating_sub(1) + step_tokens + page_tokens - 1;
@@ -99,47 +100,103 @@ fn limits() -> impl Strategy<Value = (Chunking, u32, Vec<CacheGroup>)> {
     )
 }
 
+/// Workers with one window group, or a full-history group and a window group, whose windows' pools are far smaller
+/// than a sequence. Each such pool holds its window and two steps, and perhaps a little more.
+fn sliding_window_limits() -> impl Strategy<Value = (Chunking, u32, Vec<CacheGroup>)> {
+    let chunking = prop_oneof![Just(usize::MAX), 1..12_usize].prop_map(Chunking::UpTo);
+    let spare_pages = || prop_oneof![Just(0), 0..12_u32];
+    let full_group = prop::option::of(spare_pages());
+    (chunking, 1..12_u32, 1..6_u32, 1..30_u32, spare_pages(), full_group, host_tiers()).prop_map(
+        |(chunking, step_tokens, page_tokens, window, spare, full_spare, (host_pages, page_bytes))| {
+            let pool =
+                |pages, window| CacheGroup { host_pages, page_bytes, ..group(page_tokens, pages, window) };
+            let longest = (LONG_PROMPT + MAX_NEW).div_ceil(page_tokens);
+            let mut groups = Vec::from_iter(full_spare.map(|spare| pool(longest + 4 * spare, None)));
+            groups.push(pool((window + 2 * step_tokens).div_ceil(page_tokens) + 2 + spare, Some(window)));
+            (chunking, step_tokens, groups)
+        },
+    )
+}
+
+/// Adds random abilities and a random policy to `limits`.
+fn workers(
+    limits: impl Strategy<Value = (Chunking, u32, Vec<CacheGroup>)>,
+) -> impl Strategy<Value = (Description, Policy)> {
+    let counts = (1..7_u32, prop_oneof![Just(0), 1..5_u32], prop_oneof![Just(0), 1..4_u32]);
+    let flags = (any::<bool>(), prop::bool::weighted(0.3), prop::bool::weighted(0.8));
+    (limits, counts, flags).prop_map(|(limits, counts, flags)| {
+        let (chunking, max_step_tokens, cache_groups) = limits;
+        let (max_sequences, max_drafts, adapter_slots) = counts;
+        let (caches_next_token, unmixed_steps, prefix_caching) = flags;
+        let worker = Description {
+            cache_groups,
+            max_sequences,
+            max_step_tokens,
+            max_drafts,
+            caches_next_token,
+            unmixed_steps,
+            adapters: slots(adapter_slots),
+            ..Description::default()
+        };
+        (worker, Policy { prefix_caching, chunking })
+    })
+}
+
+/// Plays `events`, and then runs every request to its end, twice.
+fn play(worker: Description, policy: Policy, events: Vec<Event>) {
+    let has_slots = worker.adapters.as_ref().is_some_and(|limits| limits.slots > 0);
+    let mut harness = Harness::of(worker, policy);
+    let mut adapters: Vec<_> = (0..ADAPTERS as u64).map(adapter).collect();
+    for (fresh_id, event) in (ADAPTERS as u64..).zip(events) {
+        match event {
+            Event::Add(request, n, index) => {
+                let adapter = index.filter(|_| has_slots).map(|index| adapters[index].clone());
+                harness.add_choices(&Request { adapter, ..*request }, n);
+            }
+            Event::ResetPrefixCache(reset) => harness.scheduler.reset_prefix_cache(reset),
+            Event::Replace(index) => {
+                adapters[index] = adapter(fresh_id);
+                harness.scheduler.sweep_adapters();
+            }
+            Event::Pin(index, pinned) => adapters[index].pinned.store(pinned, Ordering::Relaxed),
+            Event::Abort(client) if !harness.clients.is_empty() => {
+                harness.abort(client % harness.clients.len())
+            }
+            Event::Crash => {
+                harness.crash(FaultId(0));
+            }
+            Event::Schedule if harness.in_flight.len() < 3 => {
+                harness.schedule();
+            }
+            _ => {
+                harness.apply_result();
+            }
+        }
+    }
+    harness.finish();
+    // The second round asks for what was evicted meanwhile.
+    for request in Vec::from_iter(harness.clients.iter().map(|client| client.request.clone())) {
+        harness.add(request);
+    }
+    harness.finish();
+}
+
 proptest! {
     #![proptest_config(config())]
 
     #[test]
     fn every_request_gets_its_own_tokens_and_every_page_comes_back(
-        (chunking, max_step_tokens, cache_groups) in limits(),
-        max_sequences in 1..7_u32,
-        max_drafts in prop_oneof![Just(0), 1..5_u32],
-        adapter_slots in prop_oneof![Just(0), 1..4_u32],
-        caches_next_token: bool,
-        unmixed_steps in prop::bool::weighted(0.3),
-        prefix_caching in prop::bool::weighted(0.8),
-        events in vec(events(), 0..120),
+        (worker, policy) in workers(limits()),
+        events in vec(events(MAX_PROMPT), 0..120),
     ) {
-        let limits = Description { cache_groups, max_sequences, max_step_tokens, ..Description::default() };
-        let limits = Description { max_drafts, caches_next_token, unmixed_steps, adapters: slots(adapter_slots), ..limits };
-        let mut rig = Rig::of(limits, Policy { prefix_caching, chunking });
-        let mut adapters: Vec<_> = (0..ADAPTERS as u64).map(adapter).collect();
-        for (fresh_id, event) in (ADAPTERS as u64..).zip(events) {
-            match event {
-                Event::Add(request, n, index) => {
-                    let adapter = index.filter(|_| adapter_slots > 0).map(|index| adapters[index].clone());
-                    rig.add_choices(&Request { adapter, ..*request }, n);
-                }
-                Event::ResetPrefixCache(reset) => rig.scheduler.reset_prefix_cache(reset),
-                Event::Replace(index) => {
-                    adapters[index] = adapter(fresh_id);
-                    rig.scheduler.sweep_adapters();
-                }
-                Event::Pin(index, pinned) => adapters[index].pinned.store(pinned, Ordering::Relaxed),
-                Event::Abort(client) if !rig.clients.is_empty() => rig.abort(client % rig.clients.len()),
-                Event::Crash => _ = rig.crash(FaultId(0)),
-                Event::Plan if rig.in_flight.len() < 3 => _ = rig.plan(),
-                _ => _ = rig.settle(),
-            }
-        }
-        rig.finish();
-        // Again, so that what was evicted meanwhile is asked for.
-        for request in Vec::from_iter(rig.clients.iter().map(|client| client.request.clone())) {
-            rig.add(request);
-        }
-        rig.finish();
+        play(worker, policy, events);
+    }
+
+    #[test]
+    fn sequences_far_longer_than_a_sliding_windows_pool_get_their_own_tokens(
+        (worker, policy) in workers(sliding_window_limits()),
+        events in vec(events(LONG_PROMPT), 0..80),
+    ) {
+        play(worker, policy, events);
     }
 }

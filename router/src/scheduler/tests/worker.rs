@@ -5,11 +5,11 @@ use std::collections::{HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use pypto_proto::{
-    AdapterChanges, Admission, Description, PageCopies, PageCopy, Seating, Step, StepResult, Token,
+    AdapterChanges, Admission, Description, PageCopies, PageCopy, SlotAssignment, Step, StepResult, Token,
     WorkResult,
 };
 
-/// Small, so that prefixes are often shared and stop tokens often drawn.
+/// The vocabulary is small, so that prefixes are often shared and stop tokens often drawn.
 pub const VOCAB: u32 = 12;
 
 fn digest(adapter: Option<u64>, prefix: &[u32]) -> u64 {
@@ -19,12 +19,12 @@ fn digest(adapter: Option<u64>, prefix: &[u32]) -> u64 {
     hasher.finish()
 }
 
-/// The whole model.
+/// Returns the token that follows `prefix`. This is the whole model.
 pub fn next_token(adapter: Option<u64>, prefix: &[u32]) -> u32 {
     (digest(adapter, prefix) % u64::from(VOCAB)) as u32
 }
 
-/// What is cached for `position`.
+/// Returns what is cached for `position`.
 fn slot_digest(limits: &Description, adapter: Option<u64>, tokens: &[u32], position: usize) -> u64 {
     digest(adapter, &tokens[..=position + usize::from(limits.caches_next_token)])
 }
@@ -37,28 +37,29 @@ struct Sequence {
     admission: Admission,
     admitted_len: usize,
     computed: usize,
-    /// The step from which its grammar's mask is ready.
+    /// The step from which the grammar's mask is ready.
     mask_ready: usize,
-    /// By group and index.
+    /// The page tables, by group and index.
     pages: HashMap<(usize, usize), u32>,
 }
 
+#[derive(Default)]
 pub struct Worker {
     limits: Description,
     sequences: HashMap<u64, Sequence>,
-    /// By group, page and offset.
+    /// The KV cache, by group, page and offset.
     slots: HashMap<(usize, u32, usize), u64>,
     host_slots: HashMap<(usize, u32, usize), u64>,
     steps: usize,
+    /// The ids of the adapters whose weights the worker has.
     pub adapters: HashSet<u64>,
-    /// By adapter slot.
-    pub seated: HashMap<u32, u64>,
+    /// The id of the adapter in each slot.
+    pub assigned: HashMap<u32, u64>,
 }
 
 impl Worker {
     pub fn new(limits: Description) -> Self {
-        let (sequences, slots, host_slots, steps, adapters, seated) = Default::default();
-        Self { limits, sequences, slots, host_slots, steps, adapters, seated }
+        Self { limits, ..Self::default() }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -69,7 +70,7 @@ impl Worker {
         *self = Self::new(self.limits.clone());
     }
 
-    /// Whether `step` would take the request called `name` to `tokens` computed tokens.
+    /// Returns whether `step` would take the request called `name` to `tokens` computed tokens.
     pub fn reaches(&self, step: &Step, name: &str, tokens: usize) -> bool {
         step.work.iter().any(|work| {
             let new = step.admitted.iter().find(|admission| admission.sequence == work.sequence);
@@ -81,13 +82,15 @@ impl Worker {
         })
     }
 
-    fn change_adapters(&mut self, AdapterChanges { forgotten, sent, seated }: AdapterChanges) {
-        forgotten.iter().for_each(|id| assert!(self.adapters.remove(id)));
+    fn change_adapters(&mut self, AdapterChanges { forgotten, sent, assigned }: AdapterChanges) {
+        for id in forgotten {
+            assert!(self.adapters.remove(&id));
+        }
         assert!(sent.is_none_or(|sent| self.adapters.insert(sent.id)), "an adapter is sent twice");
-        for Seating { slot, adapter } in seated {
+        for SlotAssignment { slot, adapter } in assigned {
             assert!(slot < self.limits.adapters.as_ref().unwrap().slots && self.adapters.contains(&adapter));
             assert!(self.sequences.values().all(|sequence| sequence.admission.adapter_slot != Some(slot)));
-            self.seated.insert(slot, adapter);
+            self.assigned.insert(slot, adapter);
         }
     }
 
@@ -95,22 +98,29 @@ impl Worker {
         let limits = self.limits.cache_groups[group as usize];
         assert!(page < limits.pages && host_page < limits.host_pages);
         for offset in 0..limits.page_tokens as usize {
-            let (own, hosted) = ((group as usize, page, offset), (group as usize, host_page, offset));
-            match to_host {
-                true => self.host_slots.insert(hosted, self.slots[&own]),
-                false => self.slots.insert(own, self.host_slots[&hosted]),
-            };
+            let own = (group as usize, page, offset);
+            let hosted = (group as usize, host_page, offset);
+            if to_host {
+                self.host_slots.insert(hosted, self.slots[&own]);
+            } else {
+                self.slots.insert(own, self.host_slots[&hosted]);
+            }
         }
     }
 
     pub fn run(&mut self, step: Step) -> StepResult {
         self.steps += 1;
-        step.released.iter().for_each(|id| assert!(self.sequences.remove(id).is_some()));
+        for id in step.released {
+            assert!(self.sequences.remove(&id).is_some());
+        }
         self.change_adapters(step.adapters.unwrap_or_default());
         let PageCopies { urgent, others } = step.copies.unwrap_or_default();
-        urgent.into_iter().for_each(|copy| self.copy(copy));
+        for copy in urgent {
+            self.copy(copy);
+        }
         for admission in step.admitted {
-            let (id, computed) = (admission.sequence, admission.cached_tokens as usize);
+            let id = admission.sequence;
+            let computed = admission.cached_tokens as usize;
             let sequence = Sequence {
                 admitted_len: admission.tokens.len(),
                 admission,
@@ -132,11 +142,12 @@ impl Worker {
         assert!(!self.limits.unmixed_steps || prompts == 0 || prompts == sequences.len(), "a mixed step");
 
         // As on a device, all of a step's writes come before its reads.
-        let (mut results, mut reads) = (Vec::new(), Vec::new());
+        let mut results = Vec::new();
+        let mut reads = Vec::new();
         for work in step.work {
             let Sequence { admission, computed, mask_ready, pages, .. } =
                 self.sequences.get_mut(&work.sequence).unwrap();
-            let adapter = admission.adapter_slot.map(|slot| self.seated[&slot]);
+            let adapter = admission.adapter_slot.map(|slot| self.assigned[&slot]);
             for new in work.pages {
                 assert!(
                     new.pages.iter().all(|&page| page < self.limits.cache_groups[new.group as usize].pages)
@@ -145,8 +156,9 @@ impl Worker {
                     (new.first_index as usize..).map(|index| (new.group as usize, index)).zip(new.pages),
                 );
             }
-            let (start, mut end, known) =
-                (*computed, *computed + work.tokens as usize, admission.tokens.len());
+            let start = *computed;
+            let mut end = start + work.tokens as usize;
+            let known = admission.tokens.len();
             assert!(work.drafts <= self.limits.max_drafts && (work.drafts == 0 || end == known));
             let written = end + work.drafts as usize;
             // A grammar's mask takes four steps.
@@ -157,7 +169,7 @@ impl Worker {
                 *mask_ready = self.steps + 4;
                 admission.tokens.push(next_token(adapter, &admission.tokens));
             }
-            // Two guesses in three are right, and none is checked after a stop token.
+            // Two drafts in three are right, and none is verified after a stop token.
             let stops = &admission.sampling.as_ref().unwrap().stop_tokens;
             while end < written
                 && !is_late
@@ -193,7 +205,7 @@ impl Worker {
                 computed_tokens: end as u32,
                 scored_prompt,
                 sampled,
-                error: None,
+                failure: None,
                 drafted: work.drafts,
             });
         }
@@ -202,7 +214,9 @@ impl Worker {
             assert!(!others.iter().any(is_being_copied), "slot {slot:?} is used beside its copy");
             assert_eq!(self.slots.get(&slot), Some(&expected), "slot {slot:?} holds another prefix");
         }
-        others.into_iter().for_each(|copy| self.copy(copy));
+        for copy in others {
+            self.copy(copy);
+        }
         StepResult { results, ..StepResult::default() }
     }
 }

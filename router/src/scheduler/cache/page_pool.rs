@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::prefix::Key;
+use super::prefix::PageKey;
 
 /// A hold on a page. It cannot be copied and releasing consumes it, so nothing is freed twice.
 #[derive(Debug)]
@@ -16,38 +16,40 @@ impl Page {
 }
 
 #[derive(Default)]
-struct State {
+struct PageState {
     holders: u32,
-    key: Option<Key>,
-    /// Its place in `Pool::idle`, while it is there.
+    key: Option<PageKey>,
+    /// The page's key in `PagePool::idle`, while it is there.
     idle_since: u64,
 }
 
-pub struct Pool {
+#[derive(Default)]
+pub struct PagePool {
     capacity: usize,
     /// The pages handed out so far. The rest have never been touched, so they cost no memory.
-    states: Vec<State>,
-    /// Not held, and holding nothing.
+    states: Vec<PageState>,
+    /// The free pages whose contents are of no use.
     blank: Vec<u32>,
-    /// Not held, but published. The least recently used comes first.
+    /// The free pages that are still in the prefix cache. The least recently used comes first.
     idle: BTreeMap<u64, u32>,
-    published: HashMap<Key, u32>,
-    /// Set aside for sequences, but not chosen yet, so that what they hold is evicted as late as can be.
+    /// The prefix cache.
+    published: HashMap<PageKey, u32>,
+    /// How many pages are set aside for sequences. They are chosen later, to evict as late as can be.
     promised: usize,
     clock: u64,
 }
 
-impl Pool {
+impl PagePool {
     pub fn new(capacity: usize) -> Self {
-        let (states, blank, idle, published) = Default::default();
-        Self { capacity, states, blank, idle, published, promised: 0, clock: 0 }
+        Self { capacity, ..Self::default() }
     }
 
     pub fn capacity(&self) -> usize {
         self.capacity
     }
 
-    /// Held or promised. It may be over the capacity until a promise that cannot be kept is revoked.
+    /// Returns how many pages are held or promised. That may be over the capacity until a promise that cannot be kept
+    /// is revoked.
     pub fn taken(&self) -> usize {
         self.states.len() - self.blank.len() - self.idle.len() + self.promised
     }
@@ -60,23 +62,26 @@ impl Pool {
         self.promised -= pages;
     }
 
-    /// Also returns the key of what the page held, if that has been evicted.
-    pub fn allocate(&mut self) -> Option<(Page, Option<Key>)> {
+    /// Takes a free page. Also returns the key of what the page held, if that has been evicted.
+    pub fn allocate(&mut self) -> Option<(Page, Option<PageKey>)> {
         let id = if let Some(id) = self.blank.pop() {
             id
         } else if self.states.len() < self.capacity {
-            self.states.push(State::default());
+            self.states.push(PageState::default());
             self.states.len() as u32 - 1
         } else {
             self.idle.pop_first()?.1
         };
         let state = &mut self.states[id as usize];
-        let evicted = state.key.take().inspect(|key| _ = self.published.remove(key));
+        let evicted = state.key.take();
+        if let Some(key) = &evicted {
+            self.published.remove(key);
+        }
         state.holders = 1;
         Some((Page(id), evicted))
     }
 
-    pub fn key(&self, page: &Page) -> Option<Key> {
+    pub fn key(&self, page: &Page) -> Option<PageKey> {
         self.states[page.0 as usize].key
     }
 
@@ -84,11 +89,12 @@ impl Pool {
         self.states[page.0 as usize].holders
     }
 
-    pub fn has(&self, key: &Key) -> bool {
+    pub fn has(&self, key: &PageKey) -> bool {
         self.published.contains_key(key)
     }
 
-    pub fn share(&mut self, key: &Key) -> Option<Page> {
+    /// Takes another hold on the published page with this key.
+    pub fn share(&mut self, key: &PageKey) -> Option<Page> {
         let id = *self.published.get(key)?;
         let state = &mut self.states[id as usize];
         if state.holders == 0 {
@@ -98,16 +104,18 @@ impl Pool {
         Some(Page(id))
     }
 
-    /// Offers a full page for reuse. Of two pages with the same contents, the first stays on offer.
-    pub fn publish(&mut self, page: &Page, key: Key) {
+    /// Puts a full page into the prefix cache. Of two pages with the same contents, the first stays there.
+    pub fn publish(&mut self, page: &Page, key: PageKey) {
         if *self.published.entry(key).or_insert(page.0) == page.0 {
             self.states[page.0 as usize].key = Some(key);
         }
     }
 
-    /// Takes every page off offer. Those that are held stay with their holders.
+    /// Empties the prefix cache. Pages that are held stay with their holders.
     pub fn unpublish_all(&mut self) {
-        self.published.drain().for_each(|(_, id)| self.states[id as usize].key = None);
+        for (_, id) in self.published.drain() {
+            self.states[id as usize].key = None;
+        }
         self.blank.extend(std::mem::take(&mut self.idle).into_values());
     }
 
@@ -130,15 +138,20 @@ impl Pool {
     pub fn audit(&self, holds: &[u32], promised: usize) {
         let counts = |ids: &mut dyn Iterator<Item = &u32>| {
             let mut counts = vec![0; self.states.len()];
-            ids.for_each(|&id| counts[id as usize] += 1);
+            for &id in ids {
+                counts[id as usize] += 1;
+            }
             counts
         };
-        let (holds, blank) = (counts(&mut holds.iter()), counts(&mut self.blank.iter()));
-        let (idle, published) = (counts(&mut self.idle.values()), counts(&mut self.published.values()));
+        let holds = counts(&mut holds.iter());
+        let blank = counts(&mut self.blank.iter());
+        let idle = counts(&mut self.idle.values());
+        let published = counts(&mut self.published.values());
         assert!(self.states.len() <= self.capacity && self.taken() <= self.capacity);
         assert_eq!(self.promised, promised);
         for (id, state) in self.states.iter().enumerate() {
-            let (is_free, has_key) = (state.holders == 0, state.key.is_some());
+            let is_free = state.holders == 0;
+            let has_key = state.key.is_some();
             let expected = [is_free && !has_key, is_free && has_key, has_key].map(u32::from);
             assert_eq!(
                 (holds[id], [blank[id], idle[id], published[id]]),

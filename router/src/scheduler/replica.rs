@@ -1,0 +1,61 @@
+//! Schedules a step for a replica, which has a scheduler for each *DP rank*. Most replicas are one DP rank, but with
+//! DP attention each of their ranks is one. These step together, and a fault in one takes all of them down.
+
+use std::mem::take;
+
+use pypto_proto::{DpPadding, Step};
+
+use super::Scheduler;
+use super::schedule::is_scheduled;
+
+/// Returns the next step of each of a replica's DP ranks, or `None` until something changes.
+pub fn schedule_replica(schedulers: &mut [Scheduler]) -> Option<Vec<Step>> {
+    let mut steps = vec![Step::default(); schedulers.len()];
+    schedulers.iter_mut().for_each(Scheduler::park_for_slots);
+    for (scheduler, step) in schedulers.iter_mut().zip(&mut steps) {
+        if !scheduler.has_suspect() {
+            continue;
+        }
+        if scheduler.steps_in_flight > 0 {
+            return None;
+        }
+        scheduler.schedule_suspect(step);
+        if is_scheduled(step) {
+            break;
+        }
+    }
+    let is_for_a_suspect = steps.iter().any(is_scheduled);
+    let mut has_fetched = false;
+    for (scheduler, step) in schedulers.iter_mut().zip(&mut steps) {
+        if !is_for_a_suspect {
+            scheduler.schedule(step);
+        }
+        has_fetched |= scheduler.fetch();
+        step.copies = scheduler.cache.take_copies();
+        step.released = take(&mut scheduler.released);
+        scheduler.slots.write_changes(step);
+    }
+    // A fetch may end without a copy. The empty step's result then leads to the next step, in which its sequence runs.
+    if !has_fetched && steps.iter().all(|step| *step == Step::default()) {
+        return None;
+    }
+    for scheduler in schedulers {
+        scheduler.steps_in_flight += 1;
+    }
+    if steps.len() > 1 {
+        set_dp_padding(&mut steps);
+    }
+    Some(steps)
+}
+
+/// Tells each DP rank the size of the largest step among them.
+fn set_dp_padding(steps: &mut [Step]) {
+    let mut padding = DpPadding::default();
+    for step in &*steps {
+        padding.tokens = padding.tokens.max(step.work.iter().map(|work| work.tokens + work.drafts).sum());
+        padding.sequences = padding.sequences.max(step.work.len() as u32);
+    }
+    for step in steps {
+        step.dp_padding = Some(padding);
+    }
+}
