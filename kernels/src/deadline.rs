@@ -16,7 +16,7 @@ pub(crate) struct Deadline {
 }
 
 impl Deadline {
-    /// It falls at `due` if the process is never paused.
+    /// Makes a deadline that falls at `due` if the process is never paused.
     pub fn at(due: Instant) -> Self {
         let read_at = Instant::now();
         let left = due.saturating_duration_since(read_at);
@@ -29,7 +29,7 @@ impl Deadline {
         self.left
     }
 
-    /// The longest that a wait may go without calling [`Self::left`].
+    /// Returns the longest that a wait may go without calling [`Self::left`].
     pub fn slice(&self) -> Duration {
         self.slice
     }

@@ -1,17 +1,18 @@
 //! Quantizing a row of weights on the host, with the arithmetic of DeepSeek's own converter. The CPU device has a
 //! vectorised form of its own, which also serves each step's activations.
 
-/// NaN if there is one. Magnitudes compare as their bits do, and that loop is vectorised.
+/// Returns the largest magnitude, or NaN if there is one. Magnitudes compare as their bits do, and
+/// that loop is vectorised.
 pub fn largest_magnitude(values: &[f32]) -> f32 {
     f32::from_bits(values.iter().map(|value| value.abs().to_bits()).max().unwrap_or(0))
 }
 
-/// What takes `row` to ±127. A NaN shows in it, since rounding would hide one.
+/// Returns the scale that takes `row` to ±127. A NaN shows in the scale, since rounding would hide one.
 pub fn scale(row: &[f32]) -> f32 {
     largest_magnitude(row).clamp(1e-4, f32::INFINITY) / 127.0
 }
 
-/// The nearest integers, ties to even, as bytes.
+/// Divides `row` by `scale`, and writes the nearest integers, ties to even, as bytes.
 pub fn quantize(row: &[f32], scale: f32, out: &mut [u8]) {
     /// Adding this to a small float leaves the nearest integer in the low bits of the sum.
     const ROUNDER: f32 = 1.5 * (1 << 23) as f32;

@@ -87,17 +87,17 @@ pub struct Calibration {
     pub offset: f32,
 }
 
-/// `[rows, columns]`: a row for each output channel.
+/// A `[rows, columns]` matrix, with a row for each output channel.
 #[derive(Clone)]
 pub struct Matrix {
     pub rows: usize,
     pub columns: usize,
     pub element: Element,
     pub storage: Arc<dyn Storage>,
-    /// What each row is multiplied by. Quantized matrices have them.
+    /// A quantized matrix has a scale for each row, which its values are multiplied by.
     pub scales: Option<Vec<f32>>,
     pub bias: Option<Vec<f32>>,
-    /// A device may ignore it, and scale each token's input as it comes.
+    /// A device may ignore the calibration, and scale each token's input as it comes.
     pub calibration: Option<Calibration>,
 }
 
@@ -107,7 +107,9 @@ impl Matrix {
         self.element.read_floats(&*self.storage, first * self.columns, out)?;
         if let Some(scales) = &self.scales {
             for (row, scale) in out.chunks_exact_mut(self.columns).zip(&scales[first..]) {
-                row.iter_mut().for_each(|value| *value *= scale);
+                for value in row {
+                    *value *= scale;
+                }
             }
         }
         Ok(())

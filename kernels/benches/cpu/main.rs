@@ -1,4 +1,4 @@
-//! Each kernel's share of this machine's roofline, at the shapes of Qwen3-0.6B.
+//! Each kernel's share of this machine's roofline, at the shapes of Qwen3-0.6B, or of Qwen3-30B-A3B for MoE.
 //!
 //!     cargo bench -p pypto-kernels -- [WORD ...]
 //!
@@ -10,18 +10,34 @@ use std::sync::Arc;
 
 use half::bf16;
 use pypto_kernels::cpu::{Cpu, Isa, Rows};
-use pypto_kernels::{Attention, CacheShape, Device, Element, Heads, Matrix, Precision, Rotary, Span};
+use pypto_kernels::ops::attention::{AttentionInputs, CacheSpec, Heads, KvFormat, Rotary};
+use pypto_kernels::ops::device::Span;
+use pypto_kernels::ops::moe::{ExpertWeights, MoeSpec, MoeWeights, Routing, Scoring};
+use pypto_kernels::ops::{Attention, Device, Moe, Runtime};
+use pypto_kernels::{Element, Matrix, Shard, WeightFormat};
 
 use self::roofline::{Cost, Roofline};
 
 const HIDDEN: usize = 1024;
-const INNER: usize = 3072;
+const INTERMEDIATE: usize = 3072;
 const HEADS: Heads = Heads { query: 16, key_value: 8, dim: 128 };
 const PAGE_TOKENS: usize = 32;
-/// As many as the model has, so that weights and cache come from memory as they do in a step.
+/// There are as many layers as the model has, so that weights and cache come from memory as they do in a step.
 const LAYERS: usize = 28;
 /// A step of many rows is bound by arithmetic, and a few layers tell as much as all.
 const PREFILL_LAYERS: usize = 4;
+
+const MOE: MoeSpec = MoeSpec {
+    hidden: 2048,
+    experts: 128,
+    ep_shard: Shard::WHOLE,
+    intermediate: 768,
+    top_k: 8,
+    scoring: Scoring::Softmax,
+    renormalize: true,
+    routed_scale: 1.0,
+    swiglu_limit: None,
+};
 
 fn main() {
     let isa = std::env::var("CPU_KERNELS").map_or(Isa::best(), |name| Isa::named(&name).unwrap());
@@ -30,14 +46,17 @@ fn main() {
     let cpu = Cpu::new(isa, threads).unwrap();
     println!("{}", cpu.describe());
     let mut bench = Bench { cpu, roofline: Roofline::new(isa, threads), words };
-    for precision in [Precision::Bfloat16, Precision::Int8] {
-        bench.mlp(precision);
+    for format in [WeightFormat::Bfloat16, WeightFormat::Int8] {
+        bench.mlp(format);
+        bench.moe(format);
     }
     for (sequences, tokens, context) in
         [(1, 1, 4096), (16, 1, 160), (4, 128, 128), (1, 512, 1024), (1, 512, 4096)]
     {
-        bench.attention(sequences, tokens, context);
+        bench.attention(sequences, tokens, context, None);
     }
+    // This should take about as long as the first case, which reads as many keys and values.
+    bench.attention(1, 1, 8192, Some(4096));
     bench.norm(512);
 }
 
@@ -58,31 +77,23 @@ impl Bench {
         rows
     }
 
-    fn mlp(&mut self, precision: Precision) {
-        let weights: Vec<_> = noise(HIDDEN * INNER).into_iter().map(bf16::from_f32).collect();
-        let up = Matrix {
-            rows: INNER,
-            columns: HIDDEN,
-            element: Element::Bf16,
-            storage: Arc::new(bytemuck::cast_slice::<_, u8>(&weights).to_vec()),
-            scales: None,
-            bias: None,
-            calibration: None,
-        };
-        let down = [Matrix { rows: HIDDEN, columns: INNER, ..up.clone() }];
+    fn mlp(&mut self, format: WeightFormat) {
+        let up = random_matrix(INTERMEDIATE, HIDDEN);
+        let down = [Matrix { rows: HIDDEN, columns: INTERMEDIATE, ..up.clone() }];
         let mut layers = Vec::new();
         for rows in [1, 2, 4, 8, 16, 32, 512] {
-            let name = format!("mlp, {precision:?}, {rows} rows");
+            let name = format!("mlp, {format:?}, {rows} rows");
             if !self.wants(&name) {
                 continue;
             }
-            let [input, mut middle, mut out] = [HIDDEN, INNER, HIDDEN].map(|width| self.rows(rows, width));
+            let [input, mut middle, mut out] =
+                [HIDDEN, INTERMEDIATE, HIDDEN].map(|width| self.rows(rows, width));
             let cpu = &mut self.cpu;
             layers.resize_with(LAYERS, || {
-                (cpu.load_gated(&up, &up, precision).unwrap(), cpu.load_linear(&down, precision).unwrap())
+                (cpu.load_gated(&up, &up, format).unwrap(), cpu.load_linear(&down, format).unwrap())
             });
-            let weights = 3 * HIDDEN * INNER;
-            let cost = Cost { bytes: weights * precision.bytes(), operations: 2 * weights * rows, precision };
+            let weights = 3 * HIDDEN * INTERMEDIATE;
+            let cost = Cost { bytes: weights * format.bytes(), operations: 2 * weights * rows, format };
             self.roofline.report(&name, cost, layers_for(rows), |layer| {
                 cpu.linear(&layers[layer].0, &input, &mut middle).unwrap();
                 cpu.linear(&layers[layer].1, &middle, &mut out).unwrap();
@@ -90,25 +101,84 @@ impl Bench {
         }
     }
 
-    /// Each sequence has `tokens` new ones at the end of its `context`.
-    fn attention(&mut self, sequences: usize, tokens: usize, context: usize) {
-        let name = format!("attention, {sequences} x {tokens} of {context} tokens");
+    /// Times one MoE layer, whose experts all get equally many rows.
+    fn moe(&mut self, format: WeightFormat) {
+        let MoeSpec { hidden, experts, intermediate, top_k, .. } = MOE;
+        let mut layer = None;
+        for rows in [1, 8, 32, 512] {
+            let name = format!("moe, {format:?}, {rows} rows");
+            if !self.wants(&name) {
+                continue;
+            }
+            let layer = layer.get_or_insert_with(|| {
+                let up = random_matrix(intermediate, hidden);
+                let down = random_matrix(hidden, intermediate);
+                let expert = |_| ExpertWeights { gate: up.clone(), up: up.clone(), down: down.clone() };
+                // The bench routes by token, so that it knows which weights are read. The router's scores are
+                // computed all the same. Token `t` goes to the `t`-th run of `top_k` experts.
+                let weights = MoeWeights {
+                    router: random_matrix(experts, hidden),
+                    routing: Routing::ByToken((0..experts as u32).collect()),
+                    routed: (0..experts).map(expert).collect(),
+                    routed_format: format,
+                    shared: None,
+                };
+                self.cpu.load_moe(&MOE, &weights).unwrap()
+            });
+            let mut workspace = self.cpu.new_moe_workspace(&MOE, rows).unwrap();
+            let [input, mut out] = [hidden; 2].map(|width| self.rows(rows, width));
+
+            // The calls of a sample go through all the experts, so that none is read from a cache.
+            let vocabulary = experts / top_k;
+            let mut batches = Vec::new();
+            for first in (0..vocabulary).step_by(rows) {
+                let tokens: Vec<_> = (first..first + rows).map(|token| (token % vocabulary) as u32).collect();
+                let mut batch = Default::default();
+                self.cpu
+                    .upload(&[Span { tokens: &tokens, position: 0, pages: &[] }], &[], &mut batch)
+                    .unwrap();
+                batches.push(batch);
+            }
+            let expert_weights = 3 * hidden * intermediate;
+            let cost = Cost {
+                bytes: experts.min(rows * top_k) * expert_weights * format.bytes()
+                    + experts * hidden * size_of::<f32>(),
+                operations: 2 * rows * (top_k * expert_weights + experts * hidden),
+                format,
+            };
+            self.roofline.report(&name, cost, batches.len(), |call| {
+                self.cpu.moe(&mut workspace, &batches[call], layer, &input, &mut out).unwrap();
+            });
+        }
+    }
+
+    /// Times attention for `sequences` that each have `tokens` new ones at the end of their `context`.
+    fn attention(&mut self, sequences: usize, tokens: usize, context: usize, window: Option<usize>) {
+        let kind = if window.is_some() { "window attention" } else { "attention" };
+        let name = format!("{kind}, {sequences} x {tokens} of {context} tokens");
         if !self.wants(&name) {
             return;
         }
-        let (precision, layers) = (Precision::Bfloat16, layers_for(sequences * tokens));
-        let shape = CacheShape { group: 0, layers, heads: HEADS, page_tokens: PAGE_TOKENS, precision };
+        let format = KvFormat::Bfloat16;
+        let layers = layers_for(sequences * tokens);
+        let spec = CacheSpec { group: 0, layers, heads: HEADS, window, page_tokens: PAGE_TOKENS, format };
         let pages = context / PAGE_TOKENS;
-        let mut cache = self.cpu.new_cache(&shape, sequences * pages).unwrap();
+        let mut cache = self.cpu.new_cache(&spec, sequences * pages).unwrap();
         let tables: Vec<_> =
             (0..sequences).map(|n| [(n * pages..).take(pages).map(|page| page as u32).collect()]).collect();
         let rotary = Rotary { frequencies: noise(HEADS.dim / 2), scale: 1.0 };
-        let norm = self.cpu.load_norm(&[1.0; HEADS.dim], 1e-6).unwrap();
-        let pairs = sequences * tokens * (2 * context - tokens + 1) / 2;
+        let norm = self.cpu.load_norm(&[1.0; HEADS.dim], None, 1e-6).unwrap();
+        let window = window.unwrap_or(context);
+        let pairs = sequences * (context - tokens + 1..=context).map(|seen| seen.min(window)).sum::<usize>();
         let cost = Cost {
-            bytes: sequences * context * 2 * HEADS.key_value * HEADS.dim * precision.bytes(),
+            bytes: sequences
+                * context.min(window + tokens - 1)
+                * 2
+                * HEADS.key_value
+                * HEADS.dim
+                * format.bytes(),
             operations: 4 * pairs * HEADS.query * HEADS.dim,
-            precision,
+            format: WeightFormat::Bfloat16,
         };
 
         // The first step writes the whole context, and the second is timed.
@@ -122,10 +192,15 @@ impl Bench {
             self.cpu.upload(&spans, &[], &mut batch).unwrap();
             self.cpu.angles(&rotary, &batch, &mut angles).unwrap();
             let attend = |layer| {
-                let (head_norms, wanted_only) = (Some((&norm, &norm)), !timed);
-                let op =
-                    Attention { layer, qkv: &qkv, head_norms, angles: &angles, batch: &batch, wanted_only };
-                self.cpu.attention(op, &mut cache, &mut out).unwrap();
+                let inputs = AttentionInputs {
+                    layer,
+                    qkv: &qkv,
+                    qk_norms: Some((&norm, &norm)),
+                    angles: &angles,
+                    batch: &batch,
+                    wanted_only: !timed,
+                };
+                self.cpu.attention(inputs, &mut cache, &mut out).unwrap();
             };
             if timed {
                 self.roofline.report(&name, cost, layers, attend);
@@ -135,16 +210,17 @@ impl Bench {
         }
     }
 
-    /// Its rows mostly stay in the processor's caches, so it can pass the roofline of memory.
+    /// The norm's rows mostly stay in the processor's caches, so it can pass the roofline of memory.
     fn norm(&mut self, rows: usize) {
         let name = format!("add and norm, {rows} rows");
         if !self.wants(&name) {
             return;
         }
         let [mut residual, delta, mut out] = [HIDDEN; 3].map(|width| self.rows(rows, width));
-        let norm = self.cpu.load_norm(&noise(HIDDEN), 1e-6).unwrap();
-        let (values, precision) = (rows * HIDDEN, Precision::Float32);
-        let cost = Cost { bytes: 4 * values * precision.bytes(), operations: 5 * values, precision };
+        let norm = self.cpu.load_norm(&noise(HIDDEN), None, 1e-6).unwrap();
+        let values = rows * HIDDEN;
+        let format = WeightFormat::Float32;
+        let cost = Cost { bytes: 4 * values * format.bytes(), operations: 5 * values, format };
         self.roofline.report(&name, cost, LAYERS, |_| {
             self.cpu.add_norm(&norm, &mut residual, Some(&delta), &mut out).unwrap();
         });
@@ -153,6 +229,19 @@ impl Bench {
 
 fn layers_for(rows: usize) -> usize {
     if rows > 64 { PREFILL_LAYERS } else { LAYERS }
+}
+
+fn random_matrix(rows: usize, columns: usize) -> Matrix {
+    let weights: Vec<_> = noise(rows * columns).into_iter().map(bf16::from_f32).collect();
+    Matrix {
+        rows,
+        columns,
+        element: Element::Bf16,
+        storage: Arc::new(bytemuck::cast_slice::<_, u8>(&weights).to_vec()),
+        scales: None,
+        bias: None,
+        calibration: None,
+    }
 }
 
 fn noise(count: usize) -> Vec<f32> {

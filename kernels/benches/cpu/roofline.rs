@@ -5,20 +5,20 @@ use std::hint::black_box;
 use std::time::Instant;
 
 use memmap2::{Advice, MmapMut};
-use pypto_kernels::Precision;
+use pypto_kernels::WeightFormat;
 use pypto_kernels::cpu::Isa;
 
 const SAMPLES: usize = 9;
-/// Beyond a last-level cache.
+/// The buffer that bandwidth is measured on is larger than a last-level cache.
 const BUFFER_BYTES: usize = 512 << 20;
 
-/// What one call of a kernel cannot do without.
+/// The least memory traffic and arithmetic that one call of a kernel needs.
 #[derive(Clone, Copy)]
 pub struct Cost {
     pub bytes: usize,
     /// A multiply-add counts as two.
     pub operations: usize,
-    pub precision: Precision,
+    pub format: WeightFormat,
 }
 
 pub struct Roofline {
@@ -32,15 +32,17 @@ impl Roofline {
         let mut buffer = MmapMut::map_anon(BUFFER_BYTES).unwrap();
         let _ = buffer.advise(Advice::HugePage);
         buffer.fill(1);
-        println!("{:<36} {:>9} {:>13} {:>13} {:>9}", "", "us", "GB/s of peak", "Gop/s of peak", "roofline");
+        println!("{:<44} {:>9} {:>13} {:>13} {:>9}", "", "us", "GB/s of peak", "Gop/s of peak", "roofline");
         Self { isa, threads, buffer }
     }
 
     /// A sample calls `kernel` once for each of `layers`. Every figure is the median of its samples.
     pub fn report(&self, name: &str, cost: Cost, layers: usize, mut kernel: impl FnMut(usize)) {
-        let (bytes, operations) = (cost.bytes as f64 / 1e9, cost.operations as f64 / 1e9);
+        let bytes = cost.bytes as f64 / 1e9;
+        let operations = cost.operations as f64 / 1e9;
         let samples = [(); SAMPLES].map(|()| {
-            let (bandwidth, peak) = (self.bandwidth(), self.peak(cost.precision));
+            let bandwidth = self.bandwidth();
+            let peak = self.peak(cost.format);
             let start = Instant::now();
             (0..layers).for_each(&mut kernel);
             let seconds = start.elapsed().as_secs_f64() / layers as f64;
@@ -50,7 +52,7 @@ impl Roofline {
             *samples.map(|sample| sample[figure]).select_nth_unstable_by(SAMPLES / 2, f64::total_cmp).1
         });
         println!(
-            "{name:<36} {:>9.0} {:>5.1} of {bandwidth:>4.1} {:>5.0} of {peak:>4.0} {:>8.0}%",
+            "{name:<44} {:>9.0} {:>5.1} of {bandwidth:>4.1} {:>5.0} of {peak:>4.0} {:>8.0}%",
             seconds * 1e6,
             bytes / seconds,
             operations / seconds,
@@ -67,11 +69,11 @@ impl Roofline {
         })
     }
 
-    fn peak(&self, precision: Precision) -> f64 {
-        self.rate(|_| self.isa.multiply_at_peak(precision))
+    fn peak(&self, format: WeightFormat) -> f64 {
+        self.rate(|_| self.isa.multiply_at_peak(format))
     }
 
-    /// Billions a second of whatever `work` counts, summed over the threads.
+    /// Returns the rate, in billions a second, of whatever `work` counts, summed over the threads.
     fn rate(&self, work: impl Fn(usize) -> usize + Sync) -> f64 {
         let timed = |thread| {
             let start = Instant::now();

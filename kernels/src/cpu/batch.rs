@@ -2,18 +2,19 @@
 
 use std::ops::Range;
 
-use super::tile::LANES;
-use crate::{CacheShape, Span};
+use super::isa::tile::LANES;
+use crate::ops::attention::CacheSpec;
+use crate::ops::device::Span;
 
-/// A multiple of a tile, so that no two pieces write to one. With any number of query heads to a
-/// key-value head it gives whole 12-row bands, and their sums stay in the second-level cache.
+/// The most tokens in a piece. This is a multiple of a tile, so that no two pieces write to one. With any number of
+/// query heads to a key-value head it gives whole 12-row bands, and their sums stay in the L2 cache.
 pub const PIECE_TOKENS: usize = 3 * LANES;
 
-/// Consecutive tokens of one sequence.
+/// A piece is some consecutive tokens of one sequence.
 pub struct Piece {
     pub first_row: usize,
     pub positions: Range<usize>,
-    /// Where its sequence's entries of `Batch::tables` start.
+    /// The index in `Batch::tables` of the sequence's first page table.
     first_table: usize,
 }
 
@@ -23,7 +24,7 @@ pub struct Batch {
     pub(super) positions: Vec<usize>,
     pub(super) wanted: Vec<usize>,
     pub(super) pieces: Vec<Piece>,
-    /// Ranges of `pages`: for each span, one for each cache group.
+    /// The page tables, as ranges of `pages`. Each span has one for each cache group.
     tables: Vec<Range<usize>>,
     pages: Vec<u32>,
 }
@@ -43,7 +44,8 @@ impl Batch {
                 self.pages.extend(table);
             }
             self.tokens.extend(span.tokens);
-            let (mut start, span_end) = (span.position, span.position + span.tokens.len());
+            let span_end = span.position + span.tokens.len();
+            let mut start = span.position;
             while start < span_end {
                 let end = (start + 1).next_multiple_of(PIECE_TOKENS).min(span_end);
                 self.pieces.push(Piece {
@@ -62,7 +64,8 @@ impl Batch {
     }
 
     pub(super) fn pages_of_row(&self, row: usize, group: usize) -> &[u32] {
-        self.pages(&self.pieces[self.pieces.partition_point(|piece| piece.first_row <= row) - 1], group)
+        let pieces_begun = self.pieces.partition_point(|piece| piece.first_row <= row);
+        self.pages(&self.pieces[pieces_begun - 1], group)
     }
 
     pub(super) fn wants_any(&self, piece: &Piece) -> bool {
@@ -70,13 +73,14 @@ impl Batch {
         first.is_some_and(|row| row - piece.first_row < piece.positions.len())
     }
 
-    /// Whether each run of the cache is written by one piece at most.
-    pub(super) fn writes_are_disjoint(&self, shape: &CacheShape) -> bool {
+    /// Returns whether each run of 16 tokens in the cache is written by one piece at most.
+    pub(super) fn writes_are_disjoint(&self, spec: &CacheSpec) -> bool {
         let mut runs = Vec::with_capacity(self.pieces.len());
         for piece in &self.pieces {
-            let (pages, Range { start, end }) = (self.pages(piece, shape.group), piece.positions.clone());
+            let pages = self.pages(piece, spec.group);
+            let Range { start, end } = piece.positions;
             for position in (start - start % LANES..end).step_by(LANES) {
-                runs.push((pages[position / shape.page_tokens], position % shape.page_tokens));
+                runs.push((pages[position / spec.page_tokens], position % spec.page_tokens));
             }
         }
         runs.sort_unstable();

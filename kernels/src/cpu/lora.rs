@@ -1,4 +1,4 @@
-//! Adapters on the CPU. A task takes a few rows of one slot through both matrices of one part. A row's sums
+//! LoRA on the CPU. A task takes a few rows of one slot through both matrices of one part. A row's sums
 //! have the same order whichever rows are with it, and a row without an adapter is not touched.
 
 use std::ops::Range;
@@ -6,25 +6,24 @@ use std::sync::Arc;
 
 use half::bf16;
 
-use super::disjoint::Disjoint;
+use super::isa::tile::{LANES, Lanes, Weight};
 use super::isa::{Simd, vectorised, with_simd};
-use super::math::{silu, split};
-use super::tile::{LANES, Lanes, Weight};
+use super::runtime::disjoint::Disjoint;
 use super::{Cpu, Rows};
-use crate::lora::{Adapt, Among, LowRank, Slots};
-use crate::{Precision, Result};
+use crate::ops::lora::{Among, Lora, LowRank, Slots};
+use crate::{Result, WeightFormat};
 
-/// The rows that share each load of a weight.
+/// This many input rows share each load of a weight.
 const TASK_ROWS: usize = 4;
-/// Rows of `down` in a pass, so that even one row of input has several sums under way.
+/// A pass takes this many rows of `down`, so that even one row of input has several sums under way.
 const PASS_RANKS: usize = 4;
 
-/// Padded with zeros to whole vectors and whole passes, and in the order in which they are read.
+/// LoRA's two matrices, padded with zeros to whole vectors and whole passes, in the order in which they are read.
 pub struct Factors<W> {
     rank: usize,
-    /// By pass, then block of inputs.
+    /// The A matrix, ordered by pass and then by block of inputs.
     down: Vec<[[W; LANES]; PASS_RANKS]>,
-    /// By block of outputs, then rank.
+    /// The B matrix, ordered by block of outputs and then by rank.
     up: Vec<[W; LANES]>,
 }
 
@@ -35,8 +34,9 @@ pub enum Update {
 }
 
 pub struct Updates {
+    /// The output columns of each part.
     parts: Vec<Range<usize>>,
-    /// By slot, then part.
+    /// Each slot's update for each part.
     slots: Vec<Vec<Option<Update>>>,
 }
 
@@ -44,14 +44,17 @@ pub struct Updates {
 pub struct Selection {
     all: Vec<Option<usize>>,
     wanted: Vec<Option<usize>>,
-    /// A slot, and up to [`TASK_ROWS`] of its rows.
+    /// Each band is a slot and up to [`TASK_ROWS`] of its rows.
     bands: Vec<(usize, Vec<usize>)>,
 }
 
 impl<W: Weight> Factors<W> {
     fn new(&LowRank { rank, ref down, ref up }: &LowRank) -> Self {
-        let (inputs, outputs, passes) = (down.len() / rank, up.len() / rank, rank.div_ceil(PASS_RANKS));
-        let (blocks, zeros) = (inputs.div_ceil(LANES), [W::zeroed(); LANES]);
+        let inputs = down.len() / rank;
+        let outputs = up.len() / rank;
+        let passes = rank.div_ceil(PASS_RANKS);
+        let blocks = inputs.div_ceil(LANES);
+        let zeros = [W::zeroed(); LANES];
         let mut packed = Self {
             rank: passes * PASS_RANKS,
             down: vec![[zeros; PASS_RANKS]; passes * blocks],
@@ -71,7 +74,7 @@ impl<W: Weight> Factors<W> {
         packed
     }
 
-    /// `inner` is scratch for `down · input`, by rank and then row.
+    /// Adds the update of `inputs` to `outs`. `inner` is scratch for `down · input`, by rank and then row.
     #[inline(always)]
     fn add<S: Simd, const R: usize>(
         &self,
@@ -111,13 +114,17 @@ impl<W: Weight> Factors<W> {
                 let out = &mut outs[r][block * LANES..];
                 match out.first_chunk_mut() {
                     Some(out) => *out = simd.lanes(simd.add(simd.load(out), sums[r])),
-                    None => out.iter_mut().zip(simd.lanes(sums[r])).for_each(|(out, sum)| *out += sum),
+                    None => {
+                        for (out, sum) in out.iter_mut().zip(simd.lanes(sums[r])) {
+                            *out += sum;
+                        }
+                    }
                 }
             }
         }
     }
 
-    /// `out` gives the part's columns of a row.
+    /// Adds the update to a band of `rows`. `out` gives the part's columns of a row.
     fn add_to_rows<'a>(
         &self,
         simd: impl Simd,
@@ -150,7 +157,7 @@ fn widen<S: Simd, W: Weight>(simd: S, weights: &[W; LANES]) -> S::Vector {
     simd.load(&lanes)
 }
 
-impl Adapt for Cpu {
+impl Lora for Cpu {
     type Update = Update;
     type Updates = Updates;
     type Selection = Selection;
@@ -160,27 +167,28 @@ impl Adapt for Cpu {
     }
 
     fn new_updates(&mut self, slots: Slots, _: usize, parts: &[usize]) -> Result<Updates> {
-        let parts = parts.iter().scan(0, |end, &outputs| {
-            *end += outputs;
-            Some(*end - outputs..*end)
-        });
-        let parts: Vec<_> = parts.collect();
-        Ok(Updates { slots: vec![vec![None; parts.len()]; slots.count], parts })
+        let mut columns = Vec::new();
+        let mut start = 0;
+        for outputs in parts {
+            columns.push(start..start + outputs);
+            start += outputs;
+        }
+        Ok(Updates { parts: columns, slots: vec![vec![None; parts.len()]; slots.count] })
     }
 
     fn pack_update(&mut self, slots: Slots, update: &LowRank) -> Update {
-        match slots.precision {
-            Precision::Float32 => Update::Float32(Factors::new(update).into()),
+        match slots.format {
+            WeightFormat::Float32 => Update::Float32(Factors::new(update).into()),
             _ => Update::Bfloat16(Factors::new(update).into()),
         }
     }
 
-    fn seat(&mut self, updates: &mut Updates, slot: usize, parts: &[Option<Update>]) -> Result<()> {
+    fn assign_slot(&mut self, updates: &mut Updates, slot: usize, parts: &[Option<Update>]) -> Result<()> {
         updates.slots[slot].clone_from_slice(parts);
         Ok(())
     }
 
-    fn assign(&mut self, selection: &mut Selection, slots: &[Option<usize>], wanted: &[usize]) {
+    fn set_row_slots(&mut self, selection: &mut Selection, slots: &[Option<usize>], wanted: &[usize]) {
         slots.clone_into(&mut selection.all);
         selection.wanted = wanted.iter().map(|&row| slots[row]).collect();
     }
@@ -202,33 +210,20 @@ impl Adapt for Cpu {
         input: &Rows,
         out: &mut Rows,
     ) -> Result<()> {
-        let (stride, parts) = (out.blocks() * LANES, updates.parts.len());
+        let stride = out.blocks() * LANES;
+        let parts = updates.parts.len();
         let out = Disjoint::new(out.resize(input.len()).as_flattened_mut());
-        let (isa, mut scratch) = (self.isa, vec![Vec::new(); self.pool.threads()]);
+        let mut scratch = vec![Vec::new(); self.pool.threads()];
         self.pool.run_with(&mut scratch, selection.bands.len() * parts, |task, inner| {
-            let ((slot, rows), columns) = (&selection.bands[task / parts], &updates.parts[task % parts]);
+            let (slot, rows) = &selection.bands[task / parts];
+            let columns = &updates.parts[task % parts];
             // SAFETY: each task has its own columns of its own rows, and asks for each row once.
             let out = |row: usize| unsafe { out.part(row * stride + columns.start, columns.len()) };
-            with_simd!(isa, simd => match &updates.slots[*slot][task % parts] {
+            with_simd!(self.isa, simd => match &updates.slots[*slot][task % parts] {
                 Some(Update::Float32(factors)) => factors.add_to_rows(simd, rows, input, inner, out),
                 Some(Update::Bfloat16(factors)) => factors.add_to_rows(simd, rows, input, inner, out),
                 None => {}
             });
-        });
-        Ok(())
-    }
-
-    fn gate(&mut self, both: &Rows, out: &mut Rows) -> Result<()> {
-        let (isa, width, blocks) = (self.isa, out.width(), out.blocks());
-        self.pool.run_chunks(out.resize(both.len()), blocks, |row, out| {
-            let (gate, up) = both.values(row).split_at(width);
-            let ((gate, last_gate), (up, last_up)) = (split(gate, 0.0), split(up, 0.0));
-            let pairs = gate.iter().zip(up).chain([(&last_gate, &last_up)]);
-            with_simd!(isa, simd => vectorised!(simd, {
-                for (out, (gate, up)) in out.iter_mut().zip(pairs) {
-                    *out = simd.lanes(simd.mul(silu(simd, simd.load(gate)), simd.load(up)));
-                }
-            }));
         });
         Ok(())
     }

@@ -20,9 +20,9 @@ impl Memory {
             .len(bytes.saturating_add(HUGE_PAGE_BYTES))
             .no_reserve_swap()
             .map_anon()
-            .map_err(|source| Error::OutOfMemory { bytes, source })?;
+            .map_err(|source| Error::OutOfHostMemory { bytes, source })?;
         let start = map.as_ptr().align_offset(HUGE_PAGE_BYTES);
-        // Only advice: a kernel without huge pages refuses it, and small ones work too.
+        // A kernel without huge pages refuses this advice, and small pages work too.
         let _ = map.advise_range(memmap2::Advice::HugePage, start, bytes);
         Ok(Self { map, start, bytes })
     }
@@ -31,7 +31,7 @@ impl Memory {
         self.bytes
     }
 
-    /// As many whole `T` as fit.
+    /// Views the memory as a slice of as many whole `T` as fit.
     #[inline(always)]
     pub fn view<T: Pod>(&self) -> &[T] {
         bytemuck::cast_slice(&self.map[self.start..][..self.bytes - self.bytes % size_of::<T>()])

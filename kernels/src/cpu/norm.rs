@@ -1,17 +1,17 @@
 //! RMS norm.
 
-use super::disjoint::Disjoint;
+use super::isa::tile::{LANES, Lanes};
 use super::isa::{Simd, vectorised};
-use super::pool::Pool;
 use super::rows::Rows;
-use super::tile::{LANES, Lanes};
+use super::runtime::disjoint::Disjoint;
+use super::runtime::thread_pool::ThreadPool;
 
 /// Fewer rows than this take less time than handing them to another thread.
 const TASK_ROWS: usize = 8;
 
 pub struct Norm {
     weights: Vec<Lanes>,
-    /// Usually empty.
+    /// The bias is empty unless the checkpoint is a smoothed one.
     bias: Vec<Lanes>,
     width: usize,
     epsilon: f32,
@@ -24,12 +24,13 @@ fn padded(values: &[f32]) -> Vec<Lanes> {
 }
 
 impl Norm {
-    pub(super) fn new(weights: &[f32], epsilon: f32) -> Self {
-        Self { weights: padded(weights), bias: Vec::new(), width: weights.len(), epsilon }
-    }
-
-    pub(super) fn shift(&mut self, bias: &[f32]) {
-        self.bias = padded(bias);
+    pub(super) fn new(weights: &[f32], bias: Option<&[f32]>, epsilon: f32) -> Self {
+        Self {
+            weights: padded(weights),
+            bias: padded(bias.unwrap_or_default()),
+            width: weights.len(),
+            epsilon,
+        }
     }
 
     #[inline(always)]
@@ -51,16 +52,16 @@ impl Norm {
 
 pub fn add_norm(
     simd: impl Simd,
-    pool: &mut Pool,
+    pool: &mut ThreadPool,
     norm: &Norm,
     residual: &mut Rows,
     delta: Option<&Rows>,
     out: &mut Rows,
 ) {
     assert_eq!((residual.width(), out.width()), (norm.width, norm.width));
-    let (len, blocks) = (residual.len(), residual.blocks());
-    let out = Disjoint::new(out.resize(len));
-    pool.run_chunks(residual.resize(len), TASK_ROWS * blocks, |task, rows| {
+    let blocks = residual.blocks();
+    let out = Disjoint::new(out.resize(residual.len()));
+    pool.run_chunks(residual.all_mut(), TASK_ROWS * blocks, |task, rows| {
         vectorised!(simd, {
             for (row, residual) in (task * TASK_ROWS..).zip(rows.chunks_exact_mut(blocks)) {
                 if let Some(delta) = delta {

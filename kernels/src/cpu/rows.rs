@@ -1,7 +1,7 @@
 //! Activations: `f32` rows, each padded with zeros to whole vectors.
 
+use super::isa::tile::{LANES, Lanes};
 use super::memory::Memory;
-use super::tile::{LANES, Lanes};
 use crate::Result;
 
 pub struct Rows {
@@ -18,7 +18,8 @@ impl Rows {
 
     /// Replaces the contents with whole rows from the host.
     pub fn write(&mut self, values: &[f32]) {
-        let (width, stride) = (self.width, self.blocks());
+        let width = self.width;
+        let stride = self.blocks();
         let rows = self.resize(values.len() / width).chunks_exact_mut(stride);
         for (row, values) in rows.zip(values.chunks_exact(width)) {
             row.as_flattened_mut()[..width].copy_from_slice(values);
@@ -42,13 +43,17 @@ impl Rows {
         self.width
     }
 
-    /// Vectors in a row.
+    /// Returns the number of vectors in a row.
     pub(super) fn blocks(&self) -> usize {
         self.width.div_ceil(LANES)
     }
 
     pub(super) fn all(&self) -> &[Lanes] {
         &self.memory.view()[..self.len * self.blocks()]
+    }
+
+    pub(super) fn all_mut(&mut self) -> &mut [Lanes] {
+        self.resize(self.len)
     }
 
     #[inline(always)]
@@ -59,16 +64,17 @@ impl Rows {
     /// Keeps some runs of `run_rows` rows. `runs` is strictly increasing.
     pub(super) fn keep(&mut self, runs: &[usize], run_rows: usize) {
         let blocks = run_rows * self.blocks();
-        let all = self.resize(self.len);
+        let all = self.all_mut();
         for (to, from) in runs.iter().enumerate() {
             all.copy_within(from * blocks..(from + 1) * blocks, to * blocks);
         }
         self.len = runs.len() * run_rows;
     }
 
-    /// Empties it, for rows of another width. That must be whole vectors, and no more than it was made for.
+    /// Empties the buffer for rows of another width, which must be whole vectors and no more than it was made for.
     pub(super) fn reshape(&mut self, width: usize) {
-        (self.len, self.width) = (0, width);
+        self.len = 0;
+        self.width = width;
     }
 
     /// Sets the row count, keeping what the rows held, and returns them all.

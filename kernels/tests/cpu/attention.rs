@@ -1,5 +1,8 @@
+use pypto_kernels::Error;
 use pypto_kernels::cpu::{Cpu, Isa};
-use pypto_kernels::{Attention, CacheShape, Device, Heads, Precision, Rotary, Span};
+use pypto_kernels::ops::attention::{AttentionInputs, CacheSpec, Heads, KvFormat, Rotary};
+use pypto_kernels::ops::device::Span;
+use pypto_kernels::ops::{Attention, Device};
 
 use crate::{assert_close, bits, contents, dot, noise, rms_norm, rows_of, widen};
 
@@ -17,8 +20,9 @@ fn norm_weights(heads: Heads) -> [Vec<f32>; 2] {
     [1, 2].map(|seed| noise(seed, heads.dim).iter().map(|value| 1.0 + value / 2.0).collect())
 }
 
-fn scalar_attention(heads: Heads, qkv: &[f32]) -> Vec<f64> {
-    let (rotary, [query_norm, key_norm]) = (rotary(heads), norm_weights(heads));
+fn scalar_attention(heads: Heads, window: Option<usize>, qkv: &[f32]) -> Vec<f64> {
+    let rotary = rotary(heads);
+    let [query_norm, key_norm] = norm_weights(heads);
     let head = |position: usize, index: usize| {
         widen(&qkv[position * qkv_width(heads) + index * heads.dim..][..heads.dim])
     };
@@ -39,14 +43,17 @@ fn scalar_attention(heads: Heads, qkv: &[f32]) -> Vec<f64> {
             keys[shared].push(rotated(position, heads.query + shared, &key_norm));
             values[shared].push(head(position, heads.query + heads.key_value + shared));
         }
+        let first = (position + 1).saturating_sub(window.unwrap_or(usize::MAX));
         for index in 0..heads.query {
-            let (query, shared) =
-                (rotated(position, index, &query_norm), index / (heads.query / heads.key_value));
-            let weights: Vec<_> =
-                keys[shared].iter().map(|key| (dot(&query, key) / (heads.dim as f64).sqrt()).exp()).collect();
+            let query = rotated(position, index, &query_norm);
+            let shared = index / (heads.query / heads.key_value);
+            let weights: Vec<_> = keys[shared][first..]
+                .iter()
+                .map(|key| (dot(&query, key) / (heads.dim as f64).sqrt()).exp())
+                .collect();
             let total: f64 = weights.iter().sum();
             let mix = |channel: usize| {
-                weights.iter().zip(&values[shared]).map(|(w, value)| w * value[channel]).sum::<f64>()
+                weights.iter().zip(&values[shared][first..]).map(|(w, value)| w * value[channel]).sum::<f64>()
             };
             out.extend((0..heads.dim).map(|channel| mix(channel) / total));
         }
@@ -55,67 +62,80 @@ fn scalar_attention(heads: Heads, qkv: &[f32]) -> Vec<f64> {
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Setup {
+struct AttentionCase {
     isa: Isa,
     threads: usize,
-    shape: CacheShape,
+    spec: CacheSpec,
     chunk: usize,
     /// The one row of each step that is wanted, if not all are.
     only: Option<usize>,
 }
 
-impl Setup {
-    fn all(heads: Heads) -> impl Iterator<Item = Self> {
+impl AttentionCase {
+    fn all(heads: Heads, window: Option<usize>) -> impl Iterator<Item = Self> {
         Isa::available().into_iter().flat_map(move |isa| {
-            [Precision::Float32, Precision::Bfloat16].map(|precision| {
-                let shape = CacheShape { group: 0, layers: 2, heads, page_tokens: 16, precision };
-                Self { isa, threads: 2, shape, chunk: usize::MAX, only: None }
+            [KvFormat::Float32, KvFormat::Bfloat16].map(|format| {
+                let spec = CacheSpec { group: 0, layers: 2, heads, window, page_tokens: 16, format };
+                Self { isa, threads: 2, spec, chunk: usize::MAX, only: None }
             })
         })
     }
 
-    /// Runs equally long sequences side by side, in scattered pages that first held NaN.
-    fn run(self, sequences: &[&[f32]]) -> Vec<Vec<f32>> {
-        let (heads, width) = (self.shape.heads, qkv_width(self.shape.heads));
-        let mut cpu = Cpu::new(self.isa, self.threads).unwrap();
-        let (count, tokens) = (sequences.len(), sequences[0].len() / width);
-        let pages = tokens.div_ceil(self.shape.page_tokens);
-        let mut cache = cpu.new_cache(&self.shape, count * pages).unwrap();
-        let tables: Vec<_> =
-            (0..count).map(|n| [(0..pages).rev().map(|page| (page * count + n) as u32).collect()]).collect();
-        let [query_norm, key_norm] =
-            norm_weights(heads).map(|weights| cpu.load_norm(&weights, EPSILON).unwrap());
+    fn tolerance(self) -> f64 {
+        if self.spec.format == KvFormat::Float32 { 1e-5 } else { 1e-2 }
+    }
 
-        let mut step = |position: usize, qkv: Vec<f32>| {
+    /// Runs equally long sequences side by side, in scattered pages that first held NaN. Once a page is wholly before
+    /// the window, its entry in the page table leads to a page that still holds NaN.
+    fn run(self, sequences: &[&[f32]]) -> Vec<Vec<f32>> {
+        let CacheSpec { heads, window, page_tokens, .. } = self.spec;
+        let width = qkv_width(heads);
+        let count = sequences.len();
+        let tokens = sequences[0].len() / width;
+        let pages = tokens.div_ceil(page_tokens);
+        let mut cpu = Cpu::new(self.isa, self.threads).unwrap();
+        let mut cache = cpu.new_cache(&self.spec, count * pages + 1).unwrap();
+        let [query_norm, key_norm] =
+            norm_weights(heads).map(|weights| cpu.load_norm(&weights, None, EPSILON).unwrap());
+
+        let mut step = |tables: &[[Vec<u32>; 1]], position: usize, qkv: Vec<f32>| {
             let len = qkv.len() / width;
-            let ids = vec![0; len / count];
+            let ids = vec![0; len / tables.len()];
             let spans: Vec<_> = tables.iter().map(|pages| Span { tokens: &ids, position, pages }).collect();
-            let (qkv, mut batch) = (rows_of(&mut cpu, &qkv, width), Default::default());
+            let qkv = rows_of(&mut cpu, &qkv, width);
             let [mut angles, mut out] = [1, heads.query].map(|n| cpu.new_rows(len, n * heads.dim).unwrap());
+            let mut batch = Default::default();
             cpu.upload(&spans, self.only.as_slice(), &mut batch).unwrap();
             cpu.angles(&rotary(heads), &batch, &mut angles).unwrap();
-            let head_norms = Some((&query_norm, &key_norm));
-            let op = Attention {
+            let inputs = AttentionInputs {
                 layer: 1,
                 qkv: &qkv,
-                head_norms,
+                qk_norms: Some((&query_norm, &key_norm)),
                 angles: &angles,
                 batch: &batch,
                 wanted_only: self.only.is_some(),
             };
-            cpu.attention(op, &mut cache, &mut out).unwrap();
+            cpu.attention(inputs, &mut cache, &mut out).unwrap();
             contents(&out, len)
         };
-        step(0, vec![f32::NAN; count * pages * self.shape.page_tokens * width]);
+        let every_page: Vec<_> = (0..=count * pages).map(|page| [vec![page as u32]]).collect();
+        step(&every_page, 0, vec![f32::NAN; every_page.len() * page_tokens * width]);
 
+        // No sequence writes to page 0.
+        let mut tables: Vec<[Vec<u32>; 1]> =
+            (1..=count).map(|n| [(0..pages).rev().map(|page| (page * count + n) as u32).collect()]).collect();
         let mut outputs = vec![Vec::new(); count];
         for start in (0..tokens).step_by(self.chunk) {
             let rows = start * width..tokens.min(start.saturating_add(self.chunk)) * width;
-            let out = step(start, sequences.iter().flat_map(|qkv| &qkv[rows.clone()]).copied().collect());
-            outputs
-                .iter_mut()
-                .zip(out.chunks(out.len() / count))
-                .for_each(|(output, part)| output.extend(part));
+            let freed_pages = (start + 1).saturating_sub(window.unwrap_or(usize::MAX)) / page_tokens;
+            for [table] in &mut tables {
+                table[..freed_pages].fill(0);
+            }
+            let out =
+                step(&tables, start, sequences.iter().flat_map(|qkv| &qkv[rows.clone()]).copied().collect());
+            for (output, part) in outputs.iter_mut().zip(out.chunks(out.len() / count)) {
+                output.extend(part);
+            }
         }
         outputs
     }
@@ -128,10 +148,9 @@ fn attention_matches_scalar_code() {
     {
         let heads = Heads { query, key_value, dim };
         let qkv = noise(tokens, tokens * qkv_width(heads));
-        let expected = scalar_attention(heads, &qkv);
-        for setup in Setup::all(heads) {
-            let tolerance = if setup.shape.precision == Precision::Float32 { 1e-5 } else { 1e-2 };
-            assert_close(&setup.run(&[&qkv])[0], &expected, tolerance, setup);
+        let expected = scalar_attention(heads, None, &qkv);
+        for case in AttentionCase::all(heads, None) {
+            assert_close(&case.run(&[&qkv])[0], &expected, case.tolerance(), case);
         }
     }
 }
@@ -140,11 +159,12 @@ fn attention_matches_scalar_code() {
 fn bits_do_not_depend_on_chunks_pages_threads_or_company() {
     let heads = Heads { query: 10, key_value: 2, dim: 40 };
     let [qkv, other] = [1, 2].map(|seed| noise(seed, 550 * qkv_width(heads)));
-    for whole in Setup::all(heads) {
+    for whole in AttentionCase::all(heads, None) {
         let expected = bits(&whole.run(&[&qkv])[0]);
         for (chunk, page_tokens, threads) in [(1, 32, 1), (7, 48, 3), (100, 128, 2), (257, 16, 5)] {
-            let setup = Setup { chunk, threads, shape: CacheShape { page_tokens, ..whole.shape }, ..whole };
-            assert!(bits(&setup.run(&[&other, &qkv])[1]) == expected, "{setup:?}");
+            let case =
+                AttentionCase { chunk, threads, spec: CacheSpec { page_tokens, ..whole.spec }, ..whole };
+            assert!(bits(&case.run(&[&other, &qkv])[1]) == expected, "{case:?}");
         }
     }
 }
@@ -152,12 +172,52 @@ fn bits_do_not_depend_on_chunks_pages_threads_or_company() {
 #[test]
 fn a_wanted_row_is_the_same_when_the_others_are_left_out() {
     let heads = Heads { query: 2, key_value: 1, dim: 16 };
-    let (qkv, width) = (noise(3, 150 * qkv_width(heads)), heads.query * heads.dim);
-    for whole in Setup::all(heads) {
+    let qkv = noise(3, 150 * qkv_width(heads));
+    let width = heads.query * heads.dim;
+    for whole in AttentionCase::all(heads, None) {
         let expected = bits(&whole.run(&[&qkv])[0]);
         for row in [0, 47, 48, 95, 96, 149] {
-            let actual = bits(&Setup { only: Some(row), ..whole }.run(&[&qkv])[0]);
+            let actual = bits(&AttentionCase { only: Some(row), ..whole }.run(&[&qkv])[0]);
             assert_eq!(actual[row * width..][..width], expected[row * width..][..width], "{whole:?} {row}");
         }
     }
+}
+
+#[test]
+fn sliding_windows_match_scalar_code_and_never_read_freed_pages() {
+    for heads in [Heads { query: 1, key_value: 1, dim: 6 }, Heads { query: 5, key_value: 1, dim: 18 }] {
+        let [qkv, other] = [1, 2].map(|seed| noise(seed, 560 * qkv_width(heads)));
+        for window in [1, 2, 16, 17, 100, 256, 271] {
+            let expected = scalar_attention(heads, Some(window), &qkv);
+            for whole in AttentionCase::all(heads, Some(window)) {
+                let output = whole.run(&[&qkv]).remove(0);
+                assert_close(&output, &expected, whole.tolerance(), whole);
+                for (chunk, page_tokens, threads) in [(1, 16, 1), (7, 48, 1), (259, 32, 3)] {
+                    let spec = CacheSpec { page_tokens, ..whole.spec };
+                    let case = AttentionCase { chunk, threads, spec, ..whole };
+                    assert!(bits(&case.run(&[&other, &qkv])[1]) == bits(&output), "{case:?}");
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn a_window_that_covers_the_context_changes_no_bit() {
+    let heads = Heads { query: 4, key_value: 2, dim: 24 };
+    let qkv = noise(4, 300 * qkv_width(heads));
+    for full in AttentionCase::all(heads, None) {
+        let expected = bits(&full.run(&[&qkv])[0]);
+        for window in [300, usize::MAX] {
+            let case = AttentionCase { spec: CacheSpec { window: Some(window), ..full.spec }, ..full };
+            assert!(bits(&case.run(&[&qkv])[0]) == expected, "{case:?}");
+        }
+    }
+}
+
+#[test]
+fn an_empty_window_is_refused() {
+    let case = AttentionCase::all(Heads { query: 1, key_value: 1, dim: 16 }, Some(0)).next().unwrap();
+    let outcome = Cpu::new(case.isa, 1).unwrap().page_bytes(&case.spec);
+    assert!(matches!(outcome, Err(Error::Unsupported(message)) if message.contains("sliding window")));
 }

@@ -1,20 +1,52 @@
-//! Every instruction set that this processor has, against scalar `f64` code on awkward sizes.
+//! Checks the kernels of every instruction set that this processor has against scalar `f64` code on awkward sizes.
 
 mod attention;
 mod collectives;
+mod deepseek_v4;
 mod linear;
+mod moe;
 mod rows;
 
+use std::time::{Duration, Instant};
+
 use half::bf16;
-use pypto_kernels::Device;
-use pypto_kernels::cpu::{Cpu, Isa, Rows};
+use pypto_kernels::Shard;
+use pypto_kernels::cpu::{Cpu, Isa, Peers, Rows, Setup, SharedMemory};
+use pypto_kernels::ops::{Device, Runtime};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
-/// Values in (-1, 1) that BF16 holds exactly, so that all kernels start from the same numbers.
+/// Returns values in (-1, 1) that BF16 holds exactly, so that all kernels start from the same numbers.
 fn noise(seed: usize, count: usize) -> Vec<f32> {
     let mut rng = StdRng::seed_from_u64(seed as u64);
     (0..count).map(|_| bf16::from_f32(rng.random_range(-1.0..1.0)).to_f32()).collect()
+}
+
+/// Opens one rank of a group, which waits for the others for as long as `timeout`.
+fn open_rank(isa: Isa, peers: Peers, timeout: Duration) -> Cpu {
+    let crowded = peers.shard.ranks > 2;
+    let mut cpu = Cpu::open(Setup { isa, threads: 2, crowded, memory_bytes: 0, group: Some(peers) }).unwrap();
+    cpu.set_deadline(Instant::now() + timeout);
+    cpu
+}
+
+/// Runs `work` as each rank of a group, and returns the ranks' results in order.
+fn on_ranks<T: Send>(
+    isa: Isa,
+    ranks: usize,
+    dp_attention: bool,
+    work: impl Fn(&mut Cpu, Shard) -> T + Sync,
+) -> Vec<T> {
+    let memory = SharedMemory::for_ranks(ranks).unwrap();
+    let run = |rank: usize| {
+        let shard = Shard { rank, ranks };
+        let peers = Peers { memory: memory.clone(), shard, dp_attention };
+        work(&mut open_rank(isa, peers, Duration::from_secs(120)), shard)
+    };
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = (0..ranks).map(|rank| scope.spawn(move || run(rank))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
 }
 
 fn rows_of(cpu: &mut Cpu, values: &[f32], width: usize) -> Rows {

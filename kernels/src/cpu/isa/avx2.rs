@@ -5,8 +5,8 @@ use std::arch::x86_64::*;
 use bytemuck::cast;
 use half::bf16;
 
+use super::tile::{LANES, Lanes, Line, Tile, words};
 use super::{Dot, Simd, accumulate_floats, accumulate_widened};
-use crate::cpu::tile::{LANES, Lanes, Line, Tile, words};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Avx2(());
@@ -17,7 +17,7 @@ impl Avx2 {
     }
 }
 
-/// For intrinsics that touch no memory.
+/// Calls intrinsics that touch no memory.
 macro_rules! avx2 {
     ($body:expr) => {
         // SAFETY: the caller holds an `Avx2`, so the instructions exist.
@@ -115,7 +115,8 @@ impl Simd for Avx2 {
 
     #[inline(always)]
     fn widen(self, pairs: &Line, second: bool) -> Vector {
-        let (pairs, high_half): (Integers, _) = (cast(*pairs), [avx2!(_mm256_set1_epi32(-1 << 16)); 2]);
+        let pairs: Integers = cast(*pairs);
+        let high_half = [avx2!(_mm256_set1_epi32(-1 << 16)); 2];
         cast(if second {
             both!(_mm256_and_si256, pairs, high_half)
         } else {
@@ -136,7 +137,7 @@ impl Simd for Avx2 {
 
 impl Dot<f32> for Avx2 {
     type Input = f32;
-    // 12 of the 16 registers.
+    // The sums take 12 of the 16 registers.
     const ROWS: usize = 6;
     const SUMS: usize = 4;
 
@@ -158,7 +159,7 @@ impl Dot<f32> for Avx2 {
 
 impl Dot<bf16> for Avx2 {
     type Input = f32;
-    // One fewer than for `f32`, to leave registers for the widening.
+    // A pass takes one row fewer than for `f32`, to leave registers for the widening.
     const ROWS: usize = 5;
     const SUMS: usize = 4;
 

@@ -5,8 +5,8 @@ use std::mem::transmute;
 
 use half::bf16;
 
+use super::tile::{LANES, Lanes, Line, Tile, words};
 use super::{Dot, Simd, accumulate_floats, accumulate_widened};
-use crate::cpu::tile::{LANES, Lanes, Line, Tile, words};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Avx512<const DOT: bool>(());
@@ -22,7 +22,7 @@ impl<const DOT: bool> Avx512<DOT> {
     }
 }
 
-/// For intrinsics that touch no memory, and casts between vectors and arrays of the same size.
+/// Calls intrinsics that touch no memory, or casts between vectors and arrays of the same size.
 macro_rules! avx512 {
     ($body:expr) => {
         // SAFETY: the caller holds an `Avx512`, so the instructions exist. All bit patterns are valid.
@@ -127,7 +127,7 @@ impl<const DOT: bool> Simd for Avx512<DOT> {
 // Of 32 registers, the dot products keep sums in 24: 12 rows by 2 strips, or 6 by 4.
 const DOT_ROWS: usize = 12;
 const DOT_SUMS: usize = 24;
-// The others keep them in 16, since they need registers to prepare their operands.
+// The kernels without dot products keep sums in 16 registers, since they need the rest to prepare their operands.
 const ROWS: usize = 8;
 const SUMS: usize = 16;
 
@@ -259,7 +259,8 @@ impl Dot<i8> for Avx512<false> {
         inputs: &[[i8; LANES]; R],
         tiles: [&Tile<i8>; N],
     ) {
-        let (zeros, ones) = avx512!((_mm512_setzero_si512(), _mm512_set1_epi16(1)));
+        let zeros = avx512!(_mm512_setzero_si512());
+        let ones = avx512!(_mm512_set1_epi16(1));
         for line in 0..LANES / 4 {
             for n in 0..N {
                 let weights = avx512!(transmute::<Line, __m512i>(words(tiles[n])[line]));

@@ -8,14 +8,19 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod logits;
+pub mod math;
 #[cfg(target_arch = "aarch64")]
 mod neon;
+mod peak;
 mod portable;
+pub mod prefetch;
+pub mod tile;
 
 use bytemuck::Pod;
 use half::bf16;
 
-use super::tile::{LANES, Lanes, Line, Tile, Weight, words};
+use self::tile::{LANES, Lanes, Line, Tile, Weight, words};
 use crate::{Error, Result};
 
 /// An instruction set that this processor has.
@@ -38,7 +43,7 @@ pub(super) enum Set {
 }
 
 impl Isa {
-    /// Fastest first.
+    /// Returns the instruction sets that this processor has, fastest first.
     pub fn available() -> Vec<Self> {
         let sets = [
             #[cfg(target_arch = "x86_64")]
@@ -129,15 +134,15 @@ pub trait Simd: Copy + Send + Sync {
     fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn div(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
-    /// `a * b + c`.
+    /// Computes `a * b + c`.
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
-    /// `b` where either is NaN.
+    /// Takes the larger value in each lane, or `b` where either is NaN.
     fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
-    /// `b` where either is NaN.
+    /// Takes the smaller value in each lane, or `b` where either is NaN.
     fn min(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// Moves the low bits of each lane into its exponent.
     fn into_exponent(self, a: Self::Vector) -> Self::Vector;
-    /// The first or the second BF16 value of each word.
+    /// Widens the first or the second BF16 value of each word.
     fn widen(self, pairs: &Line, second: bool) -> Self::Vector;
     fn sum_lanes(self, a: Self::Vector) -> f32;
     fn max_lane(self, a: Self::Vector) -> f32;
@@ -157,10 +162,10 @@ pub trait Dot<W: Weight>: Simd {
     /// Whether the registers hold many vectors, as AVX-512's do, and not just a handful.
     const ROOMY: bool = Self::SUMS >= 16;
 
-    /// For integer weights, `values` must be within ±127.
+    /// Converts activations to [`Self::Input`]. For integer weights, `values` must be within ±127.
     fn encode(self, values: Self::Vector) -> [Self::Input; LANES];
 
-    /// `sums[r][n] += inputs[r] · tiles[n]`. Integer sums are kept as the bits of the vector.
+    /// Computes `sums[r][n] += inputs[r] · tiles[n]`. Integer sums are kept as the bits of the vector.
     fn accumulate<const R: usize, const N: usize>(
         self,
         sums: &mut [[Self::Vector; N]; R],
@@ -172,14 +177,14 @@ pub trait Dot<W: Weight>: Simd {
     #[inline(always)]
     fn settle<const R: usize, const N: usize>(self, _sums: &mut [[Self::Vector; N]; R]) {}
 
-    /// A finished sum as floats. `weight_sums` is the sum of each column's integer weights.
+    /// Converts a finished sum to floats. `weight_sums` is the sum of each column's integer weights.
     #[inline(always)]
     fn decode(self, sum: Self::Vector, _weight_sums: &[i32; LANES]) -> Self::Vector {
         sum
     }
 }
 
-/// [`Dot::accumulate`] for `f32` tiles, which is the same on every set.
+/// Implements [`Dot::accumulate`] for `f32` tiles, which is the same on every set.
 #[inline(always)]
 fn accumulate_floats<S: Simd, const R: usize, const N: usize>(
     simd: S,
@@ -197,7 +202,7 @@ fn accumulate_floats<S: Simd, const R: usize, const N: usize>(
     }
 }
 
-/// [`Dot::accumulate`] for BF16 tiles on a set that cannot multiply them. Weights are widened in
+/// Implements [`Dot::accumulate`] for BF16 tiles on a set that cannot multiply them. Weights are widened in
 /// registers, and inputs stay `f32`.
 #[inline(always)]
 fn accumulate_widened<S: Simd, const R: usize, const N: usize>(

@@ -9,8 +9,8 @@ use std::arch::{asm, is_aarch64_feature_detected};
 use bytemuck::cast;
 use half::bf16;
 
+use super::tile::{LANES, Lanes, Line, Tile, Weight, words};
 use super::{Dot, Simd, accumulate_floats, accumulate_widened};
-use crate::cpu::tile::{LANES, Lanes, Line, Tile, Weight, words};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Neon<const I8MM: bool>(());
@@ -23,7 +23,7 @@ impl<const I8MM: bool> Neon<I8MM> {
     }
 }
 
-/// For instructions that touch no memory.
+/// Runs instructions that touch no memory.
 macro_rules! neon {
     ($body:expr) => {
         // SAFETY: the caller holds a `Neon` of the kind that has the instructions.
@@ -43,7 +43,7 @@ macro_rules! each {
     };
 }
 
-/// An instruction of an `$extension`, which adds the product of registers `{1}` and `{2}` to `{0}`.
+/// Runs an instruction of an `$extension`, which adds the product of registers `{1}` and `{2}` to `{0}`.
 macro_rules! multiply_add {
     ($extension:literal, $instruction:expr, $sum:expr, $a:expr, $b:expr) => {
         neon!(asm!(
@@ -57,7 +57,7 @@ macro_rules! multiply_add {
     };
 }
 
-/// The same for one that takes a single `$word` of its last register. Once `unrolled`, one arm is left.
+/// Runs an instruction that takes a single `$word` of its last register. Once `unrolled`, one arm is left.
 macro_rules! multiply_add_word {
     ($extension:literal, $instruction:literal, $sum:expr, $a:expr, $b:expr, $word:expr) => {
         match $word {
@@ -69,7 +69,7 @@ macro_rules! multiply_add_word {
     };
 }
 
-/// A loop of at most four turns, written out. The compiler does not unroll long loops of assembly, and
+/// Writes out a loop of at most four turns. The compiler does not unroll long loops of assembly, and
 /// would keep the sums in memory.
 macro_rules! unrolled {
     ($index:ident < $count:expr, $body:expr) => {{
@@ -156,7 +156,8 @@ impl<const I8MM: bool> Simd for Neon<I8MM> {
 
     #[inline(always)]
     fn widen(self, pairs: &Line, second: bool) -> Vector {
-        let (pairs, high_half): (Words, _) = (cast(*pairs), [neon!(vdupq_n_u32(0xffff_0000)); 4]);
+        let pairs: Words = cast(*pairs);
+        let high_half = [neon!(vdupq_n_u32(0xffff_0000)); 4];
         cast(if second { each!(vandq_u32, pairs, high_half) } else { each!(vshlq_n_u32::<16>, pairs) })
     }
 

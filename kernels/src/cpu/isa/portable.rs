@@ -4,8 +4,8 @@ use std::array::from_fn;
 
 use half::bf16;
 
+use super::tile::{LANES, Lanes, Line, Tile, Weight, words};
 use super::{Dot, Simd, accumulate_floats, accumulate_widened};
-use crate::cpu::tile::{LANES, Lanes, Line, Tile, Weight, words};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Portable;
@@ -53,7 +53,7 @@ impl Simd for Portable {
         from_fn(|i| a[i] / b[i])
     }
 
-    /// Not fused: without the instruction, that would be a library call.
+    /// This multiply-add is not fused, since without the instruction that would be a library call.
     #[inline(always)]
     fn mul_add(self, a: Lanes, b: Lanes, c: Lanes) -> Lanes {
         from_fn(|i| a[i] * b[i] + c[i])

@@ -1,0 +1,33 @@
+//! A slice that several threads write to, each in its own places.
+
+use std::marker::PhantomData;
+
+pub struct Disjoint<'a, T> {
+    start: *mut T,
+    len: usize,
+    borrow: PhantomData<&'a mut [T]>,
+}
+
+// SAFETY: threads get only parts that do not overlap, which is like sending each a `&mut [T]`.
+unsafe impl<T: Send> Sync for Disjoint<'_, T> {}
+
+impl<'a, T> Disjoint<'a, T> {
+    pub fn new(slice: &'a mut [T]) -> Self {
+        Self { start: slice.as_mut_ptr(), len: slice.len(), borrow: PhantomData }
+    }
+
+    /// Returns the address of an element, so that it can be prefetched.
+    pub fn address(&self, index: usize) -> usize {
+        self.start.wrapping_add(index).addr()
+    }
+
+    /// # Safety
+    /// No other part that overlaps this one may be alive.
+    #[inline(always)]
+    #[expect(clippy::mut_from_ref, reason = "handing out disjoint parts is the purpose")]
+    pub unsafe fn part(&self, first: usize, len: usize) -> &mut [T] {
+        assert!(first <= self.len && len <= self.len - first);
+        // SAFETY: the range is within the borrowed slice, and the caller keeps it exclusive.
+        unsafe { std::slice::from_raw_parts_mut(self.start.add(first), len) }
+    }
+}
