@@ -1,4 +1,4 @@
-//! Adapters on a card, from stock operators. Every row goes through the matrices of all slots side by side, and
+//! LoRA on a card, from stock operators. Every row goes through the matrices of all slots side by side, and
 //! a mask between the two products zeroes what is not its own. So no shape depends on which row has which
 //! adapter, and steps can be graphs.
 
@@ -14,26 +14,26 @@ use crate::Result;
 use crate::ops::Device;
 use crate::ops::lora::{Among, Lora, LowRank, Slots};
 
-/// Padded with zeros to the slots' rank.
+/// One adapter's matrices, padded with zeros to the slots' rank.
 pub struct Update {
-    /// `[rank, inputs]`.
+    /// LoRA's A matrix, `[rank, inputs]`.
     down: Vec<bf16>,
-    /// `[rank, outputs]`.
+    /// LoRA's B matrix, transposed to `[rank, outputs]`.
     up: Vec<bf16>,
 }
 
 pub struct Updates {
     rank: usize,
-    /// `[parts, slots * rank, inputs]`.
+    /// All A matrices, `[parts, slots * rank, inputs]`.
     down: Tensor,
-    /// `[slots * rank, outputs]` for each part.
+    /// Each part's B matrices, `[slots * rank, outputs]`.
     up: Vec<Tensor>,
 }
 
 pub struct Selection {
-    /// `[1 + slots, slots * rank]`: the mask for no adapter, and then for each slot.
+    /// This `[1 + slots, slots * rank]` table has the mask for no adapter, and then for each slot.
     masks: Tensor,
-    /// Each row's index into those, on the host and on the card.
+    /// Each row's index into the masks, on the host and on the card.
     indices: Rc<RefCell<Vec<i32>>>,
     input: Input,
     selected: Rows,
@@ -61,7 +61,8 @@ impl Lora for Ascend {
         let indices = Rc::<RefCell<Vec<i32>>>::default();
         let assigned = Rc::clone(&indices);
         let input = self.add_input(move |step, list| {
-            let (assigned, padding) = (assigned.borrow(), std::iter::repeat(0));
+            let assigned = assigned.borrow();
+            let padding = std::iter::repeat(0);
             list.extend(assigned.iter().copied().chain(padding).take(step.rows().count()));
         });
         let masks = Tensor::from_host(&self.card, Dtype::Bf16, &[1 + count, width], &masks)?;
@@ -133,8 +134,11 @@ impl Lora for Ascend {
         if input.is_empty() {
             return Ok(());
         }
-        let (stream, rows, shape) = (&self.stream, input.len(), updates.down.shape());
-        let (parts, width) = (shape[0], shape[1]);
+        let stream = &self.stream;
+        let rows = input.len();
+        let shape = updates.down.shape();
+        let parts = shape[0];
+        let width = shape[1];
         let inner = stream.temp(Dtype::Bf16, &[rows, parts * width])?;
         stream.matmul(
             &input.tensor(),

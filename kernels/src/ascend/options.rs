@@ -14,12 +14,12 @@ pub enum Fusion {
     Rotary,
     CacheWrite,
     Attention,
-    /// Without it, fused attention is the operator's previous version.
+    /// Without this one, fused attention is the operator's previous version.
     AttentionV4,
     Swiglu,
-    /// Greedy picks and top-k candidates on the device.
+    /// Greedy tokens and top-k candidates are picked on the device.
     Picks,
-    /// All of the vendor's package for that model.
+    /// This stands for the vendor's whole package of operators for DeepSeek V4.
     Deepseek,
 }
 
@@ -35,7 +35,7 @@ impl Fusion {
         Self::Deepseek,
     ];
 
-    /// As the command line spells it.
+    /// Returns the name that the command line uses.
     pub fn name(self) -> &'static str {
         match self {
             Self::AddNorm => "add-norm",
@@ -69,7 +69,7 @@ impl Fusion {
 /// Which weights are stored as FRACTAL_NZ, the matrix unit's own layout. The rest are row-major, or ND.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WeightLayout {
-    /// Int8 ones.
+    /// Only int8 weights are stored as FRACTAL_NZ.
     Auto,
     Nz,
     Nd,
@@ -79,7 +79,7 @@ pub enum WeightLayout {
 pub struct Options {
     pub unfused: Vec<Fusion>,
     pub weight_layout: WeightLayout,
-    /// Capture decode steps as graphs.
+    /// Whether decode steps are captured as graphs.
     pub graphs: bool,
     /// How full the card may be, counting what other programs hold.
     pub memory_utilization: f64,
@@ -101,7 +101,7 @@ impl Options {
         !self.unfused.contains(&fusion)
     }
 
-    /// Without what the installed CANN lacks.
+    /// Switches off whatever the installed CANN lacks.
     pub(super) fn installed(mut self) -> Self {
         for fusion in Fusion::ALL {
             if self.fuses(fusion) && !fusion.is_installed() {

@@ -12,10 +12,10 @@ pub const PIPELINE_VERSION: u32 = 1;
 
 #[derive(Clone, Copy)]
 #[repr(C, align(64))]
-pub struct Tensor {
+pub struct RawTensor {
     pub address: u64,
     pub bytes: u64,
-    /// `u64::MAX` for none.
+    /// The task that owns the tensor, or `u64::MAX` for none.
     pub owner_task: u64,
     pub start_offset: u64,
     pub version: i32,
@@ -32,7 +32,7 @@ pub struct Tensor {
 
 #[repr(C)]
 pub struct TaskArgs {
-    pub tensors: [Tensor; MAX_TENSORS],
+    pub tensors: [RawTensor; MAX_TENSORS],
     pub scalars: [u64; 128],
     pub tensor_count: i32,
     pub scalar_count: i32,
@@ -67,13 +67,15 @@ pub struct LogState {
 }
 
 // SAFETY: it holds only numbers.
-unsafe impl Zeroable for Tensor {}
+unsafe impl Zeroable for RawTensor {}
 // SAFETY: it holds only numbers.
 unsafe impl Zeroable for TaskArgs {}
 
 const _: () = {
     assert!(
-        size_of::<Tensor>() == 128 && offset_of!(Tensor, dtype) == 40 && offset_of!(Tensor, strides) == 72
+        size_of::<RawTensor>() == 128
+            && offset_of!(RawTensor, dtype) == 40
+            && offset_of!(RawTensor, strides) == 72
     );
     assert!(size_of::<TaskArgs>() == 33856 && offset_of!(TaskArgs, tensor_count) == 33792);
     assert!(size_of::<CallConfig>() == 1144 && offset_of!(CallConfig, task_window) == 24);

@@ -25,7 +25,7 @@ struct Header {
     entry: [u8; 64],
     entry_len: u32,
     kernel_ids: [u32; MAX_KERNELS],
-    /// From the end of this header.
+    /// The offsets count from the end of this header.
     kernel_offsets: [u32; MAX_KERNELS],
     kernel_count: u32,
     config: [u8; 64],
@@ -62,7 +62,7 @@ plain_data!(Header: 9376, KernelHeader: 192, Line: 64);
 pub struct Callable {
     pub(super) name: String,
     pub(super) parameters: Vec<Parameter>,
-    /// The runtime reads it in place, so it is aligned.
+    /// The runtime reads the container in place, so it is aligned.
     lines: Vec<Line>,
 }
 
@@ -98,7 +98,8 @@ impl Header {
     }
 
     fn check_directions(&self, parameters: &[Parameter]) -> Result<()> {
-        let (count, listed) = (self.direction_count as usize, parameters.len());
+        let count = self.direction_count as usize;
+        let listed = parameters.len();
         require!(
             count == listed && count <= MAX_TENSORS,
             "it takes {count} tensors, but {listed} are listed"
@@ -115,7 +116,8 @@ impl Header {
     }
 
     fn check_storage(&self, storage: &[u8]) -> Result<()> {
-        let (count, mut end) = (self.kernel_count as usize, self.code_bytes as usize);
+        let count = self.kernel_count as usize;
+        let mut end = self.code_bytes as usize;
         require!(count <= MAX_KERNELS, "it claims {count} kernels, of at most {MAX_KERNELS}");
         require!((1..=storage.len()).contains(&end), "its orchestration code is empty or cut short");
         let mut ids = BTreeSet::new();
@@ -124,7 +126,8 @@ impl Header {
                 (id as usize) < MAX_KERNELS && ids.insert(id),
                 "its kernel id {id} is too high or repeated"
             );
-            let (start, code) = (offset as usize, offset as usize + size_of::<KernelHeader>());
+            let start = offset as usize;
+            let code = offset as usize + size_of::<KernelHeader>();
             require!(
                 start >= end && start.is_multiple_of(KERNEL_ALIGNMENT) && code <= storage.len(),
                 "its kernel {id} is misplaced or cut short"
@@ -146,7 +149,7 @@ mod tests {
     use super::*;
     use crate::simpler::{Direction, Dtype};
 
-    /// 10 bytes of orchestration, then a kernel of 8.
+    /// Builds a container with 10 bytes of orchestration code, and then a kernel of 8.
     fn container(edit: fn(&mut Header, &mut KernelHeader)) -> Vec<u8> {
         let mut header =
             Header { direction_count: 1, code_bytes: 10, entry_len: 1, kernel_count: 1, ..Header::zeroed() };

@@ -15,7 +15,7 @@ use super::tensor::{Argument, Data, Parameter};
 /// Sizes for the four rings, one for each depth of scope. 0 is the runtime's default.
 #[derive(Clone, Copy, Debug, Default, PartialEq, serde::Deserialize)]
 pub struct Rings {
-    /// In bytes.
+    /// The size of each ring's heap, in bytes.
     pub heap: [u64; 4],
     pub task_window: [u64; 4],
     pub dep_pool: [u64; 4],
@@ -24,15 +24,15 @@ pub struct Rings {
 #[derive(Clone, Copy, Default)]
 pub struct Setup {
     pub card: u32,
-    /// 0 is the runtime's default.
+    /// A count of 0 asks for the runtime's default.
     pub aicpu_threads: u8,
     pub sdma: bool,
-    /// Their memory is taken when the chip is opened, and every run uses the same.
+    /// The rings' memory is taken when the chip is opened, and every run uses the same.
     pub rings: Rings,
 }
 
 /// Everything on a chip holds one of these, so the chip is closed last.
-struct Context {
+struct DeviceContext {
     api: Api,
     handle: Handle,
     programs: Cell<i32>,
@@ -41,7 +41,7 @@ struct Context {
 }
 
 pub struct Chip {
-    context: Rc<Context>,
+    context: Rc<DeviceContext>,
     memory_info: Option<MemoryInfo>,
     config: CallConfig,
     arguments: Box<TaskArgs>,
@@ -50,7 +50,7 @@ pub struct Chip {
 }
 
 pub struct Program {
-    context: Rc<Context>,
+    context: Rc<DeviceContext>,
     id: i32,
     name: String,
     parameters: Vec<Parameter>,
@@ -58,7 +58,7 @@ pub struct Program {
 
 /// Memory on a chip. It starts with arbitrary contents.
 pub struct Buffer {
-    context: Rc<Context>,
+    context: Rc<DeviceContext>,
     address: *mut u8,
     bytes: usize,
 }
@@ -71,31 +71,35 @@ impl Chip {
             ((api.get_runtime_size)(), (api.get_runtime_alignment)(), (api.create_device_context)())
         };
         check("create_device_context", -i32::from(handle.is_null()))?;
-        let context = Rc::new(Context { api, handle, programs: Cell::new(0), is_lost: Cell::new(true) });
+        let context =
+            Rc::new(DeviceContext { api, handle, programs: Cell::new(0), is_lost: Cell::new(true) });
 
         let Rings { heap, task_window, dep_pool } = setup.rings;
-        let (aicpu_threads, diagnostics, output_prefix) = (setup.aicpu_threads.into(), [0; _], [0; _]);
+        let aicpu_threads = setup.aicpu_threads.into();
+        let diagnostics = [0; _];
+        let output_prefix = [0; _];
         let config = CallConfig { aicpu_threads, diagnostics, task_window, heap, dep_pool, output_prefix };
         context.initialize(files, setup, &config)?;
         context.is_lost.set(false);
 
-        // Leaked, since the runtime may look at it for as long as the context lives.
+        // The state is leaked, since the runtime may look at it for as long as the context lives.
         let run = vec![0_u8; run_bytes + alignment].leak().as_mut_ptr();
         let run = run.wrapping_add(run.align_offset(alignment));
         Ok(Self { context, memory_info, config, arguments: Box::new(bytemuck::Zeroable::zeroed()), run })
     }
 
-    /// The card's free and total bytes. The simulator has no card to ask.
+    /// Returns the card's free and total bytes. The simulator has no card to ask.
     pub fn memory(&self) -> Result<Option<(u64, u64)>> {
         const HBM: i32 = 1;
         let Some(memory_info) = self.memory_info else { return Ok(None) };
-        let (mut free, mut total) = (0, 0);
+        let mut free = 0;
+        let mut total = 0;
         // SAFETY: it writes two numbers.
         check("aclrtGetMemInfo", unsafe { memory_info(HBM, &raw mut free, &raw mut total) })?;
         Ok(Some((free as u64, total as u64)))
     }
 
-    /// Of buffers and rings.
+    /// Returns the memory that buffers and rings take.
     pub fn committed_bytes(&self) -> u64 {
         // SAFETY: the context is open.
         unsafe { (self.context.api.committed_device_memory_ctx)(self.context.handle) as u64 }
@@ -112,7 +116,8 @@ impl Chip {
 
     /// The program stays until the chip is closed.
     pub fn register(&mut self, callable: Callable) -> Result<Program> {
-        let (context, id) = (Rc::clone(&self.context), self.context.programs.get());
+        let context = Rc::clone(&self.context);
+        let id = self.context.programs.get();
         require!(id < MAX_PROGRAMS, "a chip holds at most {MAX_PROGRAMS} programs");
         // SAFETY: the container is aligned and has been checked. The runtime copies what it keeps.
         let code = unsafe { (context.api.simpler_register_callable)(context.handle, id, callable.address()) };
@@ -125,7 +130,7 @@ impl Chip {
     /// [`Error::Failed`] a card may be unusable, and only a new process can be sure to get it back.
     pub fn run(&mut self, program: &Program, arguments: &mut [Argument]) -> Result<()> {
         let descriptor = self.bind(program, arguments)?;
-        let Context { api, handle, .. } = &*self.context;
+        let DeviceContext { api, handle, .. } = &*self.context;
         // SAFETY: every tensor lies in memory that `arguments` borrows until the call has returned.
         let code = unsafe {
             (api.simpler_run)(*handle, self.run, program.id, &*self.arguments, &self.config, &descriptor)
@@ -137,7 +142,7 @@ impl Chip {
     fn bind(&mut self, program: &Program, arguments: &mut [Argument]) -> Result<RunDescriptor> {
         // The runtime wants an epoch that is unique in the process.
         static RUNS: AtomicU64 = AtomicU64::new(1);
-        let is_ours = |context: &Rc<Context>| Rc::ptr_eq(context, &self.context);
+        let is_ours = |context: &Rc<DeviceContext>| Rc::ptr_eq(context, &self.context);
         let is_foreign =
             |argument: &Argument| matches!(argument.data, Data::Device(b) if !is_ours(&b.context));
         require!(
@@ -161,7 +166,7 @@ impl Chip {
     }
 }
 
-impl Context {
+impl DeviceContext {
     fn initialize(&self, files: &RuntimeFiles, setup: Setup, config: &CallConfig) -> Result<()> {
         const SDMA: u32 = 1;
         let parts =
@@ -169,7 +174,8 @@ impl Context {
         let [cpu, core, dispatcher, warmup] =
             [Some(&files.aicpu), Some(&files.aicore), files.dispatcher.as_ref(), files.sdma_warmup.as_ref()]
                 .map(parts);
-        let (Self { api, handle, .. }, card) = (self, setup.card as i32);
+        let Self { api, handle, .. } = self;
+        let card = setup.card as i32;
         // SAFETY: each pointer comes with its length, and the runtime copies what it keeps.
         check("simpler_init", unsafe {
             (api.simpler_init)(
@@ -194,7 +200,7 @@ impl Context {
     }
 }
 
-impl Drop for Context {
+impl Drop for DeviceContext {
     fn drop(&mut self) {
         if self.is_lost.get() {
             return;
@@ -220,7 +226,8 @@ impl Buffer {
     }
 
     pub fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
-        let (Context { api, handle, .. }, to) = (&*self.context, self.locate(offset, bytes.len())?);
+        let DeviceContext { api, handle, .. } = &*self.context;
+        let to = self.locate(offset, bytes.len())?;
         // SAFETY: both ranges are in bounds.
         check("copy_to_device_ctx", unsafe {
             (api.copy_to_device_ctx)(*handle, to, bytes.as_ptr(), bytes.len())
@@ -228,7 +235,8 @@ impl Buffer {
     }
 
     pub fn read(&self, offset: usize, out: &mut [u8]) -> Result<()> {
-        let (Context { api, handle, .. }, from) = (&*self.context, self.locate(offset, out.len())?);
+        let DeviceContext { api, handle, .. } = &*self.context;
+        let from = self.locate(offset, out.len())?;
         // SAFETY: both ranges are in bounds.
         let code = unsafe { (api.copy_from_device_ctx)(*handle, out.as_mut_ptr(), from, out.len()) };
         check("copy_from_device_ctx", code)

@@ -4,7 +4,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// Found here, before the runtime saw it.
+    /// This binding found a mistake before the runtime saw it.
     #[error("{0}")]
     Invalid(String),
     #[error("the card has no room for {0} more bytes")]
@@ -27,7 +27,7 @@ impl Ring {
 }
 
 impl Error {
-    /// The size that was too small for a run, if its code means only that.
+    /// Returns the size that was too small for a run, if its code means only that.
     pub fn exhausted(&self) -> Option<Ring> {
         match self {
             Self::Failed { code: -2, .. } => Some(Ring::Heap),
@@ -37,7 +37,7 @@ impl Error {
         }
     }
 
-    /// The sizes that may have been too small, if its code has other causes too.
+    /// Returns the sizes that may have been too small, if its code has other causes too.
     pub fn suspects(&self) -> &'static [Ring] {
         match self {
             Self::Failed { code: -1 | -10, .. } => &[Ring::TaskWindow],

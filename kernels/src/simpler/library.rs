@@ -10,7 +10,7 @@ use super::error::{Error, Result, check, require};
 
 const LOG_WARNINGS: i32 = 30;
 
-/// Shared by all of the runtime's libraries, which write to it. Rust code only passes on its address.
+/// All of the runtime's libraries share this state, and write to it. Rust code only passes on its address.
 static mut LOG: LogState = LogState {
     abi_version: 1,
     struct_size: size_of::<LogState>() as u32,
@@ -23,17 +23,17 @@ static mut LOG: LogState = LogState {
 #[derive(Default)]
 pub struct RuntimeFiles {
     pub host: PathBuf,
-    /// Only for the simulator.
+    /// Only the simulator has a context library.
     pub sim_context: Option<PathBuf>,
     pub aicpu: Vec<u8>,
     pub aicore: Vec<u8>,
-    /// Only for hardware.
+    /// Only hardware has a dispatcher.
     pub dispatcher: Option<Vec<u8>>,
     pub sdma_warmup: Option<Vec<u8>>,
 }
 
 impl RuntimeFiles {
-    /// The runtime's functions, and one from CANN if the runtime links it.
+    /// Returns the runtime's functions, and one from CANN if the runtime links it.
     pub(super) fn open(&self) -> Result<(Api, Option<MemoryInfo>)> {
         if let Some(path) = &self.sim_context {
             load(path, RTLD_GLOBAL)?;
@@ -63,7 +63,8 @@ fn load(path: &Path, scope: i32) -> Result<&'static Library> {
             path.display()
         ))
     })?;
-    let (library, name) = (Box::leak(Box::new(library)), "simpler_host_log_bind_state");
+    let library = Box::leak(Box::new(library));
+    let name = "simpler_host_log_bind_state";
     // SAFETY: this is its prototype, and the state lives as long as the process.
     check(name, unsafe { library.get::<BindLog>(name).map_err(|_| lacks(path, name))?(&raw mut LOG) })?;
     Ok(library)

@@ -9,7 +9,7 @@ use super::abi::{self, MAX_DIMS};
 use super::chip::Buffer;
 use super::error::{Error, Result, require};
 
-/// Numbered as the runtime numbers them.
+/// The element types, numbered as the runtime numbers them.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
 #[serde(rename_all = "lowercase")]
 pub enum Dtype {
@@ -40,7 +40,7 @@ impl fmt::Display for Dtype {
     }
 }
 
-/// Decides which way a tensor on the host is copied. Numbered as the runtime numbers them.
+/// The directions in which a host tensor is copied, numbered as the runtime numbers them.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
 #[serde(rename_all = "lowercase")]
 pub enum Direction {
@@ -69,15 +69,15 @@ pub struct Argument<'a> {
 pub enum Data<'a> {
     /// The tensor is the start of the buffer.
     Device(&'a Buffer),
-    /// Uploaded for each run.
+    /// The tensor is uploaded for each run.
     Input(&'a [u8]),
-    /// Copied back after a run that succeeds.
+    /// The tensor is copied back after a run that succeeds.
     Output(&'a mut [u8]),
 }
 
 impl Parameter {
     /// Describes this parameter's argument to the runtime.
-    pub(super) fn bind(&self, arguments: &mut [Argument]) -> Result<abi::Tensor> {
+    pub(super) fn bind(&self, arguments: &mut [Argument]) -> Result<abi::RawTensor> {
         let Self { name, direction, .. } = self;
         let argument = arguments.iter_mut().find(|argument| argument.name == name);
         let Argument { dtype, shape, data, .. } =
@@ -92,7 +92,7 @@ impl Parameter {
         );
 
         // The runtime multiplies extents in 32 bits.
-        let mut tensor = abi::Tensor::zeroed();
+        let mut tensor = abi::RawTensor::zeroed();
         let mut elements = 1_u32;
         for (axis, &extent) in shape.iter().enumerate().rev() {
             (tensor.shape[axis], tensor.strides[axis]) = (extent as u32, elements);
@@ -114,7 +114,7 @@ impl Parameter {
             "{name} has the direction {direction:?}, which does not suit the memory given for it"
         );
         require!(bytes <= held, "{name} needs {bytes} bytes for the shape {shape:?}, but has {held}");
-        Ok(abi::Tensor {
+        Ok(abi::RawTensor {
             address: address.expose_provenance() as u64,
             bytes: bytes as u64,
             owner_task: u64::MAX,

@@ -182,7 +182,7 @@ pub extern "C" fn committed_device_memory_ctx(handle: Handle) -> usize {
     with(handle, |context| context.memory.used)
 }
 
-/// CANN's, which the real runtime links.
+/// This function is CANN's, which the real runtime links.
 #[unsafe(no_mangle)]
 pub extern "C" fn aclrtGetMemInfo(kind: i32, free: &mut usize, total: &mut usize) -> i32 {
     assert_eq!(kind, 1, "not HBM");

@@ -4,7 +4,7 @@ use std::env;
 use std::fs::{self, File};
 use std::io::Write;
 
-/// The code that `STANDIN_SIMPLER_FAULT` asks for at this call: a code, then conditions.
+/// Returns the code that `STANDIN_SIMPLER_FAULT` asks for at this call. It holds a code, then conditions.
 pub fn due(call: &str, tokens: &[i32]) -> Option<i32> {
     let fault = env::var("STANDIN_SIMPLER_FAULT").ok()?;
     let mut parts = fault.split(',');

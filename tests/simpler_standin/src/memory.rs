@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::{env, ptr};
 
-/// No host can map these.
+/// No host can map addresses from here on.
 const FIRST_ADDRESS: usize = 0x7f00 << 48;
 const GAP: usize = 4096;
 
@@ -14,7 +14,7 @@ pub struct Memory {
     blocks: BTreeMap<usize, Block>,
 }
 
-/// Aligned for any element.
+/// Host memory that is aligned for any element.
 pub struct Block {
     words: Vec<u64>,
     bytes: usize,
@@ -53,7 +53,7 @@ impl Memory {
         self.used -= self.blocks.remove(&address.addr()).expect("only an allocation can be freed").bytes;
     }
 
-    /// Where the host keeps these bytes.
+    /// Returns where the host keeps these bytes.
     pub fn locate(&mut self, address: *const u8, bytes: usize) -> *mut u8 {
         let (start, block) = self.blocks.range_mut(..=address.addr()).next_back().expect("a device address");
         let offset = address.addr() - start;

@@ -52,12 +52,12 @@ pub struct Model<'a> {
     page_tokens: usize,
     pub pages: usize,
     epsilon: f32,
-    /// Of the input, the queries, the keys and the MLP, by layer; then the final one.
+    /// The norms of the input, the queries, the keys and the MLP, by layer, and then the final norm.
     norms: [&'a [f32]; 5],
-    /// Queries, keys, values, output; gate, up, down.
+    /// The projections for queries, keys, values and output, and the MLP's gate, up and down.
     stacks: [Stack<'a>; 7],
     rope: [&'a [f32]; 2],
-    /// Keys and values: `[layer, page, token, head, dim]`.
+    /// The keys and the values, each `[layer, page, token, head, dim]`.
     caches: [&'a mut [Bf16]; 2],
     embedding: &'a [Bf16],
     head: &'a [Bf16],
@@ -174,7 +174,7 @@ impl<'a> Model<'a> {
         add(state, &self.stacks[6].apply(layer, &gated));
     }
 
-    /// It reads whole pages and gives what lies past `position` the weight 0, so a stale NaN spreads.
+    /// Attention reads whole pages and gives what lies past `position` the weight 0, so a stale NaN spreads.
     fn attend(
         &self,
         layer: usize,
@@ -183,7 +183,8 @@ impl<'a> Model<'a> {
         position: usize,
         pages: &[i32],
     ) -> Vec<f32> {
-        let (dim, width) = (self.dim, self.kv_heads * self.dim);
+        let dim = self.dim;
+        let width = self.kv_heads * self.dim;
         let cached = |cache: usize| {
             pages[..=position / self.page_tokens].iter().flat_map(move |&page| {
                 let page = &self.caches[cache][self.page_start(layer, page)..][..self.page_tokens * width];
@@ -193,7 +194,8 @@ impl<'a> Model<'a> {
         let scale = (dim as f32).sqrt().recip();
         let scores: Vec<_> = cached(0).take(position + 1).map(|key| dot(query, key) * scale).collect();
         let peak = scores.iter().copied().fold(f32::MIN, f32::max);
-        let (mut sums, mut total) = (vec![0.0; dim], 0.0);
+        let mut sums = vec![0.0; dim];
+        let mut total = 0.0;
         for (index, value) in cached(1).enumerate() {
             let weight = scores.get(index).map_or(0.0, |score| (score - peak).exp());
             add_scaled(&mut sums, weight, value);
@@ -217,7 +219,8 @@ impl<'a> Model<'a> {
     }
 
     fn rotate(&self, head: &[f32], position: usize) -> Vec<f32> {
-        let ([cos, sin], half) = (self.rope.map(|table| &table[position * self.dim..]), self.dim / 2);
+        let [cos, sin] = self.rope.map(|table| &table[position * self.dim..]);
+        let half = self.dim / 2;
         let partner = |at: usize| if at < half { -head[at + half] } else { head[at - half] };
         (0..self.dim).map(|at| head[at] * cos[at] + partner(at) * sin[at]).collect()
     }
@@ -231,9 +234,10 @@ fn add_scaled(sums: &mut [f32], scale: f32, values: &[Bf16]) {
     sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += scale * value.get());
 }
 
-/// Eight sums side by side, which the compiler can vectorise.
+/// Keeps eight sums side by side, which the compiler can vectorise.
 fn dot(a: &[f32], b: &[Bf16]) -> f32 {
-    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<8>(), b.as_chunks::<8>());
+    let (a, a_rest) = a.as_chunks::<8>();
+    let (b, b_rest) = b.as_chunks::<8>();
     let mut sums = [0.0; 8];
     for (a, b) in a.iter().zip(b) {
         sums = std::array::from_fn(|lane| sums[lane] + a[lane] * b[lane].get());

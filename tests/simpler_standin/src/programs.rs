@@ -48,7 +48,7 @@ impl<'a> Arguments<'a> {
     }
 }
 
-/// The error is the runtime's code.
+/// Runs a program. The error is the runtime's code.
 pub fn run(program: &Program, arguments: Arguments, rings: Rings) -> Result<(), i32> {
     match program.name.as_str() {
         "prefill_fwd" => prefill(program, arguments, rings),
@@ -59,7 +59,8 @@ pub fn run(program: &Program, arguments: Arguments, rings: Rings) -> Result<(), 
 }
 
 fn prefill(program: &Program, mut arguments: Arguments, rings: Rings) -> Result<(), i32> {
-    let (count, batch) = (arguments.rows("input_ids"), arguments.rows("seq_lens"));
+    let count = arguments.rows("input_ids");
+    let batch = arguments.rows("seq_lens");
     assert!(batch <= program.size("BATCH_PAD"), "a prefill of {batch} rows");
     let tokens = arguments.take::<i32>("input_ids", &[count]);
     let [lens, offsets] = ["chunk_lens", "chunk_offsets"].map(|name| &*arguments.take::<i32>(name, &[batch]));
@@ -75,7 +76,8 @@ fn prefill(program: &Program, mut arguments: Arguments, rings: Rings) -> Result<
 }
 
 fn decode(program: &Program, mut arguments: Arguments, rings: Rings) -> Result<(), i32> {
-    let (batch, width) = (arguments.rows("seq_lens"), program.size("SAMPLED_IDS_PAD"));
+    let batch = arguments.rows("seq_lens");
+    let width = program.size("SAMPLED_IDS_PAD");
     let [inputs, outputs] =
         ["sampled_ids_in", "sampled_ids_out"].map(|name| arguments.take(name, &[batch, width]));
     assert!(inputs.chunks(width).all(|row| row[1..].iter().all(|&id| id == 0)), "the padding of the ids");
@@ -97,7 +99,9 @@ fn top_k(program: &Program, mut arguments: Arguments) -> Result<(), i32> {
     let indices = arguments.take::<i32>("topk_indices", &[batch, width]);
     assert!((1..=batch).contains(&(active as usize)) && (1..=width).contains(&(k as usize)));
     faults::record(&program.name, &format!(r#""rows": {active}, "k": {k}"#));
-    faults::due(&program.name, &[]).map_or(Ok(()), Err)?;
+    if let Some(code) = faults::due(&program.name, &[]) {
+        return Err(code);
+    }
 
     values.fill(f32::MIN);
     indices.fill(0);
@@ -113,21 +117,23 @@ fn top_k(program: &Program, mut arguments: Arguments) -> Result<(), i32> {
     Ok(())
 }
 
-/// Ids, best first. The lowest wins a tie.
+/// Returns the token ids, best first. The lowest wins a tie.
 fn ranked(logits: &[f32]) -> Vec<i32> {
     let mut ids: Vec<_> = (0..logits.len() as i32).collect();
     ids.sort_by(|&a, &b| logits[b as usize].total_cmp(&logits[a as usize]));
     ids
 }
 
-/// What prefill and decode share. Returns the logits.
+/// Does what prefill and decode share, and returns the logits.
 fn forward<'a>(
     program: &Program,
     arguments: &mut Arguments<'a>,
     chunks: &[&[i32]],
     rings: Rings,
 ) -> Result<&'a [f32], i32> {
-    let (batch, tokens, page) = (chunks.len(), chunks.concat(), program.size("BLOCK_SIZE"));
+    let batch = chunks.len();
+    let tokens = chunks.concat();
+    let page = program.size("BLOCK_SIZE");
     let lens = arguments.take::<i32>("seq_lens", &[batch]);
     let stride = arguments.rows("block_table") / batch;
     let tables = arguments.take::<i32>("block_table", &[batch * stride]);
@@ -143,7 +149,9 @@ fn forward<'a>(
     );
     assert!(tables.iter().all(|&page| (page as usize) < model.pages), "a page is outside the pool");
     claim_rings(program, &counts, rings)?;
-    faults::due(&program.name, &tokens).map_or(Ok(()), Err)?;
+    if let Some(code) = faults::due(&program.name, &tokens) {
+        return Err(code);
+    }
 
     let mut written = HashSet::new();
     let rows = chunks.iter().zip(lens).zip(tables.chunks(stride)).zip(out.chunks_mut(program.size("VOCAB")));

@@ -38,7 +38,7 @@ pub struct Rings {
 }
 
 impl Rings {
-    /// From a `CallConfig`. `None` if a size breaks its rule.
+    /// Reads the rings of a `CallConfig`. Returns `None` if a size breaks its rule.
     pub fn read(config: Foreign) -> Option<Self> {
         config.assert_zero(4, 20, "a diagnostic");
         let sizes = |offset, default| {
@@ -58,7 +58,7 @@ impl Rings {
 /// parameters' names, and a line for each constant.
 pub struct Program {
     pub name: String,
-    /// With their directions.
+    /// Each parameter's name and direction.
     pub parameters: Vec<(String, i32)>,
     pub constants: HashMap<String, f64>,
 }
@@ -67,7 +67,8 @@ impl Program {
     pub fn read(callable: Foreign) -> Option<Self> {
         let text = str::from_utf8(callable.bytes(9376, callable.at::<u32>(1028) as usize)).ok()?;
         let mut lines = text.lines();
-        let (name, names) = (lines.next()?.into(), lines.next()?.split(' '));
+        let name = lines.next()?.into();
+        let names = lines.next()?.split(' ');
         let parameters: Vec<_> =
             names.enumerate().map(|(i, name)| (name.into(), callable.at(4 * i))).collect();
         assert_eq!(callable.at::<i32>(1024) as usize, parameters.len());
@@ -88,7 +89,7 @@ pub struct Tensor {
     pub on_device: bool,
 }
 
-/// The tensors of a `TaskArgs`.
+/// Reads the tensors of a `TaskArgs`.
 pub fn read_tensors(arguments: Foreign) -> Vec<Tensor> {
     assert_eq!(arguments.at::<i32>(33796), 0, "these programs take no scalars");
     let count = arguments.at::<i32>(33792) as usize;
@@ -97,7 +98,9 @@ pub fn read_tensors(arguments: Foreign) -> Vec<Tensor> {
 }
 
 fn read_tensor(raw: Foreign) -> Tensor {
-    let (dims, dtype, space) = (raw.at::<u32>(36) as usize, raw.at::<u8>(40), raw.at::<u8>(43));
+    let dims = raw.at::<u32>(36) as usize;
+    let dtype = raw.at::<u8>(40);
+    let space = raw.at::<u8>(43);
     assert!((1..=5).contains(&dims) && space <= 1);
     assert_eq!(raw.at::<u64>(16), u64::MAX, "a tensor claims an owner");
     assert_eq!(raw.at::<[u8; 2]>(41), [0, 1], "a tensor is not plain and contiguous");

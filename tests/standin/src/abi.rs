@@ -59,10 +59,10 @@ impl Returned<*const c_char> for *const c_char {
     }
 }
 
-/// What every call goes through: it is logged, may be failed on purpose, and leaves a message if it fails.
+/// Every call goes through this function, where it is logged, may be failed on purpose, and leaves a message if it fails.
 pub fn call<T, R: Returned<T>>(name: &str, body: impl FnOnce() -> Result<T>) -> R {
     journal::note_call(name);
-    match faults::strike(Kind::Error, name).and_then(|()| body()) {
+    match faults::inject(Kind::Error, name).and_then(|()| body()) {
         Ok(value) => R::success(value),
         Err(Failure { code, message }) => {
             journal::note_failure(&format!("{name} failed with {code}: {message}"));

@@ -24,7 +24,7 @@ pub enum Kind {
 enum Repeat {
     Always,
     Once,
-    /// Once among all processes: whoever makes this file.
+    /// The fault fires once among all processes, in the one that makes this file.
     UntilFile(PathBuf),
 }
 
@@ -55,7 +55,8 @@ impl FromStr for Fault {
             "error" => (Kind::Error, code::RT_PARAM),
             other => return Err(bad(other)),
         };
-        let (repeat, matched) = (Repeat::Always, AtomicUsize::new(0));
+        let repeat = Repeat::Always;
+        let matched = AtomicUsize::new(0);
         let mut fault = Self { kind, code, card: None, call: None, nth: 1, trigger: None, repeat, matched };
         for part in parts {
             match part.split_once('=') {
@@ -95,7 +96,7 @@ impl Fault {
 }
 
 /// Fails if a fault of this kind is due at this call.
-pub fn strike(kind: Kind, call: &str) -> Result {
+pub fn inject(kind: Kind, call: &str) -> Result {
     let Some(fault) = SETTINGS.faults.iter().find(|fault| fault.kind == kind && fault.fires(call)) else {
         return Ok(());
     };

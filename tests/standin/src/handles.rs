@@ -55,7 +55,7 @@ impl<T: Clone> Table<T> {
         lock(&self.entries).remove(&handle).map(|entry| entry.1).ok_or_else(|| self.unknown(handle))
     }
 
-    /// For tables keyed by address: the object that starts at or last before this one.
+    /// In a table that is keyed by address, this returns the last object that starts at or before `address`.
     pub fn at_or_before(&self, address: usize) -> Option<T> {
         lock(&self.entries).range(..=Handle(address)).next_back().map(|(_, entry)| entry.1.clone())
     }

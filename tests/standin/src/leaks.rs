@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 
 use crate::aclnn::{executor, objects};
 use crate::handles::Sweep;
-use crate::runtime::{context, event, graph, mapping, memory, pinned, stream};
+use crate::runtime::{event, graph, memory, pinned, stream};
 use crate::settings::SETTINGS;
 use crate::{hccl, journal};
 
 /// Releases and reports what is left of one card, or of all.
 pub fn sweep(card: Option<usize>) {
-    let tables: [&dyn Sweep; 14] = [
+    let tables: [&dyn Sweep; 11] = [
         &executor::EXECUTORS,
         &objects::TENSORS,
         &objects::LISTS,
@@ -22,10 +22,7 @@ pub fn sweep(card: Option<usize>) {
         &event::EVENTS,
         &stream::STREAMS,
         &memory::BLOCKS,
-        &mapping::RESERVATIONS,
-        &mapping::PHYSICAL,
         &pinned::BUFFERS,
-        &context::CREATED,
     ];
     let mut counts = BTreeMap::new();
     for leak in tables.iter().flat_map(|table| table.sweep(card)) {

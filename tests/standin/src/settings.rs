@@ -19,7 +19,7 @@ pub struct Settings {
     pub process_log_path: Option<String>,
 }
 
-/// A mistyped setting ends the process, lest a test pass without the fault that it meant to inject.
+/// A mistyped setting ends the process, so that no test passes without the fault that it meant to inject.
 pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
     Settings::read().unwrap_or_else(|problem| {
         eprintln!("stand-in: {problem}");

@@ -7,16 +7,20 @@ use std::{iter, thread};
 use anyhow::{Context, Result, anyhow, ensure};
 use pypto_common::log::Bytes;
 use pypto_kernels::ascend::cann::{self, Installation, Library};
-use pypto_kernels::ascend::{Ascend, Fusion, Options, WeightFormat};
+use pypto_kernels::ascend::{Ascend, Fusion, Options, WeightLayout};
 use pypto_kernels::cpu::{Cpu, Isa};
-use pypto_kernels::{Device, Precision, Share, Want};
+use pypto_kernels::ops::device::Want;
+use pypto_kernels::ops::{Device, Runtime};
+use pypto_kernels::{Shard, WeightFormat};
 use tracing::subscriber::NoSubscriber;
 
-use super::deepseek::Part;
-use super::operations::{Bench, Operation, Outcome, matrix};
+use super::deepseek_v4::DeepseekOperation;
+use super::harness::{Harness, Measurement, cores};
+use super::inputs::matrix;
+use super::operations::Operation;
 use super::report::Report;
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 /// The two layouts may sum in different orders, so some results may round differently.
 const LAYOUT_TOLERANCE: f32 = 0.004;
 
@@ -60,34 +64,35 @@ pub fn describe(report: &mut Report, cann: &Installation, cards: &[u32]) {
     }
 }
 
-/// The default way to do an operation, then each other way, with the flag that chooses it.
-fn ways(operation: Operation) -> Vec<(String, Options)> {
+/// Returns the default way to do an operation, then each other way, with the flag that chooses it.
+fn variants(operation: Operation) -> Vec<(String, Options)> {
     let unfused = |fusion: Fusion| {
         (
             format!(", --npu-unfused {}", fusion.name()),
             Options { unfused: vec![fusion], ..Options::default() },
         )
     };
-    let format = |name, weight_format| {
-        (format!(", --npu-weight-format {name}"), Options { weight_format, ..Options::default() })
+    let layout = |name, weight_layout| {
+        (format!(", --npu-weight-format {name}"), Options { weight_layout, ..Options::default() })
     };
+    let graphs = (", --npu-graphs".into(), Options { graphs: true, ..Options::default() });
     let others = match operation {
         Operation::Embedding => vec![],
         Operation::AddNorm => vec![unfused(Fusion::AddNorm)],
-        Operation::Linear(Precision::Int8) => vec![format("nd", WeightFormat::Nd)],
-        Operation::Linear(_) => vec![format("nz", WeightFormat::Nz)],
+        Operation::Linear(WeightFormat::Int8) => vec![layout("nd", WeightLayout::Nd)],
+        Operation::Linear(_) => vec![layout("nz", WeightLayout::Nz)],
         Operation::Gated(_) => vec![unfused(Fusion::Swiglu)],
-        Operation::Attention(_) => {
-            let graphs = (", --npu-graphs".into(), Options { graphs: true, ..Options::default() });
-            vec![
-                unfused(Fusion::Rotary),
-                unfused(Fusion::CacheWrite),
-                unfused(Fusion::AttentionV4),
-                unfused(Fusion::Attention),
-                graphs,
-            ]
-        }
-        Operation::Picks => vec![unfused(Fusion::Picks)],
+        Operation::Attention { window: None, .. } => vec![
+            unfused(Fusion::Rotary),
+            unfused(Fusion::CacheWrite),
+            unfused(Fusion::AttentionV4),
+            unfused(Fusion::Attention),
+            graphs,
+        ],
+        Operation::Attention { .. } => vec![unfused(Fusion::AttentionV4), unfused(Fusion::Attention), graphs],
+        Operation::Moe(WeightFormat::Int8) => vec![layout("nd", WeightLayout::Nd)],
+        Operation::Moe(_) => vec![layout("nz", WeightLayout::Nz), unfused(Fusion::Swiglu), graphs],
+        Operation::TopLogits => vec![unfused(Fusion::Picks)],
     };
     iter::once(Default::default()).chain(others).collect()
 }
@@ -96,15 +101,16 @@ fn ways(operation: Operation) -> Vec<(String, Options)> {
 pub fn check(report: &mut Report, cann: &Installation, card: u32, operation: Operation, expected: &[f32]) {
     let run = |(flag, options): (String, Options)| {
         report.compare(&(operation.name() + &flag), expected, operation.tolerance(), || {
-            let (card, captures) = (cann.card(card)?, options.graphs);
-            card.set_deadline(Instant::now() + PATIENCE);
-            let mut device = Ascend::new(&card, Share::WHOLE, options)?;
-            let outcome = operation.run(&mut device, false)?;
+            let card = cann.card(card)?;
+            let captures = options.graphs;
+            card.set_deadline(Instant::now() + TIMEOUT);
+            let mut device = Ascend::new(&card, Shard::WHOLE, Shard::WHOLE, options)?;
+            let measurement = operation.run(&mut device, false)?;
             ensure!(!captures || device.graph_count() > 0, "no step could be captured");
-            Ok(outcome)
+            Ok(measurement)
         })
     };
-    let results: Vec<_> = ways(operation).into_iter().map(run).collect();
+    let results: Vec<_> = variants(operation).into_iter().map(run).collect();
     if let (Operation::Linear(_), [Some(one), Some(other)]) = (operation, &results[..]) {
         report.agree(&format!("{}, NZ against ND", operation.name()), one, other, LAYOUT_TOLERANCE);
     }
@@ -120,14 +126,14 @@ pub fn deepseek(report: &mut Report, cann: &Installation, card: u32, is_wanted: 
         package.as_ref().map_or_else(Clone::clone, |folder| folder.display().to_string()),
     );
     let ways = [("stock", vec![Fusion::Deepseek]), ("fused", vec![])];
-    for part in Part::ALL.into_iter().filter(|_| is_wanted || package.is_ok()) {
-        let expected = part.run(&mut Cpu::new(Isa::best(), super::cores())?, true)?.values;
+    for part in DeepseekOperation::ALL.into_iter().filter(|_| is_wanted || package.is_ok()) {
+        let expected = part.run(&mut Cpu::new(Isa::best(), cores())?, true)?.values;
         let run = |(way, unfused): &(&str, Vec<Fusion>)| {
             report.compare(&format!("{}, {way}", part.name()), &expected, part.tolerance(), || {
-                let (card, options) =
-                    (cann.card(card)?, Options { unfused: unfused.clone(), ..Options::default() });
-                card.set_deadline(Instant::now() + PATIENCE);
-                let mut device = Ascend::new(&card, Share::WHOLE, options)?;
+                let card = cann.card(card)?;
+                let options = Options { unfused: unfused.clone(), ..Options::default() };
+                card.set_deadline(Instant::now() + TIMEOUT);
+                let mut device = Ascend::new(&card, Shard::WHOLE, Shard::WHOLE, options)?;
                 // The report already says which way is taken.
                 Ok(tracing::subscriber::with_default(NoSubscriber::new(), || part.run(&mut device, false))?)
             })
@@ -148,15 +154,16 @@ pub fn all_reduce(report: &mut Report, cann: &Installation, cards: &[u32]) {
     let sums = (0..ROWS * WIDTH).map(|index| (0..cards.len()).map(|rank| term(rank, index)).sum());
     let expected = sums.collect::<Vec<f32>>().repeat(cards.len());
 
-    // Whoever cannot start says so, lest the others wait for it.
-    let (invitation, problem) = (OnceLock::new(), Mutex::new(None));
+    // A rank that cannot start says so, or the others would wait for it.
+    let root_info = OnceLock::new();
+    let problem = Mutex::new(None);
     let everyone_ready = std::sync::Barrier::new(cards.len());
-    let member = |rank: usize| -> Result<Outcome> {
+    let worker = |rank: usize| -> Result<Measurement> {
         let prepare = || -> Result<_> {
-            let share = Share { rank, ranks: cards.len() };
-            let mut device = Ascend::new(&cann.card(cards[rank])?, share, Options::default())?;
-            if share.leads() {
-                invitation.set(device.invite()?).expect("only the first rank invites");
+            let shard = Shard { rank, ranks: cards.len() };
+            let mut device = Ascend::new(&cann.card(cards[rank])?, shard, shard, Options::default())?;
+            if shard.is_first() {
+                root_info.set(device.root_info()?).expect("only the first rank sets it");
             }
             Ok(device)
         };
@@ -166,41 +173,44 @@ pub fn all_reduce(report: &mut Report, cann: &Installation, cards: &[u32]) {
             return Err(anyhow!("{problem}"));
         }
         let mut device = device?;
-        device.join(invitation.wait())?;
-        device.set_deadline(Instant::now() + PATIENCE);
-        let mut bench = Bench { device: &mut device, batch: Default::default(), float: Precision::Bfloat16 };
-        let mut rows = bench.rows(&matrix(ROWS, WIDTH, (0..).map(|index| term(rank, index))))?;
-        bench.device.all_reduce(&mut rows)?;
-        let values = bench.read(&rows, ROWS, WIDTH)?;
+        device.join(root_info.wait())?;
+        device.set_deadline(Instant::now() + TIMEOUT);
+        let mut harness = Harness::new(&mut device, false);
+        let mut rows = harness.rows(&matrix(ROWS, WIDTH, (0..).map(|index| term(rank, index))))?;
+        harness.device.all_reduce(&mut rows)?;
+        let values = harness.read(&rows, ROWS, WIDTH)?;
 
-        // A server's other collectives.
-        ensure!(bench.device.least(7 + rank as u32)? == 7, "the least of the ranks' numbers is wrong");
+        // A server uses these collectives too.
+        ensure!(
+            harness.device.all_reduce_min(7 + rank as u32)? == 7,
+            "the minimum of the ranks' numbers is wrong"
+        );
         let mut tokens = [rank as u32 + 1; 3];
-        bench.device.broadcast(&mut tokens)?;
+        harness.device.broadcast(&mut tokens)?;
         ensure!(tokens == [1; 3], "a broadcast gave {tokens:?}");
         let mut gathered = Vec::new();
-        bench.device.read_logits(&rows, WIDTH * cards.len(), &[Want::All; ROWS], |row, logits| {
+        harness.device.read_logits(&rows, WIDTH * cards.len(), &[Want::All; ROWS], |row, logits| {
             gathered.push(logits.all == Some(&values[row * WIDTH..][..WIDTH].repeat(cards.len())[..]));
         })?;
         ensure!(gathered == [true; ROWS], "rows of logits were gathered wrongly");
-        Ok(Outcome { values, time: bench.time(|bench| bench.device.all_reduce(&mut rows))? })
+        Ok(Measurement { values, time: harness.time(|harness| harness.device.all_reduce(&mut rows))? })
     };
     report.compare(&format!("all-reduce of 1 MB over {} cards", cards.len()), &expected, 0.0, || {
         thread::scope(|scope| {
-            let members: Vec<_> = (0..cards.len()).map(|rank| scope.spawn(move || member(rank))).collect();
-            let mut all = Outcome { values: Vec::new(), time: Duration::ZERO };
-            for (member, card) in members.into_iter().zip(cards) {
-                let outcome =
-                    member.join().expect("it does not panic").with_context(|| format!("card {card}"))?;
-                all.values.extend(outcome.values);
-                all.time = all.time.max(outcome.time);
+            let workers: Vec<_> = (0..cards.len()).map(|rank| scope.spawn(move || worker(rank))).collect();
+            let mut all = Measurement::default();
+            for (worker, card) in workers.into_iter().zip(cards) {
+                let measurement =
+                    worker.join().expect("it does not panic").with_context(|| format!("card {card}"))?;
+                all.values.extend(measurement.values);
+                all.time = all.time.max(measurement.time);
             }
             Ok(all)
         })
     });
 }
 
-/// Every foreign declaration as JSON, for `scripts/check_declarations.py`.
+/// Returns every foreign declaration as JSON, for `scripts/check_declarations.py`.
 pub fn declarations() -> String {
     let functions = cann::functions().map(|function| {
         let library = format!("{:?}", function.library);

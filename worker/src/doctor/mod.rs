@@ -1,12 +1,14 @@
 //! `pypto-serving doctor`: one report on whether this host can serve, to read or to paste into a bug.
 
 mod cards;
-mod deepseek;
+mod deepseek_v4;
+mod harness;
+mod inputs;
 mod model;
 mod operations;
 mod report;
 
-use std::{env, fs, thread};
+use std::{env, fs};
 
 use anyhow::{Result, ensure};
 use pypto_kernels::ascend::cann::Installation;
@@ -14,19 +16,21 @@ use pypto_kernels::cpu::{Cpu, Isa};
 use pypto_proto::LoadRequest;
 
 pub use self::cards::declarations;
+use self::harness::cores;
 use self::operations::Operation;
 use self::report::Report;
+use crate::models;
 
 /// What to examine besides the host.
 pub struct Examination {
     /// The version and the commit.
     pub build: &'static str,
-    /// Absent for the CPU, and empty for all that CANN sees.
+    /// The cards to check. `None` stands for the CPU, and an empty list for all that CANN sees.
     pub cards: Option<Vec<u32>>,
     pub isa: Option<String>,
     /// What each rank would be asked to load, if there is a model.
     pub ranks: Vec<LoadRequest>,
-    /// Why its tokenizer or generation settings cannot be used.
+    /// Why the model's tokenizer or generation settings cannot be used.
     pub text_problem: Option<String>,
 }
 
@@ -40,12 +44,14 @@ impl Examination {
         describe_host(&report, self.build);
         report.section("CANN");
         cards::libraries(&report);
-        let is_deepseek = model::plan(&report, &self.ranks)?.as_deref() == Some(crate::deepseek::FAMILY);
+        let model = model::plan(&report, &self.ranks)?;
+        let is_deepseek = model.as_ref().is_some_and(|info| info.family == models::deepseek_v4::FAMILY.name);
+        let operations = Operation::all(model.is_some_and(|info| info.has_experts));
         match &self.cards {
-            None => self.check_cpu(&mut report)?,
+            None => self.check_cpu(&mut report, &operations)?,
             Some(named) => match Installation::open(false) {
                 Ok(cann) => {
-                    check_cards(&mut report, &cann, named, is_deepseek)?;
+                    check_cards(&mut report, &cann, named, &operations, is_deepseek)?;
                     cann.close()?;
                 }
                 Err(error) => report.failure("cards", error),
@@ -59,10 +65,10 @@ impl Examination {
         Ok(())
     }
 
-    fn check_cpu(&self, report: &mut Report) -> Result<()> {
+    fn check_cpu(&self, report: &mut Report, operations: &[Operation]) -> Result<()> {
         let isa = self.isa.as_deref().map_or(Ok(Isa::best()), Isa::named)?;
         report.section(format!("Operations on the CPU's {} kernels, against portable float32", isa.name()));
-        for operation in Operation::ALL {
+        for &operation in operations {
             let run = || Ok(operation.run(&mut Cpu::new(isa, cores())?, false)?);
             report.compare(&operation.name(), &expected(operation)?, operation.tolerance(), run);
         }
@@ -70,14 +76,14 @@ impl Examination {
     }
 }
 
-fn check_cards(report: &mut Report, cann: &Installation, named: &[u32], is_deepseek: bool) -> Result<()> {
+fn check_cards(report: &mut Report, cann: &Installation, named: &[u32], operations: &[Operation], is_deepseek: bool) -> Result<()> {
     let cards = if named.is_empty() { (0..cann.cards).collect() } else { named.to_vec() };
     report.section("Cards");
     cards::describe(report, cann, &cards);
     // CANN keeps what it has loaded onto a card, so the card is not reset between checks.
     let _held = cann.card(cards[0]);
     report.section(format!("Operations on card {}, against float32 on the CPU", cards[0]));
-    for operation in Operation::ALL {
+    for &operation in operations {
         cards::check(report, cann, cards[0], operation, &expected(operation)?);
     }
     if cards.len() > 1 {
@@ -88,10 +94,6 @@ fn check_cards(report: &mut Report, cann: &Installation, named: &[u32], is_deeps
 
 fn expected(operation: Operation) -> Result<Vec<f32>> {
     Ok(operation.run(&mut Cpu::new(Isa::named("portable")?, cores())?, true)?.values)
-}
-
-fn cores() -> usize {
-    thread::available_parallelism().map_or(1, usize::from)
 }
 
 fn describe_host(report: &Report, build: &str) {

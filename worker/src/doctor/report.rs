@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::io::Write;
 
-use super::operations::Outcome;
+use super::harness::Measurement;
 
 const NAME_WIDTH: usize = 52;
 
@@ -32,11 +32,11 @@ impl Report {
         name: &str,
         expected: &[f32],
         tolerance: f32,
-        run: impl FnOnce() -> anyhow::Result<Outcome>,
+        run: impl FnOnce() -> anyhow::Result<Measurement>,
     ) -> Option<Vec<f32>> {
         write(format_args!("  {name:<NAME_WIDTH$}"));
         match run() {
-            Ok(Outcome { values, time }) => {
+            Ok(Measurement { values, time }) => {
                 write(format_args!("{:9.3} ms", time.as_secs_f64() * 1e3));
                 self.verdict(difference(&values, expected), tolerance);
                 Some(values)
@@ -86,7 +86,8 @@ mod tests {
 
     #[test]
     fn one_bad_stretch_decides_the_difference() {
-        let (expected, mut actual) = (vec![2.0; 5120], vec![2.0; 5120]);
+        let expected = vec![2.0; 5120];
+        let mut actual = vec![2.0; 5120];
         assert_eq!(difference(&actual, &expected), 0.0);
         actual[512..1024].fill(3.0);
         assert_eq!(difference(&actual, &expected), 0.5);

@@ -12,10 +12,10 @@ use crate::ops::attention::Rotary;
 const FUSED_DIM: usize = 128;
 /// The fused kernel holds all heads of a token on chip, in about 2.5 KB each of 192 KB.
 const MAX_FUSED_HEADS: usize = 72;
-/// `[batch, tokens, heads, dim]`.
+/// The fused kernel's number for the layout `[batch, tokens, heads, dim]`.
 const LAYOUT: i64 = 1;
 
-/// `[2, positions, dim]`: cosines, then sines. Both halves of a row are the same.
+/// Makes the `[2, positions, dim]` table: cosines, then sines. Both halves of a row are the same.
 pub fn table(card: &Rc<Card>, rotary: &Rotary, positions: usize) -> Result<Tensor> {
     let dim = 2 * rotary.frequencies.len();
     let mut table = Vec::with_capacity(2 * positions * dim);
@@ -31,7 +31,8 @@ pub fn table(card: &Rc<Card>, rotary: &Rotary, positions: usize) -> Result<Tenso
 
 /// Rotates dense `[rows, heads, dim]` queries and keys in place. `angles` is `[2 * rows, dim]`.
 pub fn rotate(device: &Ascend, query: &Tensor, key: &Tensor, angles: &Tensor) -> Result<()> {
-    let (rows, dim) = (query.shape()[0], query.shape()[2]);
+    let rows = query.shape()[0];
+    let dim = query.shape()[2];
     let [cos, sin] = [0, 1].map(|half| angles.reshape(&[2, rows, 1, dim]).select(0, half));
     if device.options.fuses(Fusion::Rotary)
         && dim == FUSED_DIM
@@ -43,11 +44,13 @@ pub fn rotate(device: &Ascend, query: &Tensor, key: &Tensor, angles: &Tensor) ->
     [query, key].into_iter().try_for_each(|heads| rotate_plainly(&device.stream, heads, &cos, &sin))
 }
 
-/// `x * cos + [-high, low] * sin`.
+/// Computes `x * cos + [-high, low] * sin`.
 fn rotate_plainly(stream: &Stream, x: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<()> {
     let dim = x.shape()[2];
-    let (low, high) = (x.narrow(2, 0..dim / 2), x.narrow(2, dim / 2..dim));
-    let (negated, turned) = (stream.temp_like(&high)?, stream.temp_like(x)?);
+    let low = x.narrow(2, 0..dim / 2);
+    let high = x.narrow(2, dim / 2..dim);
+    let negated = stream.temp_like(&high)?;
+    let turned = stream.temp_like(x)?;
     stream.muls(&high, Scalar(-1.0), &negated)?;
     stream.cat(&[&negated, &low], 2, &turned)?;
     stream.mul(&turned, sin, &turned)?;

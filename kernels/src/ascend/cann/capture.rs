@@ -8,7 +8,7 @@ use super::card::Card;
 use super::stream::{Event, Stream};
 use crate::Result;
 
-/// It repeats the addresses and host arguments that it recorded. While any graph lives, the card frees
+/// A graph repeats the addresses and host arguments that it recorded. While any graph lives, the card frees
 /// no memory.
 pub struct Graph {
     card: Rc<Card>,
@@ -18,7 +18,8 @@ pub struct Graph {
 impl Graph {
     /// Records what `work` queues on `stream`, and runs none of it. It must not wait or allocate.
     pub fn capture(stream: &Stream, work: impl FnOnce() -> Result<()>) -> Result<Self> {
-        let (card, mut handle) = (&stream.card, ptr::null_mut());
+        let card = &stream.card;
+        let mut handle = ptr::null_mut();
         // SAFETY: the stream is live.
         unsafe { acl::aclmdlRICaptureBegin(stream.queue(), acl::ACL_MODEL_RI_CAPTURE_MODE_GLOBAL) }?;
         card.is_capturing.set(true);
@@ -42,7 +43,7 @@ impl Graph {
 impl Drop for Graph {
     fn drop(&mut self) {
         self.card.graphs.update(|graphs| graphs - 1);
-        self.card.give_back(|| {
+        self.card.release(|| {
             self.card.wait_for_all()?;
             // SAFETY: it is not running, and its handle is not used again.
             unsafe { acl::aclmdlRIDestroy(self.handle) }
@@ -60,7 +61,8 @@ pub struct TaskGroup {
 impl TaskGroup {
     /// `launch` queues the operator on `stream`, which is being captured.
     pub fn capture(stream: &Stream, launch: impl FnOnce() -> Result<()>) -> Result<Self> {
-        let (updated, mut handle) = (Event::external(&stream.card)?, ptr::null_mut());
+        let updated = Event::external(&stream.card)?;
+        let mut handle = ptr::null_mut();
         stream.wait(&updated)?;
         // SAFETY: the handles are live, and the last call writes one.
         unsafe {

@@ -8,18 +8,18 @@ use std::time::{Duration, Instant};
 
 use super::acl::{self, Handle};
 use super::library::Library;
-use super::memory::{Allocation, Buffer};
+use super::memory::{Allocation, DeviceBuffer};
 use super::status::Failure;
 use super::usage::{USAGE, UsageGuard};
 use crate::deadline::Deadline;
 use crate::{Error, Result};
 
 /// How long a wait may take when nobody has set a deadline.
-const PATIENCE: Duration = Duration::from_secs(600);
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// CANN, loaded and initialised.
 pub struct Installation {
-    /// Those that this process can see.
+    /// The number of cards that this process can see.
     pub cards: u32,
     usage: UsageGuard,
 }
@@ -66,7 +66,7 @@ impl Installation {
         Ok(cards)
     }
 
-    /// The version of one of CANN's packages, such as `runtime`.
+    /// Returns the version of one of CANN's packages, such as `runtime`.
     pub fn version(&self, package: &str) -> Option<String> {
         let mut package = CString::new(package).ok()?.into_bytes_with_nul();
         let mut version = [0_u8; acl::ACL_PKG_VERSION_MAX_SIZE];
@@ -107,7 +107,7 @@ impl Installation {
     }
 }
 
-/// In bytes.
+/// A card's memory, in bytes.
 #[derive(Clone, Copy, Debug)]
 pub struct CardMemory {
     pub free: u64,
@@ -125,8 +125,8 @@ pub struct Card {
     pub(super) is_capturing: Cell<bool>,
     pub(super) graphs: Cell<usize>,
     pub(super) streams: RefCell<Vec<Handle>>,
-    /// All that are held, and some that have been dropped.
-    pub(super) buffers: RefCell<Vec<Weak<Buffer>>>,
+    /// All buffers that are held, and some that have been dropped.
+    pub(super) buffers: RefCell<Vec<Weak<DeviceBuffer>>>,
     /// Memory that nobody holds any more, but that queued work or a graph may still use.
     pub(super) retired: RefCell<Vec<Allocation>>,
     _usage: UsageGuard,
@@ -134,7 +134,8 @@ pub struct Card {
 
 impl Card {
     pub fn memory(&self) -> Result<CardMemory> {
-        let (mut free, mut total) = (0, 0);
+        let mut free = 0;
+        let mut total = 0;
         // SAFETY: it writes two numbers.
         unsafe { acl::aclrtGetMemInfo(acl::ACL_HBM_MEM, &raw mut free, &raw mut total) }?;
         Ok(CardMemory { free: free as u64, total: total as u64 })
@@ -144,13 +145,14 @@ impl Card {
         self.deadline.set(Some(Deadline::at(deadline)));
     }
 
-    /// After a step has broken off. What it queued may never end, so nothing waits for the card again.
+    /// Gives up on the card after a step has broken off, since what that step queued may never end.
     pub fn abandon(&self) {
         self.is_lost.set(true);
     }
 
     pub(super) fn wait_for(&self, stream: Handle) -> Result<()> {
-        let mut deadline = self.deadline.get().unwrap_or_else(|| Deadline::at(Instant::now() + PATIENCE));
+        let mut deadline =
+            self.deadline.get().unwrap_or_else(|| Deadline::at(Instant::now() + DEFAULT_TIMEOUT));
         loop {
             let began = Instant::now();
             let left = deadline.left(began);
@@ -181,7 +183,7 @@ impl Card {
     }
 
     /// Runs a destructor's foreign calls, unless the card is lost. They have nobody to report to.
-    pub(super) fn give_back(&self, release: impl FnOnce() -> Result<()>) {
+    pub(super) fn release(&self, release: impl FnOnce() -> Result<()>) {
         if !self.is_lost.get()
             && let Err(error) = release()
         {
@@ -193,6 +195,6 @@ impl Card {
 impl Drop for Card {
     fn drop(&mut self) {
         // SAFETY: nothing that was made on the card is left, or it would hold the card.
-        self.give_back(|| self.reclaim().and_then(|()| unsafe { acl::aclrtResetDevice(self.index as i32) }));
+        self.release(|| self.reclaim().and_then(|()| unsafe { acl::aclrtResetDevice(self.index as i32) }));
     }
 }

@@ -23,13 +23,13 @@ pub struct Communicator {
 }
 
 impl Communicator {
-    /// The device memory that one takes: two buffers of `HCCL_BUFFSIZE` megabytes.
+    /// Returns the device memory that a communicator takes: two buffers of `HCCL_BUFFSIZE` megabytes.
     pub fn bytes() -> u64 {
         let megabytes = std::env::var("HCCL_BUFFSIZE").ok().and_then(|text| text.parse::<u32>().ok());
         2 * (u64::from(megabytes.unwrap_or(200)) << 20)
     }
 
-    /// Makes this rank the meeting point of one new communicator, and returns its address.
+    /// Makes this rank the root of one new communicator, and returns the root info that all ranks need.
     pub fn root_info(_: &Card) -> Result<Vec<u8>> {
         let mut root = HcclRootInfo([0; _]);
         // SAFETY: it fills the struct.
@@ -41,7 +41,8 @@ impl Communicator {
     pub fn join(card: &Rc<Card>, shard: Shard, root_info: &[u8]) -> Result<Self> {
         let root =
             root_info.try_into().map_err(|_| Error::Unsupported("HCCL's root info is cut short".into()));
-        let (root, mut handle) = (HcclRootInfo(root?), ptr::null_mut());
+        let root = HcclRootInfo(root?);
+        let mut handle = ptr::null_mut();
         // SAFETY: it reads the struct, and writes one handle.
         unsafe {
             acl::HcclCommInitRootInfo(shard.ranks as u32, &raw const root, shard.rank as u32, &raw mut handle)
@@ -49,20 +50,22 @@ impl Communicator {
         Ok(Self { card: Rc::clone(card), handle, shard })
     }
 
-    /// In place, on a dense tensor.
+    /// Reduces a dense tensor in place.
     pub fn all_reduce(&self, stream: &Stream, tensor: &Tensor, reduce: Reduce) -> Result<()> {
         let op = match reduce {
             Reduce::Sum => acl::HCCL_REDUCE_SUM,
             Reduce::Min => acl::HCCL_REDUCE_MIN,
         };
-        let (data, count) = (tensor.address(), tensor.elements() as u64);
+        let data = tensor.address();
+        let count = tensor.elements() as u64;
         // SAFETY: the tensor has that many elements, and outlives queued work.
         unsafe { acl::HcclAllReduce(data, data, count, data_type(tensor), op, self.handle, stream.queue()) }
     }
 
     /// Gives every rank the first rank's values of a dense tensor.
     pub fn broadcast(&self, stream: &Stream, tensor: &Tensor) -> Result<()> {
-        let (data, count) = (tensor.address(), tensor.elements() as u64);
+        let data = tensor.address();
+        let count = tensor.elements() as u64;
         // SAFETY: the tensor has that many elements, and outlives queued work.
         unsafe { acl::HcclBroadcast(data, count, data_type(tensor), 0, self.handle, stream.queue()) }
     }
@@ -70,8 +73,11 @@ impl Communicator {
     /// Sums `whole` over the ranks, and gives each its own `part` of that. Both are dense.
     pub fn reduce_scatter(&self, stream: &Stream, whole: &Tensor, part: &Tensor) -> Result<()> {
         assert_eq!(part.bytes() * self.shard.ranks, whole.bytes());
-        let (from, to, count) = (whole.address(), part.address(), part.elements() as u64);
-        let (dtype, sum) = (data_type(part), acl::HCCL_REDUCE_SUM);
+        let from = whole.address();
+        let to = part.address();
+        let count = part.elements() as u64;
+        let dtype = data_type(part);
+        let sum = acl::HCCL_REDUCE_SUM;
         // SAFETY: the sizes were checked, and both outlive queued work.
         unsafe { acl::HcclReduceScatter(from, to, count, dtype, sum, self.handle, stream.queue()) }
     }
@@ -79,7 +85,9 @@ impl Communicator {
     /// Puts each rank's `part` into `whole`, in rank order. Both are dense.
     pub fn all_gather(&self, stream: &Stream, part: &Tensor, whole: &Tensor) -> Result<()> {
         assert_eq!(part.bytes() * self.shard.ranks, whole.bytes());
-        let (from, to, count) = (part.address(), whole.address(), part.elements() as u64);
+        let from = part.address();
+        let to = whole.address();
+        let count = part.elements() as u64;
         // SAFETY: the sizes were checked, and both outlive queued work.
         unsafe { acl::HcclAllGather(from, to, count, data_type(part), self.handle, stream.queue()) }
     }
@@ -98,7 +106,7 @@ fn data_type(tensor: &Tensor) -> HcclDataType {
 
 impl Drop for Communicator {
     fn drop(&mut self) {
-        self.card.give_back(|| {
+        self.card.release(|| {
             self.card.wait_for_all()?;
             // SAFETY: no collective is queued, and the handle is not used again.
             unsafe { acl::HcclCommDestroy(self.handle) }

@@ -9,25 +9,25 @@ use super::library::Library;
 use crate::{Error, Result};
 
 pub struct Function {
-    /// For an operator, the name of its second phase.
+    /// The symbol's name. An operator goes by that of its second phase.
     pub name: &'static str,
     pub library: Library,
     pub is_operator: bool,
     /// Whether the back end can do without it.
     pub is_optional: bool,
-    /// The C++ types of the result and of each argument. For an operator, of its first phase.
+    /// The C++ types of the result and of each argument. An operator has those of its first phase.
     pub(super) types: fn() -> Vec<String>,
     pub(super) addresses: OnceLock<Option<Vec<usize>>>,
 }
 
 impl Function {
-    /// Its symbol, or those of an operator's two phases.
+    /// Returns the function's symbol, or those of an operator's two phases.
     pub fn symbols(&self) -> Vec<String> {
         let planning = self.is_operator.then(|| format!("{}GetWorkspaceSize", self.name));
         planning.into_iter().chain([self.name.into()]).collect()
     }
 
-    /// The C++ type of a pointer to its first symbol.
+    /// Returns the C++ type of a pointer to the first symbol.
     pub fn prototype(&self) -> String {
         let types = (self.types)();
         format!("{} (*)({})", types[0], types[1..].join(", "))
@@ -37,7 +37,7 @@ impl Function {
         self.addresses().is_ok()
     }
 
-    /// One for each of its symbols.
+    /// Returns the address of each symbol.
     pub(super) fn addresses(&self) -> Result<&[usize]> {
         self.addresses.get_or_init(|| self.library.find(&self.symbols())).as_deref().ok_or_else(|| {
             Error::Unsupported(match self.library.open() {

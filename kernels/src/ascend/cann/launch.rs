@@ -20,7 +20,7 @@ use crate::Result;
 #[derive(Clone, Copy, Debug)]
 pub struct Scalar(pub f32);
 
-/// The same, for a tensor of integers.
+/// An `aclScalar` for a tensor of integers.
 #[derive(Clone, Copy, Debug)]
 pub struct Integer(pub i32);
 
@@ -31,7 +31,7 @@ enum Descriptor {
     Scalar(*mut aclScalar),
 }
 
-/// Those of one launch, destroyed when it is over.
+/// The descriptors of one launch, which are destroyed when it is over.
 #[derive(Default)]
 pub struct Descriptors(Vec<Descriptor>);
 
@@ -160,7 +160,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// The C++ types of a first phase: its result, then `arguments`, then the plan's own.
+    /// Returns the C++ types of a first phase: its result, then `arguments`, then the plan's own.
     pub fn types(arguments: &[String]) -> Vec<String> {
         [&[Status::c_name()], arguments, &[<*mut u64>::c_name(), <*mut *mut aclOpExecutor>::c_name()]]
             .concat()
@@ -176,7 +176,8 @@ impl Stream {
         plan: impl FnOnce(usize, &mut Descriptors, &mut Plan) -> Result<Status>,
     ) -> Result<()> {
         type Run = unsafe extern "C" fn(*mut c_void, u64, *mut aclOpExecutor, Handle) -> Status;
-        let (addresses, mut descriptors) = (operator.addresses()?, Descriptors::default());
+        let addresses = operator.addresses()?;
+        let mut descriptors = Descriptors::default();
         let mut planned = Plan { workspace_bytes: 0, executor: ptr::null_mut() };
         let outcome =
             plan(addresses[0], &mut descriptors, &mut planned)?.check(operator.name).and_then(|()| {

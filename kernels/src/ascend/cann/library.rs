@@ -23,17 +23,17 @@ pub enum Library {
 }
 
 /// One of the files that may hold a library's symbols.
-struct File {
-    /// Tried in order.
+struct LibraryFile {
+    /// The paths are tried in order.
     paths: Vec<PathBuf>,
     opened: OnceLock<Result<libloading::Library, String>>,
 }
 
 impl Library {
-    /// CANN's own.
+    /// The libraries that belong to CANN itself.
     pub const ALL: [Self; 4] = [Self::Runtime, Self::Descriptors, Self::Operators, Self::Collectives];
 
-    /// In the order in which they are searched.
+    /// Returns the file names, in the order in which they are searched.
     pub fn file_names(self) -> &'static [&'static str] {
         match self {
             Self::Runtime => &["libascendcl.so", "libacl_rt.so", "libacl_mdl.so"],
@@ -50,13 +50,13 @@ impl Library {
         }
     }
 
-    fn files(self) -> &'static [File] {
-        static FILES: [OnceLock<Vec<File>>; Library::ALL.len() + 1] = [const { OnceLock::new() }; _];
-        let file = if self == Self::Package { File::in_package } else { File::named };
+    fn files(self) -> &'static [LibraryFile] {
+        static FILES: [OnceLock<Vec<LibraryFile>>; Library::ALL.len() + 1] = [const { OnceLock::new() }; _];
+        let file = if self == Self::Package { LibraryFile::in_package } else { LibraryFile::named };
         FILES[self as usize].get_or_init(|| self.file_names().iter().map(|name| file(name)).collect())
     }
 
-    /// The addresses of `names`, all from one file.
+    /// Returns the addresses of `names`, all from one file.
     pub(super) fn find(self, names: &[String]) -> Option<Vec<usize>> {
         self.files().iter().find_map(|file| {
             let library = file.open().ok()?;
@@ -66,9 +66,10 @@ impl Library {
         })
     }
 
-    /// The first of its files that loads. The error says why none does, and what to do about it.
+    /// Returns the first of the library's files that loads. The error says why none does, and what to do about it.
     pub fn open(self) -> Result<&'static str, String> {
-        let (files, names) = (self.files(), self.file_names());
+        let files = self.files();
+        let names = self.file_names();
         if let Some(index) = files.iter().position(|file| file.open().is_ok()) {
             return Ok(names[index]);
         }
@@ -86,7 +87,7 @@ impl Library {
     }
 }
 
-impl File {
+impl LibraryFile {
     /// The loader's own search comes first, since that is how the libraries find each other.
     fn named(name: &str) -> Self {
         let installed = env::var_os("ASCEND_HOME_PATH").map(|home| Path::new(&home).join("lib64").join(name));

@@ -10,7 +10,7 @@ use super::acl;
 use super::card::Card;
 use crate::{Error, Result};
 
-/// The room that `bytes` take in a larger buffer. Kernels may touch 32 bytes past a 32-byte boundary,
+/// Returns the room that `bytes` take in a larger buffer. Kernels may touch 32 bytes past a 32-byte boundary,
 /// and the next piece must start on 64.
 pub fn padded(bytes: usize) -> usize {
     (bytes.next_multiple_of(32) + 32).next_multiple_of(64)
@@ -38,18 +38,22 @@ impl Allocation {
 /// Device memory, which starts with any contents. The host cannot read through its address.
 ///
 /// For sleep it can be *vacated*. Its address is null then, and another one afterwards.
-pub struct Buffer {
+pub struct DeviceBuffer {
     card: Rc<Card>,
     address: Cell<*mut c_void>,
     bytes: usize,
-    /// What it held, if it is to have that again.
+    /// The contents of a vacant buffer, if it is to have them again.
     on_host: RefCell<Option<Vec<u8>>>,
 }
 
-impl Buffer {
+impl DeviceBuffer {
     pub fn new(card: &Rc<Card>, bytes: usize) -> Result<Rc<Self>> {
-        let (address, on_host) = Default::default();
-        let buffer = Rc::new(Self { card: Rc::clone(card), address, bytes: padded(bytes), on_host });
+        let buffer = Rc::new(Self {
+            card: Rc::clone(card),
+            address: Cell::default(),
+            bytes: padded(bytes),
+            on_host: RefCell::default(),
+        });
         buffer.occupy()?;
         let mut buffers = card.buffers.borrow_mut();
         if buffers.len() == buffers.capacity() {
@@ -72,7 +76,8 @@ impl Buffer {
             || unsafe { acl::aclrtMalloc(&raw mut address, self.bytes, acl::ACL_MEM_MALLOC_HUGE_FIRST) };
         match allocate() {
             Err(Error::OutOfDeviceMemory(_)) if !self.card.retired.borrow().is_empty() => {
-                self.card.reclaim().and_then(|()| allocate())?;
+                self.card.reclaim()?;
+                allocate()?;
             }
             outcome => outcome?,
         }
@@ -86,14 +91,14 @@ impl Buffer {
     }
 }
 
-impl Drop for Buffer {
+impl Drop for DeviceBuffer {
     fn drop(&mut self) {
         self.vacate();
     }
 }
 
 impl Card {
-    fn live_buffers(&self) -> Vec<Rc<Buffer>> {
+    fn live_buffers(&self) -> Vec<Rc<DeviceBuffer>> {
         self.buffers.borrow().iter().filter_map(Weak::upgrade).collect()
     }
 
@@ -101,7 +106,8 @@ impl Card {
     pub fn move_to_host(&self) -> Result<()> {
         self.wait_for_all()?;
         for buffer in self.live_buffers().iter().filter(|buffer| !buffer.address.get().is_null()) {
-            let (mut contents, bytes) = (vec![0_u8; buffer.bytes], buffer.bytes);
+            let mut contents = vec![0_u8; buffer.bytes];
+            let bytes = buffer.bytes;
             let to = contents.as_mut_ptr().cast();
             // SAFETY: both sides have that many bytes, and the copy has ended when it returns.
             unsafe { acl::aclrtMemcpy(to, bytes, buffer.address(), bytes, acl::ACL_MEMCPY_DEVICE_TO_HOST) }?;
@@ -115,7 +121,8 @@ impl Card {
     pub fn move_back(&self) -> Result<()> {
         for buffer in self.live_buffers() {
             let Some(contents) = buffer.on_host.take() else { continue };
-            let (bytes, from) = (buffer.occupy()?, contents.as_ptr().cast());
+            let bytes = buffer.occupy()?;
+            let from = contents.as_ptr().cast();
             // SAFETY: both sides have that many bytes, and the copy has ended when it returns.
             unsafe {
                 acl::aclrtMemcpy(buffer.address(), bytes, from, bytes, acl::ACL_MEMCPY_HOST_TO_DEVICE)
@@ -128,15 +135,15 @@ impl Card {
 /// A stack of short-lived pieces of device memory. A stream runs its work in order, so a piece can be
 /// given out again as soon as the host has dropped it. The stack grows to the most that a step needs.
 #[derive(Default)]
-pub struct Stack {
-    buffer: Option<Rc<Buffer>>,
+pub struct TempStack {
+    buffer: Option<Rc<DeviceBuffer>>,
     /// Where each piece ends, and whether it is still held.
     pieces: Vec<(usize, Weak<()>)>,
 }
 
-impl Stack {
+impl TempStack {
     /// Returns a buffer, an offset in it, and the lease that keeps the piece.
-    pub fn push(&mut self, card: &Rc<Card>, bytes: usize) -> Result<(Rc<Buffer>, usize, Rc<()>)> {
+    pub fn push(&mut self, card: &Rc<Card>, bytes: usize) -> Result<(Rc<DeviceBuffer>, usize, Rc<()>)> {
         while self.pieces.pop_if(|(_, lease)| lease.strong_count() == 0).is_some() {}
         let start = self.pieces.last().map_or(0, |(end, _)| *end);
         let end = start + padded(bytes);
@@ -146,7 +153,7 @@ impl Stack {
             _ => {
                 // Pieces that are held keep the old buffer alive.
                 let least = self.buffer.take().map_or(0, |old| old.bytes + old.bytes / 8);
-                Rc::clone(self.buffer.insert(Buffer::new(card, end.max(least))?))
+                Rc::clone(self.buffer.insert(DeviceBuffer::new(card, end.max(least))?))
             }
         };
         let lease = Rc::new(());
@@ -165,7 +172,8 @@ pub struct Pinned {
 
 impl Pinned {
     pub fn new(card: &Rc<Card>, bytes: usize) -> Result<Self> {
-        let (mut address, bytes) = (ptr::null_mut(), padded(bytes));
+        let mut address = ptr::null_mut();
+        let bytes = padded(bytes);
         // SAFETY: it writes one pointer, to that many bytes.
         unsafe {
             acl::aclrtMallocHost(&raw mut address, bytes)?;

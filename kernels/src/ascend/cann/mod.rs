@@ -33,7 +33,7 @@ pub use self::staging::Staging;
 pub use self::stream::{Event, Stream};
 pub use self::tensor::{Dtype, Tensor};
 
-/// Every foreign function that this program can call. A new table is added here.
+/// Returns every foreign function that this program can call. A new table is added here.
 pub fn functions() -> impl Iterator<Item = &'static Function> {
     [acl::FUNCTIONS, operators::FUNCTIONS, moe_operators::FUNCTIONS, package::FUNCTIONS]
         .into_iter()
@@ -41,7 +41,7 @@ pub fn functions() -> impl Iterator<Item = &'static Function> {
         .copied()
 }
 
-/// Every number that this program takes from the vendor's headers.
+/// Returns every number that this program takes from the vendor's headers.
 pub fn constants() -> impl Iterator<Item = &'static Constant> {
     acl::CONSTANTS.iter().chain(acl::SIZES)
 }

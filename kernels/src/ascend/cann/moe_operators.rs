@@ -1,5 +1,6 @@
 //! The stock operators that MoE layers and DeepSeek V4 use. A CANN without them can still run dense models.
 
+use super::foreign::Function;
 use super::launch::{Integer, Scalar, operators};
 use super::tensor::{Dtype, Tensor};
 
@@ -9,7 +10,7 @@ type MaybeList<'a> = Option<List<'a>>;
 
 operators! {
     Operators, optional: true {
-        /// `x + alpha * other`.
+        /// Computes `x + alpha * other`.
         fn adds = Adds(x: &Tensor, other: Scalar, alpha: Scalar, out: &Tensor);
         fn div = Div(x: &Tensor, other: &Tensor, out: &Tensor);
         fn sqrt = Sqrt(x: &Tensor, out: &Tensor);
@@ -40,9 +41,13 @@ operators! {
             split_mode: i64, group_axis: i64, count_mode: i64, activation: i64, tuning: Option<&[i64]>,
             quant_group: i64, out: List, activation_out: MaybeList, scale_out: MaybeList,
         );
-        /// `out[t] = Σ weights[t, j] * rows[places[t, j]]`.
+        /// Computes `out[t] = Σ weights[t, j] * rows[places[t, j]]`.
         fn moe_unpermute = MoeTokenUnpermute(
             rows: &Tensor, places: &Tensor, weights: Maybe, padded: bool, shape: Option<&[i64]>, out: &Tensor,
         );
     }
+}
+
+pub fn all() -> impl Iterator<Item = &'static Function> {
+    FUNCTIONS.iter().copied()
 }

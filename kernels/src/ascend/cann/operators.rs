@@ -19,7 +19,7 @@ operators! {
         fn cast = Cast(x: &Tensor, dtype: Dtype, out: &Tensor);
         fn inplace_copy = InplaceCopy(to: &Tensor, from: &Tensor);
         fn cat = Cat(parts: &[&Tensor], axis: i64, out: &Tensor);
-        /// `x + alpha * other`.
+        /// Computes `x + alpha * other`.
         fn add = Add(x: &Tensor, other: &Tensor, alpha: Scalar, out: &Tensor);
         fn mul = Mul(x: &Tensor, other: &Tensor, out: &Tensor);
         fn muls = Muls(x: &Tensor, factor: Scalar, out: &Tensor);
@@ -31,12 +31,12 @@ operators! {
         fn matmul = Matmul(x: &Tensor, weight: &Tensor, out: &Tensor, math: i8);
         fn batch_matmul = BatchMatMul(x: &Tensor, other: &Tensor, out: &Tensor, math: i8);
         fn dynamic_quant = DynamicQuant(x: &Tensor, smooth: Maybe, out: &Tensor, scale: &Tensor);
-        /// `round(x * scale + offset)`.
+        /// Computes `round(x * scale + offset)`.
         fn static_quant = AscendQuantV3(
             x: &Tensor, scale: &Tensor, offset: Maybe, square_root: bool, rounding: &CStr, dtype: i32, axis: i32,
             out: &Tensor,
         );
-        /// `(x · weight + bias) * weight_scale * x_scale`.
+        /// Computes `(x · weight + bias) * weight_scale * x_scale`.
         fn quant_matmul = QuantMatmulV5(
             x: &Tensor, weight: &Tensor, x_scale: Maybe, weight_scale: &Tensor, out_scale: Maybe, x_offset: Maybe,
             weight_offset: Maybe, out_offset: Maybe, bias: Maybe, transpose_x: bool, transpose_weight: bool,
@@ -55,7 +55,7 @@ operators! {
             sum: &Tensor,
         );
         fn swiglu = SwiGlu(x: &Tensor, axis: i64, out: &Tensor);
-        /// In place.
+        /// Rotates in place.
         fn apply_rotary = ApplyRotaryPosEmb(query: &Tensor, key: &Tensor, cos: &Tensor, sin: &Tensor, layout: i64);
         fn scatter_cache = ScatterPaKvCache(
             key: &Tensor, key_cache: &Tensor, slots: &Tensor, value: &Tensor, value_cache: &Tensor,
@@ -77,7 +77,7 @@ operators! {
             sparse_mode: i64, inner_precision: i64, page_tokens: i64, antiquant_mode: i64, wants_log_sums: bool,
             key_mode: i64, value_mode: i64, query_mode: i64, out: &Tensor, log_sums: &Tensor,
         );
-        /// The vendor deprecates it, but it is the one that most deployments run.
+        /// The vendor deprecates this version, but it is the one that most deployments run.
         fn attention_v3 = FusedInferAttentionScoreV3(
             query: &Tensor, keys: &[&Tensor], values: &[&Tensor], position_shift: Maybe, mask: Maybe,
             query_ends: &[i64], context_lengths: &[i64],

@@ -31,7 +31,7 @@ operators! {
             group_mode: i64, renormalise: i64, scoring: i64, wants_scores: bool, scale: f64, epsilon: f64,
             weights: &Tensor, experts: &Tensor, scores: &Tensor,
         );
-        /// In place.
+        /// Rotates in place.
         fn rotate_part = InplacePartialRotaryMul(x: &Tensor, cos: &Tensor, sin: &Tensor, mode: i64, part: &[i64]);
         fn compress = Compressor(
             x: &Tensor, values: &Tensor, scores: &Tensor, state: &Tensor, position_bias: &Tensor, norm: &Tensor,
@@ -39,34 +39,34 @@ operators! {
             rotated: i64, ratio: i64, halves: i64, norm_epsilon: f64, rotary_mode: i64, state_mode: i64,
             state_page_len: i64, out: &Tensor,
         );
-        fn schedule_indexer = VllmQuantLightningIndexerMetadata(
+        fn indexer_metadata = VllmQuantLightningIndexerMetadata(
             row_ends: &Tensor, ends: &Tensor, heads: i64, key_heads: i64, dim: i64, query_mode: i64, key_mode: i64,
             spans: i64, longest_span: i64, reach: i64, query_layout: &CStr, key_layout: &CStr, top: i64, mask: i64,
-            tokens_before: i64, tokens_after: i64, ratio: i64, schedule: &Tensor,
+            tokens_before: i64, tokens_after: i64, ratio: i64, metadata: &Tensor,
         );
-        fn choose_entries = VllmQuantLightningIndexer(
+        fn lightning_indexer = VllmQuantLightningIndexer(
             queries: &Tensor, keys: &Tensor, weights: &Tensor, query_scales: &Tensor, key_scales: &Tensor,
-            row_ends: Maybe, ends: Maybe, table: Maybe, schedule: Maybe, query_mode: i64, key_mode: i64,
+            row_ends: Maybe, ends: Maybe, table: Maybe, metadata: Maybe, query_mode: i64, key_mode: i64,
             query_layout: &CStr, key_layout: &CStr, top: i64, mask: i64, tokens_before: i64, tokens_after: i64,
             ratio: i64, wants_scores: bool, key_page_len: i64, scale_page_len: i64, chosen: &Tensor, scores: &Tensor,
         );
-        fn schedule_attention = SparseAttnSharedkvMetadata(
+        fn sparse_attention_metadata = SparseAttnSharedkvMetadata(
             row_bounds: &Tensor, window_bounds: &Tensor, entry_bounds: &Tensor, rows_used: &Tensor, ends: &Tensor,
             heads: i64, key_heads: i64, dim: i64, spans: i64, longest_span: i64, reach: i64, window_top: i64,
             entry_top: i64, ratio: i64, window_mask: i64, entry_mask: i64, tokens_before: i64, tokens_after: i64,
-            query_layout: &CStr, row_layout: &CStr, has_window: bool, has_entries: bool, schedule: &Tensor,
+            query_layout: &CStr, row_layout: &CStr, has_window: bool, has_entries: bool, metadata: &Tensor,
         );
         fn sparse_attention = SparseAttnSharedkv(
             queries: &Tensor, window: Maybe, entries: Maybe, window_chosen: Maybe, chosen: Maybe, window_table: Maybe,
             entry_table: Maybe, row_bounds: Maybe, window_bounds: Maybe, entry_bounds: Maybe, rows_used: Maybe,
-            ends: Maybe, sinks: Maybe, schedule: Maybe, scale: f64, ratio: i64, window_mask: i64, entry_mask: i64,
+            ends: Maybe, sinks: Maybe, metadata: Maybe, scale: f64, ratio: i64, window_mask: i64, entry_mask: i64,
             window_page_len: i64, entry_page_len: i64, tokens_before: i64, tokens_after: i64, query_layout: &CStr,
             row_layout: &CStr, wants_log_sums: bool, out: &Tensor, log_sums: &Tensor,
         );
     }
 }
 
-/// The package's folder, once its library has loaded with every operator. The error says what to do.
+/// Returns the package's folder, once its library has loaded with every operator. The error says what to do.
 pub fn open() -> Result<&'static Path, String> {
     let folder = folder()?;
     Library::Package.open()?;
@@ -78,11 +78,12 @@ pub fn open() -> Result<&'static Path, String> {
     }
 }
 
-/// The first folder on the search path that is the right package.
+/// Returns the first folder on the search path that is the right package.
 pub(super) fn folder() -> Result<&'static Path, String> {
     static FOLDER: OnceLock<Result<PathBuf, String>> = OnceLock::new();
     let search = || {
-        let (path, mut reasons) = (env::var_os(SEARCH_PATH).unwrap_or_default(), Vec::new());
+        let path = env::var_os(SEARCH_PATH).unwrap_or_default();
+        let mut reasons = Vec::new();
         for folder in env::split_paths(&path).filter(|folder| !folder.as_os_str().is_empty()) {
             match identify(&folder) {
                 Ok(()) => return Ok(folder),
@@ -115,7 +116,7 @@ fn check_declared(operator: &Function, headers: &str) -> Result<(), String> {
     Err(format!("has another version of {}", operator.name))
 }
 
-/// A C type without `const` or the argument's name: its first word, and its number of stars.
+/// Returns a C type without `const` or the argument's name: its first word, and its number of stars.
 fn bare_type(argument: &str) -> (Option<&str>, usize) {
     let mut words = argument.split(|letter: char| letter == '*' || letter.is_whitespace());
     (words.find(|word| !["", "const"].contains(word)), argument.matches('*').count())

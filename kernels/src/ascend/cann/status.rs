@@ -17,7 +17,7 @@ pub struct Failure {
 }
 
 impl Failure {
-    /// It must be made right after the call, since the next one may replace the driver's message.
+    /// A failure must be described right after the call, since the next one may replace the driver's message.
     fn of(call: &'static str, code: i32) -> Self {
         // SAFETY: it takes no arguments.
         let message = unsafe { acl::aclGetRecentErrMsg() }.ok().flatten().unwrap_or_default();

@@ -8,14 +8,14 @@ use std::time::Duration;
 
 use super::acl::{self, Handle, aclrtMemcpyKind};
 use super::card::Card;
-use super::memory::{Pinned, Stack};
+use super::memory::{Pinned, TempStack};
 use super::tensor::{Dtype, Tensor};
 use crate::Result;
 
 pub struct Stream {
     pub(super) card: Rc<Card>,
     handle: Handle,
-    temporaries: RefCell<Stack>,
+    temporaries: RefCell<TempStack>,
     /// Something has been queued since the last synchronise.
     is_busy: Cell<bool>,
 }
@@ -40,13 +40,13 @@ impl Stream {
         Ok(stream)
     }
 
-    /// Its handle, for a call that queues something.
+    /// Returns the handle, for a call that queues something.
     pub(super) fn queue(&self) -> Handle {
         self.is_busy.set(true);
         self.handle
     }
 
-    /// Memory for work on this stream, with undefined contents. It is free again once all its views
+    /// Takes memory for work on this stream, with undefined contents. It is free again once all its views
     /// and all later temporaries are dropped. Another stream may use it only while it is held.
     pub fn temp(&self, dtype: Dtype, shape: &[usize]) -> Result<Tensor> {
         let bytes = shape.iter().product::<usize>() * dtype.bytes();
@@ -58,11 +58,15 @@ impl Stream {
         self.temp(other.dtype(), other.shape())
     }
 
-    /// A dense temporary with the values of any view, in any type.
+    /// Makes a dense temporary with the values of any view, in any type.
     pub fn converted(&self, from: &Tensor, dtype: Dtype) -> Result<Tensor> {
         let to = self.temp(dtype, from.shape())?;
-        if dtype == from.dtype() { self.inplace_copy(&to, from) } else { self.cast(from, dtype, &to) }
-            .map(|()| to)
+        if dtype == from.dtype() {
+            self.inplace_copy(&to, from)?;
+        } else {
+            self.cast(from, dtype, &to)?;
+        }
+        Ok(to)
     }
 
     /// Waits for what is queued, until the card's deadline. With nothing queued it makes no call.
@@ -142,7 +146,7 @@ impl Drop for Stream {
         self.card.streams.borrow_mut().retain(|&stream| stream != self.handle);
         // SAFETY: the stream is idle, and its handle is not used again.
         self.card
-            .give_back(|| self.synchronize().and_then(|()| unsafe { acl::aclrtDestroyStream(self.handle) }));
+            .release(|| self.synchronize().and_then(|()| unsafe { acl::aclrtDestroyStream(self.handle) }));
     }
 }
 
@@ -157,12 +161,12 @@ impl Event {
         Self::reusable(card, acl::ACL_EVENT_SYNC)
     }
 
-    /// One that notes the time at which its stream passes it.
+    /// Makes an event that notes the time at which its stream passes it.
     pub fn timed(card: &Rc<Card>) -> Result<Self> {
         Self::reusable(card, acl::ACL_EVENT_TIME_LINE)
     }
 
-    /// Both must be timed, and have been passed.
+    /// Returns the time between two timed events that have both been passed.
     pub fn since(&self, earlier: &Self) -> Result<Duration> {
         let mut ms = 0.0;
         // SAFETY: both handles are live, and it writes one number.
@@ -177,7 +181,7 @@ impl Event {
         Ok(Self { card: Rc::clone(card), handle })
     }
 
-    /// One that a graph waits for and that is recorded outside it. Only the older call makes these.
+    /// Makes an event that a graph waits for and that is recorded outside it. Only the older call can.
     pub(super) fn external(card: &Rc<Card>) -> Result<Self> {
         let mut handle = ptr::null_mut();
         // SAFETY: it writes one handle.
@@ -189,6 +193,6 @@ impl Event {
 impl Drop for Event {
     fn drop(&mut self) {
         // SAFETY: the handle is not used again.
-        self.card.give_back(|| unsafe { acl::aclrtDestroyEvent(self.handle) });
+        self.card.release(|| unsafe { acl::aclrtDestroyEvent(self.handle) });
     }
 }

@@ -9,7 +9,7 @@ use bytemuck::Pod;
 
 use super::acl::{self, aclDataType, aclTensor};
 use super::card::Card;
-use super::memory::Buffer;
+use super::memory::DeviceBuffer;
 use crate::Result;
 
 const MAX_RANK: usize = 6;
@@ -47,7 +47,7 @@ impl Dtype {
         }
     }
 
-    /// The number that [`Self::raw`] has, for operators that take it as a plain integer.
+    /// Returns the number that [`Self::raw`] has, for operators that take it as a plain integer.
     pub fn code(self) -> i32 {
         self.raw().0
     }
@@ -90,13 +90,13 @@ impl DerefMut for Dims {
 
 #[derive(Clone)]
 pub struct Tensor {
-    buffer: Rc<Buffer>,
+    buffer: Rc<DeviceBuffer>,
     /// Keeps a temporary's memory from being given out again.
     _lease: Option<Rc<()>>,
     /// The bytes of `buffer` that the first of these views had.
     storage: Range<usize>,
     dtype: Dtype,
-    /// In elements, as the strides are.
+    /// The offset counts elements, as the strides do.
     offset: usize,
     shape: Dims,
     strides: Dims,
@@ -105,26 +105,28 @@ pub struct Tensor {
 }
 
 impl Tensor {
-    /// Its contents are undefined. Memory for one operation comes from [`super::Stream::temp`] instead.
+    /// Allocates a tensor with undefined contents. Memory for one operation comes from [`super::Stream::temp`] instead.
     pub fn new(card: &Rc<Card>, dtype: Dtype, shape: &[usize]) -> Result<Self> {
-        let buffer = Buffer::new(card, shape.iter().product::<usize>() * dtype.bytes())?;
+        let buffer = DeviceBuffer::new(card, shape.iter().product::<usize>() * dtype.bytes())?;
         Ok(Self::dense(buffer, 0, None, dtype, shape))
     }
 
     pub fn from_host<T: Pod>(card: &Rc<Card>, dtype: Dtype, shape: &[usize], values: &[T]) -> Result<Self> {
         let tensor = Self::new(card, dtype, shape)?;
-        tensor.write(values).map(|()| tensor)
+        tensor.write(values)?;
+        Ok(tensor)
     }
 
     pub(super) fn dense(
-        buffer: Rc<Buffer>,
+        buffer: Rc<DeviceBuffer>,
         start: usize,
         lease: Option<Rc<()>>,
         dtype: Dtype,
         shape: &[usize],
     ) -> Self {
         let storage = start..start + shape.iter().product::<usize>() * dtype.bytes();
-        let (shape, strides) = (Dims::of(shape.iter().copied()), Dims::dense_strides(shape));
+        let strides = Dims::dense_strides(shape);
+        let shape = Dims::of(shape.iter().copied());
         Self { buffer, _lease: lease, storage, dtype, offset: 0, shape, strides, fractal: None }
     }
 
@@ -202,20 +204,20 @@ impl Tensor {
         self.permute(&Dims::of((0..rank - 2).chain([rank - 1, rank - 2])))
     }
 
-    /// The first elements of a dense tensor, in another shape. There may be fewer of them.
+    /// Returns the first elements of a dense tensor, in another shape. There may be fewer of them.
     pub fn front(&self, shape: &[usize]) -> Self {
         let fits = shape.iter().product::<usize>() <= self.elements();
         assert!(fits && self.is_dense() && !self.is_fractal(), "{self:?} as {shape:?}");
         Self { shape: Dims::of(shape.iter().copied()), strides: Dims::dense_strides(shape), ..self.clone() }
     }
 
-    /// All elements of a dense tensor, in another shape.
+    /// Returns all elements of a dense tensor, in another shape.
     pub fn reshape(&self, shape: &[usize]) -> Self {
         assert!(shape.iter().product::<usize>() == self.elements(), "{self:?} as {shape:?}");
         self.front(shape)
     }
 
-    /// A tensor of any type inside this dense one. Lay such pieces out with [`super::padded`].
+    /// Returns a tensor of any type inside this dense one. Lay such pieces out with [`super::padded`].
     pub fn piece(&self, byte_offset: usize, dtype: Dtype, shape: &[usize]) -> Self {
         let start = self.storage.start + self.offset * self.dtype.bytes() + byte_offset;
         let piece = Self::dense(Rc::clone(&self.buffer), start, self._lease.clone(), dtype, shape);
@@ -236,7 +238,7 @@ impl Tensor {
         Self { fractal: Some(Dims::of(stored)), ..self.clone() }
     }
 
-    /// The same view, without keeping a temporary's memory from being used again.
+    /// Returns the same view, without keeping a temporary's memory from being used again.
     pub fn unleased(&self) -> Self {
         Self { _lease: None, ..self.clone() }
     }
@@ -268,13 +270,13 @@ impl Tensor {
         Ok(Self::dense(Rc::clone(&self.buffer), 0, None, Dtype::I8, &[bytes]))
     }
 
-    /// Of a dense tensor's first element.
+    /// Returns the address of a dense tensor's first element.
     pub(super) fn address(&self) -> *mut c_void {
         assert!(self.is_dense(), "{self:?} is not dense");
         self.buffer.address().wrapping_byte_add(self.storage.start + self.offset * self.dtype.bytes())
     }
 
-    /// A new descriptor, for the caller to destroy.
+    /// Makes a descriptor, for the caller to destroy.
     pub(super) fn describe(&self) -> Result<*mut aclTensor> {
         let (data, offset, storage) = if self.is_dense() && self.address().addr().is_multiple_of(32) {
             (self.address(), 0, self.fractal.unwrap_or(self.shape))
@@ -283,8 +285,11 @@ impl Tensor {
             (self.buffer.address().wrapping_byte_add(self.storage.start), self.offset, whole)
         };
         let format = if self.is_fractal() { acl::ACL_FORMAT_FRACTAL_NZ } else { acl::ACL_FORMAT_ND };
-        let (shape, rank, strides) = (self.shape.raw(), self.shape.len() as u64, self.strides.raw());
-        let (dtype, stored_rank) = (self.dtype.raw(), storage.len() as u64);
+        let shape = self.shape.raw();
+        let rank = self.shape.len() as u64;
+        let strides = self.strides.raw();
+        let dtype = self.dtype.raw();
+        let stored_rank = storage.len() as u64;
         // SAFETY: the arrays have the stated lengths and are copied. The view lies inside the buffer.
         unsafe {
             acl::aclCreateTensor(

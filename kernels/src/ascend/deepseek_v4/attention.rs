@@ -4,9 +4,9 @@
 
 use std::ops::Range;
 
-use super::lists::List;
+use super::lists::StepList;
 use super::store::Store;
-use super::tiles::{Cost, Tile};
+use super::tiles::{Tile, TileCost};
 use super::{Pass, fused_attention};
 use crate::Result;
 use crate::ascend::Ascend;
@@ -17,15 +17,17 @@ use crate::ops::deepseek_v4::{Attend, CSA_RATIO};
 pub const GATHERED_BYTES: usize = 6;
 
 pub fn attend(pass: Pass, op: &Attend<Ascend>, out: &Tensor) -> Result<()> {
-    let (stream, heads, dim) = (pass.stream, pass.shape.heads, pass.shape.head_dim);
-    let [turn, turn_back] = pass.turns(op.entries.is_some(), 1);
-    pass.rotate(&op.latent.tensor(), dim, &turn)?;
+    let stream = pass.stream;
+    let heads = pass.shape.heads;
+    let dim = pass.shape.head_dim;
+    let [angles, inverse_angles] = pass.rope_angles(op.entries.is_some(), 1);
+    pass.rotate(&op.latent.tensor(), dim, &angles)?;
     op.window.write(pass, &op.latent.tensor())?;
 
     let out = out.split(1, &[heads, dim]);
     let queries = stream.temp_like(&out)?;
     pass.work.head_norm.apply(stream, &op.queries.tensor().split(1, &[heads, dim]), &queries)?;
-    pass.rotate(&queries, dim, &turn)?;
+    pass.rotate(&queries, dim, &angles)?;
     if pass.work.is_fused {
         fused_attention::attend(pass, op, &queries, &out)?;
     } else {
@@ -34,45 +36,50 @@ pub fn attend(pass: Pass, op: &Attend<Ascend>, out: &Tensor) -> Result<()> {
             attend_tile(pass, op, &tile, &queries, &out)?;
         }
     }
-    pass.rotate(&out, dim, &turn_back)
+    pass.rotate(&out, dim, &inverse_angles)
 }
 
-/// Whether some row below `reach` may see more entries than the indexer keeps.
-pub fn is_crowded(pass: Pass, ratio: usize, reach: usize) -> bool {
+/// Returns whether some row below `reach` may see more entries than the indexer keeps.
+pub fn exceeds_index_top(pass: Pass, ratio: usize, reach: usize) -> bool {
     ratio == CSA_RATIO && reach / ratio > pass.shape.index_top
 }
 
-fn cost(pass: Pass, entries: Option<&Store>, reach: usize) -> Cost {
-    let (shape, ratio) = (pass.shape, entries.map_or(usize::MAX, |entries| entries.paging.ratio));
+fn cost(pass: Pass, entries: Option<&Store>, reach: usize) -> TileCost {
+    let shape = pass.shape;
+    let ratio = entries.map_or(usize::MAX, |entries| entries.paging.ratio);
     let (own, shared) =
-        if is_crowded(pass, ratio, reach) { (shape.index_top, 0) } else { (0, reach / ratio) };
-    let (own, gathered) = (own + shape.window, shape.head_dim * GATHERED_BYTES);
-    Cost {
+        if exceeds_index_top(pass, ratio, reach) { (shape.index_top, 0) } else { (0, reach / ratio) };
+    let own = own + shape.window;
+    let gathered = shape.head_dim * GATHERED_BYTES;
+    TileCost {
         span: shared * gathered + 4 * (reach / ratio),
         row: own * gathered + 12 * shape.heads * (own + shared + shape.head_dim),
     }
 }
 
 /// Some of what a tile attends to.
-struct Seen {
-    /// `[tile's rows or spans, columns, dim]`. Those that a row may not see come last.
+struct AttendedRows {
+    /// The cached rows, `[tile's rows or spans, columns, dim]`. Those that a row may not see come last.
     rows: Tensor,
     ratio: usize,
 }
 
 fn attend_tile(pass: Pass, op: &Attend<Ascend>, tile: &Tile, queries: &Tensor, out: &Tensor) -> Result<()> {
-    let (stream, tokens, heads, dim) = (pass.stream, tile.rows.len(), pass.shape.heads, pass.shape.head_dim);
-    let window = pass.list(List::Window(op.window.paging)).narrow(0, tile.rows.clone());
-    let mut parts = vec![Seen { rows: gather(pass, &op.window.rows(), &window)?, ratio: 1 }];
+    let stream = pass.stream;
+    let tokens = tile.rows.len();
+    let heads = pass.shape.heads;
+    let dim = pass.shape.head_dim;
+    let window = pass.list(StepList::Window(op.window.paging)).narrow(0, tile.rows.clone());
+    let mut parts = vec![AttendedRows { rows: gather(pass, &op.window.rows(), &window)?, ratio: 1 }];
     if let Some(entries) = op.entries.filter(|entries| tile.reach >= entries.paging.ratio) {
         let ratio = entries.paging.ratio;
-        let rows = if is_crowded(pass, ratio, tile.reach) { chosen_entries } else { all_entries }(
+        let rows = if exceeds_index_top(pass, ratio, tile.reach) { chosen_entries } else { all_entries }(
             pass, entries, tile,
         )?;
-        parts.push(Seen { rows, ratio });
+        parts.push(AttendedRows { rows, ratio });
     }
     // The queries that see the same rows are one matrix.
-    let batched = |tensor: &Tensor, seen: &Seen| {
+    let batched = |tensor: &Tensor, seen: &AttendedRows| {
         let count = seen.rows.shape()[0];
         tensor.reshape(&[count, tokens / count * heads, tensor.shape()[2]])
     };
@@ -93,7 +100,7 @@ fn attend_tile(pass: Pass, op: &Attend<Ascend>, tile: &Tile, queries: &Tensor, o
             &batched(&products, seen),
             0,
         )?;
-        pass.hide_unseen(tile, seen.ratio, &products, &scores.narrow(2, place.clone()))?;
+        pass.mask_scores(tile, seen.ratio, &products, &scores.narrow(2, place.clone()))?;
         places.push(place);
     }
     let weights = stream.temp_like(&scores)?;
@@ -116,31 +123,38 @@ fn attend_tile(pass: Pass, op: &Attend<Ascend>, tile: &Tile, queries: &Tensor, o
     stream.cast(&sum, Dtype::Bf16, out)
 }
 
-/// Rows of a BF16 table in `f32`, in the shape of `indices`.
+/// Returns rows of a BF16 table in `f32`, in the shape of `indices`.
 fn gather(pass: Pass, table: &Tensor, indices: &Tensor) -> Result<Tensor> {
     let shape = [indices.shape(), &table.shape()[1..]].concat();
-    let (widened, picked) = (pass.stream.temp(Dtype::F32, &shape)?, pass.stream.temp(Dtype::Bf16, &shape)?);
+    let widened = pass.stream.temp(Dtype::F32, &shape)?;
+    let picked = pass.stream.temp(Dtype::Bf16, &shape)?;
     pass.stream.embedding(table, indices, &picked)?;
-    pass.stream.cast(&picked, Dtype::F32, &widened).map(|()| widened)
+    pass.stream.cast(&picked, Dtype::F32, &widened)?;
+    Ok(widened)
 }
 
-/// `[tile's spans, entries below its reach, width]` in `f32`.
+/// Returns `[tile's spans, entries below its reach, width]` in `f32`.
 pub fn all_entries(pass: Pass, store: &Store, tile: &Tile) -> Result<Tensor> {
-    let (count, width) = (store.pages.shape()[0], store.pages.shape()[2]);
-    let table = pass.list(List::Table(store.paging)).narrow(0, tile.spans.clone());
+    let count = store.pages.shape()[0];
+    let width = store.pages.shape()[2];
+    let table = pass.list(StepList::Table(store.paging)).narrow(0, tile.spans.clone());
     let table = table.narrow(1, 0..(tile.reach / store.paging.ratio).div_ceil(store.paging.page_rows));
     let pages = gather(pass, &store.pages.reshape(&[count, store.paging.page_rows * width]), &table)?;
     let rows = pages.reshape(&[tile.spans.len(), pages.shape()[1] * store.paging.page_rows, width]);
     Ok(rows.narrow(1, 0..tile.reach / store.paging.ratio))
 }
 
-/// `[tile's rows, index_top, width]` in `f32`. Slots are worked out in `f32`, which is exact up to 16 GiB of entries in a layer.
+/// Returns the chosen entries, `[tile's rows, index_top, width]` in `f32`.
+/// Slots are worked out in `f32`, which is exact up to 16 GiB of entries in a layer.
 fn chosen_entries(pass: Pass, store: &Store, tile: &Tile) -> Result<Tensor> {
-    let (stream, spans, page_rows) = (pass.stream, tile.spans.len(), store.paging.page_rows);
-    let pages =
-        stream.converted(&pass.list(List::Table(store.paging)).narrow(0, tile.spans.clone()), Dtype::F32)?;
+    let stream = pass.stream;
+    let spans = tile.spans.len();
+    let page_rows = store.paging.page_rows;
+    let pages = stream
+        .converted(&pass.list(StepList::Table(store.paging)).narrow(0, tile.spans.clone()), Dtype::F32)?;
     let slots = stream.temp(Dtype::F32, &[pages.elements(), page_rows])?;
-    let (offsets, pages) = (pass.work.arange.front(&[1, page_rows]), pages.reshape(&[pages.elements(), 1]));
+    let offsets = pass.work.arange.front(&[1, page_rows]);
+    let pages = pages.reshape(&[pages.elements(), 1]);
     stream.add(&offsets, &pages, Scalar(page_rows as f32), &slots)?;
 
     let chosen = pass.work.indexer.chosen.narrow(0, tile.rows.clone());

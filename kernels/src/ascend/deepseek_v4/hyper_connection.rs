@@ -8,12 +8,12 @@ use crate::ascend::device::{Linear, Norm};
 use crate::ascend::runtime::Rows;
 use crate::ops::deepseek_v4::{HyperConnectionWeights, Shape};
 
-/// All in `f32`.
+/// A hyper-connection's weights, all in `f32`.
 pub struct HyperConnection {
     mix: Tensor,
     base: Tensor,
     scales: Tensor,
-    /// Each row of `mix` with the scale of its part.
+    /// For each row of `mix`, this has the scale of its part.
     row_scales: Tensor,
 }
 
@@ -30,7 +30,7 @@ impl HyperConnection {
         })
     }
 
-    /// The one before the head only reads.
+    /// The hyper-connection before the LM head only reads.
     pub(super) fn writes(&self) -> bool {
         self.scales.elements() > 1
     }
@@ -40,7 +40,7 @@ pub struct Streams {
     count: usize,
     /// Each token's streams, side by side.
     pub rows: Rows,
-    /// From the last read, for each token: how much of the output each stream gets, and of each stream.
+    /// The last read settles how much each stream gets of the sublayer's output, and of each stream.
     written: Tensor,
     mixed: Tensor,
     /// The weights of a norm over all of a token's streams.
@@ -49,7 +49,8 @@ pub struct Streams {
 
 impl Streams {
     pub fn new(device: &mut Ascend, shape: &Shape, tokens: usize) -> Result<Self> {
-        let (count, width) = (shape.streams, shape.streams * shape.hidden);
+        let count = shape.streams;
+        let width = shape.streams * shape.hidden;
         let mut rows = Rows::new(device, tokens, width)?;
         // The padding rows of a draft pass start from whatever is here.
         let all = device.resize(&mut rows, tokens);
@@ -67,7 +68,7 @@ impl Streams {
         self.rows.len()
     }
 
-    /// `[tokens, streams, hidden]`.
+    /// Returns the streams as `[tokens, streams, hidden]`.
     fn tensor(&self) -> Tensor {
         let rows = self.rows.tensor();
         rows.split(1, &[self.count, rows.shape()[1] / self.count])
@@ -91,7 +92,8 @@ impl Streams {
         if added.is_empty() {
             return Ok(());
         }
-        let (stream, streams) = (&device.stream, self.tensor());
+        let stream = &device.stream;
+        let streams = self.tensor();
         let each = rows.reshape(&[added.len() * self.count, streams.shape()[2]]);
         let normed = stream.temp_like(&each)?;
         norm.apply(stream, &each, &normed)?;
@@ -106,9 +108,12 @@ impl Streams {
         connection: &HyperConnection,
         out: &Tensor,
     ) -> Result<()> {
-        let ([written, mixed], HyperConnection { mix, base, scales, .. }) = (self.factors(), connection);
-        let (count, rounds) = (self.count as i64, shape.sinkhorn_rounds as i64);
-        let (epsilon, norm_epsilon) = (shape.stream_epsilon.into(), shape.norm_epsilon.into());
+        let [written, mixed] = self.factors();
+        let HyperConnection { mix, base, scales, .. } = connection;
+        let count = self.count as i64;
+        let rounds = shape.sinkhorn_rounds as i64;
+        let epsilon = shape.stream_epsilon.into();
+        let norm_epsilon = shape.norm_epsilon.into();
         stream.read_streams(
             &self.tensor(),
             mix,
@@ -125,7 +130,8 @@ impl Streams {
     }
 
     pub fn write_fused(&self, stream: &Stream, output: &Tensor) -> Result<()> {
-        let (streams, [written, mixed]) = (self.tensor(), self.factors());
+        let streams = self.tensor();
+        let [written, mixed] = self.factors();
         let new = stream.temp_like(&streams)?;
         let [output, old, written, mixed, out] =
             [output, &streams, &written, &mixed, &new].map(|tensor| tensor.split(0, &[1, self.tokens()]));
@@ -140,7 +146,9 @@ impl Streams {
         connection: &HyperConnection,
         out: &Tensor,
     ) -> Result<()> {
-        let (tokens, count, epsilon) = (self.tokens(), self.count, Scalar(shape.stream_epsilon));
+        let tokens = self.tokens();
+        let count = self.count;
+        let epsilon = Scalar(shape.stream_epsilon);
         let streams = stream.converted(&self.tensor(), Dtype::F32)?;
         let scores = self.scores(stream, shape, connection, &streams)?;
 
@@ -174,7 +182,7 @@ impl Streams {
         Ok(())
     }
 
-    /// `[tokens, rows of the mix]`: what the factors are made from.
+    /// Returns the `[tokens, rows of the mix]` scores that the factors are made from.
     fn scores(
         &self,
         stream: &Stream,
@@ -182,28 +190,33 @@ impl Streams {
         connection: &HyperConnection,
         streams: &Tensor,
     ) -> Result<Tensor> {
-        let (tokens, flat) = (self.tokens(), streams.reshape(self.rows.tensor().shape()));
+        let tokens = self.tokens();
+        let flat = streams.reshape(self.rows.tensor().shape());
         let scores = stream.temp(Dtype::F32, &[tokens, connection.base.elements()])?;
-        let (normed, unused) = (stream.temp_like(&flat)?, stream.temp(Dtype::F32, &[tokens, 1])?);
+        let normed = stream.temp_like(&flat)?;
+        let unused = stream.temp(Dtype::F32, &[tokens, 1])?;
         stream.rms_norm(&flat, &self.ones, shape.norm_epsilon.into(), &normed, &unused)?;
         stream.matmul(&normed, &connection.mix.transpose(), &scores, 0)?;
         stream.mul(&scores, &connection.row_scales, &scores)?;
-        stream.add(&scores, &connection.base, Scalar(1.0), &scores).map(|()| scores)
+        stream.add(&scores, &connection.base, Scalar(1.0), &scores)?;
+        Ok(scores)
     }
 
     pub fn write(&self, stream: &Stream, output: &Tensor) -> Result<()> {
-        let (streams, [written, mixed]) = (self.tensor(), self.factors());
+        let streams = self.tensor();
+        let [written, mixed] = self.factors();
         let old = stream.converted(&streams, Dtype::F32)?;
         let new = stream.temp_like(&old)?;
         stream.batch_matmul(&mixed.transpose(), &old, &new, 0)?;
-        let (output, added) = (stream.converted(output, Dtype::F32)?, old);
+        let output = stream.converted(output, Dtype::F32)?;
+        let added = old;
         stream.mul(&written.split(1, &[self.count, 1]), &for_every_stream(&output), &added)?;
         stream.add(&new, &added, Scalar(1.0), &new)?;
         stream.cast(&new, Dtype::Bf16, &streams)
     }
 }
 
-/// `[tokens, 1, width]`.
+/// Returns `rows` as `[tokens, 1, width]`, which broadcasts over the streams.
 fn for_every_stream(rows: &Tensor) -> Tensor {
     rows.split(1, &[1, rows.shape()[1]])
 }

@@ -4,9 +4,9 @@
 
 use half::bf16;
 
-use super::attention::{GATHERED_BYTES, all_entries, is_crowded};
+use super::attention::{GATHERED_BYTES, all_entries, exceeds_index_top};
 use super::store::Store;
-use super::tiles::{Cost, Tile};
+use super::tiles::{Tile, TileCost};
 use super::{Pass, fused_attention};
 use crate::Result;
 use crate::ascend::Ascend;
@@ -32,19 +32,20 @@ impl Indexer {
     }
 }
 
-pub struct Scratch {
-    /// `[tokens, index_top]`. Past the entries that a row may see, its choices mean nothing.
+pub struct IndexerScratch {
+    /// The chosen entries, `[tokens, index_top]`. Past the entries that a row may see, its choices mean nothing.
     pub chosen: Tensor,
-    /// For the fused indexer. It is orthogonal, and evens out the channels of what is to be quantized.
+    /// The fused indexer's Hadamard matrix, which evens out the channels of what is to be quantized.
     hadamard: Option<Tensor>,
     side: Stream,
     forked: Event,
     joined: Event,
 }
 
-impl Scratch {
+impl IndexerScratch {
     pub fn new(device: &Ascend, shape: &Shape, tokens: usize, is_fused: bool) -> Result<Self> {
-        let (card, dim) = (&device.card, shape.index_dim);
+        let card = &device.card;
+        let dim = shape.index_dim;
         let sign = |index: usize| {
             if ((index / dim) & (index % dim)).count_ones().is_multiple_of(2) { 1.0 } else { -1.0 }
         };
@@ -62,11 +63,12 @@ impl Scratch {
         })
     }
 
-    /// Keys or query heads as the fused indexer takes them: in int8, with a scale in `f16` for each.
+    /// Returns keys or query heads as the fused indexer takes them: in int8, with a scale in `f16` for each.
     pub fn quantize(&self, stream: &Stream, rows: &Tensor) -> Result<(Tensor, Tensor)> {
-        let (integers, narrowed) =
-            (stream.temp(Dtype::I8, rows.shape())?, stream.temp(Dtype::F16, &rows.shape()[..1])?);
-        let (evened, scales) = (stream.temp_like(rows)?, stream.temp(Dtype::F32, narrowed.shape())?);
+        let integers = stream.temp(Dtype::I8, rows.shape())?;
+        let narrowed = stream.temp(Dtype::F16, &rows.shape()[..1])?;
+        let evened = stream.temp_like(rows)?;
+        let scales = stream.temp(Dtype::F32, narrowed.shape())?;
         stream.matmul(rows, self.hadamard.as_ref().expect("only the fused indexer quantizes"), &evened, 0)?;
         stream.dynamic_quant(&evened, None, &integers, &scales)?;
         stream.cast(&scales, Dtype::F16, &narrowed)?;
@@ -75,11 +77,15 @@ impl Scratch {
 }
 
 pub fn index(pass: Pass, op: &Index<Ascend>) -> Result<()> {
-    let (stream, scratch, is_fused) = (pass.stream, &pass.work.indexer, pass.work.is_fused);
-    if !is_fused && !is_crowded(pass, CSA_RATIO, pass.batch.reach) {
+    let stream = pass.stream;
+    let scratch = &pass.work.indexer;
+    let is_fused = pass.work.is_fused;
+    if !is_fused && !exceeds_index_top(pass, CSA_RATIO, pass.batch.reach) {
         return Ok(());
     }
-    let (rows, heads, dim) = (op.input.len(), pass.shape.index_heads, pass.shape.index_dim);
+    let rows = op.input.len();
+    let heads = pass.shape.index_heads;
+    let dim = pass.shape.index_dim;
     let weights = stream.temp(if is_fused { Dtype::F16 } else { Dtype::F32 }, &[rows, heads])?;
     stream.record(&scratch.forked)?;
     scratch.side.wait(&scratch.forked)?;
@@ -88,7 +94,7 @@ pub fn index(pass: Pass, op: &Index<Ascend>) -> Result<()> {
 
     let queries = stream.temp(Dtype::Bf16, &[rows, heads * dim])?;
     op.indexer.query.apply(pass.device, &op.query.tensor(), &queries)?;
-    pass.rotate(&queries, dim, &pass.turns(true, 1)[0])?;
+    pass.rotate(&queries, dim, &pass.rope_angles(true, 1)[0])?;
     if is_fused {
         let (queries, scales) = scratch.quantize(stream, &queries.reshape(&[rows * heads, dim]))?;
         stream.wait(&scratch.joined)?;
@@ -97,7 +103,7 @@ pub fn index(pass: Pass, op: &Index<Ascend>) -> Result<()> {
     stream.wait(&scratch.joined)?;
     let cost = |reach| {
         let entries = reach / CSA_RATIO;
-        Cost { span: entries * dim * GATHERED_BYTES, row: 4 * (heads * dim + (heads + 2) * entries) }
+        TileCost { span: entries * dim * GATHERED_BYTES, row: 4 * (heads * dim + (heads + 2) * entries) }
     };
     let mut tiles = pass.tiles(cost)?.into_iter();
     tiles.try_for_each(|tile| choose(pass, op.keys, &tile, &queries, &weights))
@@ -111,9 +117,12 @@ fn weigh_heads(side: &Stream, op: &Index<Ascend>, dim: usize, out: &Tensor) -> R
 }
 
 fn choose(pass: Pass, keys: &Store, tile: &Tile, queries: &Tensor, weights: &Tensor) -> Result<()> {
-    let (stream, spans, rows, heads) =
-        (pass.stream, tile.spans.len(), tile.rows.len(), pass.shape.index_heads);
-    let (top, entries) = (pass.shape.index_top, tile.reach / CSA_RATIO);
+    let stream = pass.stream;
+    let spans = tile.spans.len();
+    let rows = tile.rows.len();
+    let heads = pass.shape.index_heads;
+    let top = pass.shape.index_top;
+    let entries = tile.reach / CSA_RATIO;
     let [queries, weights, chosen] =
         [queries, weights, &pass.work.indexer.chosen].map(|all| all.narrow(0, tile.rows.clone()));
     // The attention's tiles are cut elsewhere, so it may read the choices of rows that keep everything.
@@ -133,9 +142,10 @@ fn choose(pass: Pass, keys: &Store, tile: &Tile, queries: &Tensor, weights: &Ten
         &scores,
         0,
     )?;
-    pass.hide_unseen(tile, CSA_RATIO, &scores, &scores)?;
+    pass.mask_scores(tile, CSA_RATIO, &scores, &scores)?;
 
-    let (unused, best) = (stream.temp(Dtype::F32, chosen.shape())?, stream.temp(Dtype::I64, chosen.shape())?);
+    let unused = stream.temp(Dtype::F32, chosen.shape())?;
+    let best = stream.temp(Dtype::I64, chosen.shape())?;
     stream.top_k(&scores.reshape(&[rows, entries]), top as i64, 1, true, true, &unused, &best)?;
     stream.cast(&best, Dtype::I32, &chosen)
 }

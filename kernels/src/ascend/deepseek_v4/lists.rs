@@ -17,60 +17,60 @@ use crate::ops::device::Span;
 /// The fused attention takes pages of a multiple of this many rows.
 pub const FUSED_PAGE_ROWS: usize = 16;
 
-/// A *slot* is a row's number within a store.
+/// The lists that a step can carry. A *slot* is a row's number within a store.
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
-pub enum List {
-    /// `[spans]`: the row after each span's last. The bounds have a 0 before those.
+pub enum StepList {
+    /// The row after each span's last. `RowBounds` has a 0 before those.
     RowEnds,
     RowBounds,
-    /// `[spans]`: each span's first position, counted from its [`origin`].
+    /// Each span's first position, counted from its [`origin`].
     Starts,
-    /// `[spans]`: the position after each span's last.
+    /// The position after each span's last.
     Ends,
-    /// `[rows]`: each row's place in its block.
+    /// Each row's place in its block.
     Offsets {
         ratio: usize,
     },
-    /// `[rows]` in `f32`: the last block that is complete at each row, or -1.
+    /// The last block that is complete at each row, or -1, in `f32`.
     LastBlock {
         ratio: usize,
     },
-    /// `[3, blocks, rotated]` in `f32`: cosines, sines and negated sines where each block starts.
+    /// The cosines, sines and negated sines where each block starts, as `[3, blocks, rotated]` in `f32`.
     Angles {
         has_entries: bool,
         ratio: usize,
     },
-    /// `[blocks]`: the slot that each block is written to.
+    /// The slot that each block is written to.
     Written(Paging),
-    /// `[rows, window]`: the slots that each row sees, newest first.
+    /// The slots that each row sees, newest first, as `[rows, window]`.
     Window(Paging),
-    /// `[2, blocks, candidates]`: each block's values and scores, counted in widths of an entry.
+    /// Each block's values and scores, counted in widths of an entry, as `[2, blocks, candidates]`.
     Candidates {
         state: Paging,
         ratio: usize,
     },
-    /// `[spans, pages]`.
+    /// The page table, `[spans, pages]`.
     Table(Paging),
-    /// The same from each span's [`origin`] on, for the fused compressor, which writes nothing to page 0.
+    /// The page table from each span's [`origin`] on, for the fused compressor, which writes nothing to page 0.
     StateTable(Paging),
-    /// `[spans, rows]`: the slots of all rows up to the reach, to be gathered into pages of [`FUSED_PAGE_ROWS`].
+    /// The slots of each span's rows up to the reach, to be gathered into pages of [`FUSED_PAGE_ROWS`].
     Repaged(Paging),
-    /// `[spans, pages]`: the table of those pages.
+    /// The `[spans, pages]` table of the pages that `Repaged` gathers.
     RepagedTable(Paging),
 }
 
-/// Those that every step carries. Layers share them.
-pub struct Lists {
+/// The lists that every step carries. Layers share them.
+pub struct StepLists {
     shape: Rc<Shape>,
-    inputs: HashMap<List, Input>,
+    inputs: HashMap<StepList, Input>,
 }
 
-impl Lists {
+impl StepLists {
     pub fn new(shape: &Shape) -> Self {
         Self { shape: Rc::new(shape.clone()), inputs: HashMap::new() }
     }
 
-    pub fn add(&mut self, device: &mut Ascend, lists: impl IntoIterator<Item = List>) {
+    pub fn add(&mut self, device: &mut Ascend, lists: impl IntoIterator<Item = StepList>) {
         for list in lists {
             let shape = Rc::clone(&self.shape);
             self.inputs
@@ -79,17 +79,18 @@ impl Lists {
         }
     }
 
-    pub fn get(&self, batch: &Batch, list: List) -> Tensor {
+    pub fn get(&self, batch: &Batch, list: StepList) -> Tensor {
         let flat = batch.input(self.inputs[&list]);
-        let (len, spans) = (flat.elements(), batch.sequence_lengths.len());
+        let len = flat.elements();
+        let spans = batch.sequence_lengths.len();
         match list {
-            List::LastBlock { .. } => flat.piece(0, Dtype::F32, &[len]),
-            List::Angles { .. } => {
+            StepList::LastBlock { .. } => flat.piece(0, Dtype::F32, &[len]),
+            StepList::Angles { .. } => {
                 let rotated = self.shape.rotated();
                 flat.piece(0, Dtype::F32, &[3, len / 3 / rotated, rotated])
             }
-            List::Window(_) => flat.reshape(&[batch.rows(), self.shape.window]),
-            List::Table(_) | List::StateTable(_) | List::RepagedTable(_) => {
+            StepList::Window(_) => flat.reshape(&[batch.rows(), self.shape.window]),
+            StepList::Table(_) | StepList::StateTable(_) | StepList::RepagedTable(_) => {
                 flat.reshape(&[spans, len / spans])
             }
             _ => flat,
@@ -101,13 +102,13 @@ fn end(span: &Span) -> usize {
     span.position + span.tokens.len()
 }
 
-/// Where the fused compressor is told that a sequence starts, so that its table need not grow with the context.
-/// It is on a boundary of both kinds of block, and before all the state that the span reads.
+/// Returns where the fused compressor is told that a sequence starts, so that its table need not grow.
+/// That position is on a boundary of both kinds of block, and before all the state that the span reads.
 fn origin(span: &Span) -> usize {
     span.position.saturating_sub(CSA_RATIO) / HCA_RATIO * HCA_RATIO
 }
 
-/// The span and number of each block that ends in the step, then `None` up to the most that there could be.
+/// Returns the span and number of each block that ends in the step, then `None` up to the most that there could be.
 fn blocks<'a>(step: &'a StepShape, ratio: usize) -> impl Iterator<Item = Option<(&'a Span<'a>, usize)>> {
     let rows: usize = step.spans.iter().map(|span| span.tokens.len()).sum();
     let ending = move |span: &'a Span| {
@@ -120,7 +121,7 @@ fn blocks<'a>(step: &'a StepShape, ratio: usize) -> impl Iterator<Item = Option<
         .take(rows.min(rows / ratio + step.spans.len()))
 }
 
-impl List {
+impl StepList {
     fn fill(self, shape: &Shape, step: &StepShape, out: &mut Vec<i32>) {
         let spans = step.spans.iter();
         let repaged = |paging: Paging| (step.reach / paging.ratio).max(1).div_ceil(FUSED_PAGE_ROWS);
@@ -188,11 +189,12 @@ fn bits(value: f32) -> i32 {
 /// Both channels of a pair have its angle.
 fn angles(frequencies: &[f32], step: &StepShape, ratio: usize, out: &mut Vec<i32>) {
     let positions = blocks(step, ratio).map(|block| block.map_or(0, |(_, block)| block * ratio) as f32);
-    let turns = |position: f32| frequencies.iter().map(move |frequency| (position * frequency).sin_cos());
-    let turns: Vec<_> = positions.flat_map(turns).collect();
-    out.extend(turns.iter().flat_map(|&(_, cos)| [bits(cos); 2]));
-    out.extend(turns.iter().flat_map(|&(sin, _)| [bits(sin); 2]));
-    out.extend(turns.iter().flat_map(|&(sin, _)| [bits(-sin); 2]));
+    let rope_angles =
+        |position: f32| frequencies.iter().map(move |frequency| (position * frequency).sin_cos());
+    let rope_angles: Vec<_> = positions.flat_map(rope_angles).collect();
+    out.extend(rope_angles.iter().flat_map(|&(_, cos)| [bits(cos); 2]));
+    out.extend(rope_angles.iter().flat_map(|&(sin, _)| [bits(sin); 2]));
+    out.extend(rope_angles.iter().flat_map(|&(sin, _)| [bits(-sin); 2]));
 }
 
 /// Overlapping blocks take the first halves of the block before, and the second halves of their own. The

@@ -15,14 +15,13 @@ mod store;
 mod tiles;
 
 use self::compressor::Compressor;
-use self::fused_attention::Schedules;
+use self::fused_attention::OperatorMetadata;
 use self::hyper_connection::{HyperConnection, Streams};
 use self::indexer::Indexer;
-use self::lists::{List, Lists};
+use self::lists::{StepList, StepLists};
 use self::store::Store;
-use super::cann::moe_operators::{Adds, Div, ReduceSum, RotaryPositionEmbedding};
 use super::cann::operators::Topk;
-use super::cann::{self, Stream, Tensor, package};
+use super::cann::{self, Stream, Tensor, moe_operators, package};
 use super::device::weights::{bf16_matrix, f32_tensor};
 use super::device::{Linear, Norm};
 use super::runtime::{Batch, PADDING_TOKENS, Rows};
@@ -38,13 +37,13 @@ pub struct Workspace {
     shape: Shape,
     capacity: Capacity,
     is_fused: bool,
-    lists: Lists,
+    lists: StepLists,
     streams: Streams,
-    indexer: indexer::Scratch,
-    schedules: Schedules,
-    /// Without weights, over one head.
+    indexer: indexer::IndexerScratch,
+    metadata: OperatorMetadata,
+    /// An RMS norm over one head, with weights of 1.
     head_norm: Norm,
-    /// 0, 1, 2 and so on in `f32`, for as many rows as a token can see.
+    /// The numbers 0, 1, 2 and so on in `f32`, for as many rows as a token can see.
     arange: Tensor,
 }
 
@@ -65,12 +64,12 @@ impl Workspace {
 }
 
 impl Pass<'_> {
-    fn list(&self, list: List) -> Tensor {
+    fn list(&self, list: StepList) -> Tensor {
         self.work.lists.get(self.batch, list)
     }
 }
 
-/// Why the fused operators cannot be used, if they cannot.
+/// Returns why the fused operators cannot be used, if they cannot.
 fn slow_path_reason(device: &Ascend, shape: &Shape) -> Option<String> {
     let Shape { hidden, streams, head_dim, window, index_heads, index_dim, index_top, .. } = *shape;
     let sizes = [hidden, streams, head_dim, shape.rotated(), window, index_heads, index_dim, index_top];
@@ -90,11 +89,11 @@ impl DeepseekV4 for Ascend {
     type Compressor = Compressor;
     type Indexer = Indexer;
     type Sinks = Tensor;
-    /// `[groups, inputs, outputs]`.
+    /// The weights are `[groups, inputs, outputs]`.
     type Grouped = Tensor;
 
     fn new_workspace(&mut self, shape: &Shape, capacity: Capacity) -> Result<Workspace> {
-        cann::require([&Adds, &Div, &ReduceSum, &RotaryPositionEmbedding, &Topk], "DeepSeek V4")?;
+        cann::require(moe_operators::all().chain([&Topk]), "DeepSeek V4")?;
         let slow = slow_path_reason(self, shape);
         match &slow {
             Some(reason) => tracing::warn!(
@@ -107,14 +106,14 @@ impl DeepseekV4 for Ascend {
         let most_rows = (capacity.sequence_tokens / CSA_RATIO).max(shape.window).max(PADDING_TOKENS);
         Ok(Workspace {
             streams: Streams::new(self, shape, capacity.step_tokens)?,
-            indexer: indexer::Scratch::new(self, shape, capacity.step_tokens, slow.is_none())?,
-            schedules: Schedules::default(),
+            indexer: indexer::IndexerScratch::new(self, shape, capacity.step_tokens, slow.is_none())?,
+            metadata: OperatorMetadata::default(),
             head_norm: Norm::load(&self.card, &vec![1.0; shape.head_dim], None, shape.norm_epsilon)?,
             arange: self.arange(most_rows)?,
             shape: shape.clone(),
             capacity,
             is_fused: slow.is_none(),
-            lists: Lists::new(shape),
+            lists: StepLists::new(shape),
         })
     }
 
@@ -152,7 +151,7 @@ impl DeepseekV4 for Ascend {
     }
 
     fn begin(&mut self, work: &mut Workspace, batch: &Batch) -> Result<()> {
-        work.schedules.make(work.pass(self, batch))
+        work.metadata.make(work.pass(self, batch))
     }
 
     fn fill_streams(&mut self, work: &mut Workspace, rows: &Rows) -> Result<()> {
@@ -234,7 +233,8 @@ impl DeepseekV4 for Ascend {
         input: &Rows,
         out: &mut Rows,
     ) -> Result<()> {
-        let (out, groups) = (self.resize(out, input.len()), layer.shape()[0]);
+        let out = self.resize(out, input.len());
+        let groups = layer.shape()[0];
         let by_group = |rows: &Tensor| rows.split(1, &[groups, rows.shape()[1] / groups]).permute(&[1, 0, 2]);
         if input.is_empty() {
             return Ok(());

@@ -1,6 +1,6 @@
 //! One layer's paged rows. Two pages of its own come before the pool's: one for padding to write, and one of zeros.
 
-use super::lists::{FUSED_PAGE_ROWS, List};
+use super::lists::{FUSED_PAGE_ROWS, StepList};
 use super::{Pass, Workspace};
 use crate::ascend::Ascend;
 use crate::ascend::cann::{Dtype, Tensor};
@@ -18,12 +18,12 @@ const RESERVED_PAGES: usize = 2;
 pub struct Paging {
     group: usize,
     pub page_rows: usize,
-    /// Tokens to a row.
+    /// A row stands for this many tokens.
     pub ratio: usize,
 }
 
 impl Paging {
-    /// A page, and its first slot too.
+    /// The page that padding writes to, and also that page's first slot.
     pub const DISCARDED: i32 = 0;
     pub const ZEROS: i32 = 1;
 
@@ -41,7 +41,7 @@ impl Paging {
         Some(page.wrapping_mul(self.page_rows as i32) + (row % self.page_rows) as i32)
     }
 
-    /// Whether the fused attention can read the pages where they are.
+    /// Returns whether the fused attention can read the pages where they are.
     pub fn suits_fused(self) -> bool {
         self.page_rows.is_multiple_of(FUSED_PAGE_ROWS)
     }
@@ -49,9 +49,9 @@ impl Paging {
 
 pub struct Store {
     pub(super) paging: Paging,
-    /// `[pages, page_rows, width]`.
+    /// The rows, `[pages, page_rows, width]`.
     pub(super) pages: Tensor,
-    /// `[pages, page_rows, 1]` in `f16`, for the fused indexer's int8 keys.
+    /// The scales of the fused indexer's int8 keys, `[pages, page_rows, 1]` in `f16`.
     pub(super) scales: Option<Tensor>,
 }
 
@@ -89,7 +89,7 @@ impl Store {
         }
         work.lists.add(device, lists(shape.content, paging, work.is_fused));
         if work.is_fused {
-            work.schedules.add(device, shape)?;
+            work.metadata.add(device, shape)?;
         }
 
         // Rows that a token may not see are read with a weight of zero, which a NaN would pass through.
@@ -100,14 +100,14 @@ impl Store {
         Ok(Self { paging, pages: zeroed(dtype, shape.width)?, scales })
     }
 
-    /// `[slots, width]`.
+    /// Returns the store as `[slots, width]`.
     pub(super) fn rows(&self) -> Tensor {
         by_slot(&self.pages)
     }
 
-    /// `rows` has one for each block of the batch.
+    /// Writes `rows`, which has one for each block of the batch.
     pub(super) fn write(&self, pass: Pass, rows: &Tensor) -> Result<()> {
-        let slots = pass.list(List::Written(self.paging)).reshape(&[rows.shape()[0], 1]);
+        let slots = pass.list(StepList::Written(self.paging)).reshape(&[rows.shape()[0], 1]);
         let Some(scales) = &self.scales else { return pass.stream.scatter_rows(&self.rows(), &slots, rows) };
         let (keys, key_scales) = pass.work.indexer.quantize(pass.stream, rows)?;
         pass.stream.scatter_rows(&self.rows(), &slots, &keys)?;
@@ -130,27 +130,29 @@ fn by_slot(pages: &Tensor) -> Tensor {
     pages.reshape(&[pages.elements() / width, width])
 }
 
-/// What the operations on a store need with each step.
-fn lists(content: Content, paging: Paging, is_fused: bool) -> Vec<List> {
+/// Returns what the operations on a store need with each step.
+fn lists(content: Content, paging: Paging, is_fused: bool) -> Vec<StepList> {
     let ratio = paging.ratio;
     let mut lists = match (content, is_fused) {
         (Content::State { .. }, true) => {
-            return vec![List::StateTable(paging), List::RowBounds, List::Starts];
+            return vec![StepList::StateTable(paging), StepList::RowBounds, StepList::Starts];
         }
         (Content::State { ratio }, false) => {
-            vec![List::Offsets { ratio }, List::Candidates { state: paging, ratio }]
+            vec![StepList::Offsets { ratio }, StepList::Candidates { state: paging, ratio }]
         }
-        (Content::Window, false) => vec![List::Window(paging), List::LastBlock { ratio }],
-        (_, false) => vec![List::Table(paging), List::LastBlock { ratio }],
+        (Content::Window, false) => vec![StepList::Window(paging), StepList::LastBlock { ratio }],
+        (_, false) => vec![StepList::Table(paging), StepList::LastBlock { ratio }],
         (_, true) if paging.suits_fused() => {
-            vec![List::Table(paging), List::RowBounds, List::RowEnds, List::Ends]
+            vec![StepList::Table(paging), StepList::RowBounds, StepList::RowEnds, StepList::Ends]
         }
-        (_, true) => vec![List::Repaged(paging), List::RepagedTable(paging)],
+        (_, true) => vec![StepList::Repaged(paging), StepList::RepagedTable(paging)],
     };
-    lists.push(List::Written(paging));
+    lists.push(StepList::Written(paging));
     match content {
-        Content::Window => lists.extend([false, true].map(|has_entries| List::Angles { has_entries, ratio })),
-        Content::Entries | Content::Keys => lists.push(List::Angles { has_entries: true, ratio }),
+        Content::Window => {
+            lists.extend([false, true].map(|has_entries| StepList::Angles { has_entries, ratio }))
+        }
+        Content::Entries | Content::Keys => lists.push(StepList::Angles { has_entries: true, ratio }),
         Content::State { .. } => {}
     }
     lists

@@ -21,16 +21,19 @@ impl Norm {
     }
 
     fn add_bias(&self, stream: &Stream, out: &Tensor) -> Result<()> {
-        self.bias.as_ref().map_or(Ok(()), |bias| stream.add(out, bias, Scalar(1.0), out))
+        if let Some(bias) = &self.bias {
+            stream.add(out, bias, Scalar(1.0), out)?;
+        }
+        Ok(())
     }
 
-    /// Over the last axis of any view.
+    /// Normalizes the last axis of any view.
     pub fn apply(&self, stream: &Stream, x: &Tensor, out: &Tensor) -> Result<()> {
         stream.rms_norm(x, &self.weights, self.epsilon, out, &inverse_rms(stream, x)?)?;
         self.add_bias(stream, out)
     }
 
-    /// `residual += delta`, then `out = norm(residual)`.
+    /// Computes `residual += delta`, and then `out = norm(residual)`.
     pub fn add_and_apply(
         &self,
         device: &Ascend,
@@ -50,7 +53,7 @@ impl Norm {
     }
 }
 
-/// An output that nobody reads, but that the operators insist on.
+/// Makes an output that nobody reads, but that the operators insist on.
 fn inverse_rms(stream: &Stream, x: &Tensor) -> Result<Tensor> {
     stream.temp(Dtype::F32, x.narrow(x.shape().len() - 1, 0..1).shape())
 }

@@ -9,16 +9,16 @@ use crate::ascend::cann::{Card, Dtype, Stream, Tensor};
 use crate::{Calibration, Element, Matrix, Result};
 
 pub struct StaticW8a8 {
-    /// For each input: what it is multiplied by, and what is then added.
+    /// Each input channel is multiplied by its factor, and then its offset is added.
     factors: Tensor,
     offsets: Tensor,
-    /// For each output: what is added to its integer sum, and what that is then multiplied by.
+    /// Each output channel's bias is added to its integer sum, which is then multiplied by its scale.
     bias: Tensor,
     scales: Tensor,
 }
 
 impl StaticW8a8 {
-    /// Parts that run as one product must take their input alike.
+    /// Returns the calibration that all `parts` have, since one product quantizes its input only once.
     pub fn shared_by(parts: &[Matrix]) -> Option<Calibration> {
         let first = parts[0].calibration;
         first.filter(|_| parts.iter().all(|part| part.calibration == first && part.element == Element::I8))
@@ -35,7 +35,8 @@ impl StaticW8a8 {
         let [factor, offset] =
             [input.scale.recip(), input.offset].map(|value| bf16::from_f32(value).to_f32());
         let scales: Vec<_> = weight_scales.iter().map(|scale| scale / factor).collect();
-        let (mut bias, mut weights) = (Vec::new(), vec![0; parts[0].columns]);
+        let mut bias = Vec::new();
+        let mut weights = vec![0; parts[0].columns];
         for (part, row) in parts.iter().flat_map(|part| (0..part.rows).map(move |row| (part, row))) {
             part.storage.read(row * weights.len(), &mut weights)?;
             let sum: i32 = weights.iter().map(|weight| i32::from(weight.cast_signed())).sum();

@@ -9,7 +9,7 @@ use crate::ascend::cann::{Card, Dtype, Tensor};
 use crate::ascend::{Ascend, WeightLayout};
 use crate::{Element, Error, Matrix, Result, WeightFormat, int8};
 
-/// Whole blocks of FRACTAL_NZ in either type.
+/// A strip of this many rows holds whole blocks of FRACTAL_NZ in either type.
 const STRIP_ROWS: usize = 256;
 
 pub fn bf16_vector(card: &Rc<Card>, values: &[f32]) -> Result<Tensor> {
@@ -47,16 +47,17 @@ pub fn weight_type(format: WeightFormat) -> Result<Dtype> {
 
 /// Matrices on the card, as products take them.
 pub struct Weights {
-    /// `[matrices, inputs, outputs]`, or the last two for one alone. An ND one is a transposed view.
+    /// The shape is `[matrices, inputs, outputs]`, or the last two for one alone. An ND one is a transposed view.
     pub tensor: Tensor,
-    /// For each output of each int8 matrix.
+    /// The scale of each output of each int8 matrix.
     pub scales: Vec<f32>,
 }
 
 impl Weights {
     /// Each of `stacks` is one matrix, made of the rows of its parts. Only `outputs` of those are kept.
     pub fn load(device: &Ascend, stacks: &[&[Matrix]], outputs: Range<usize>, dtype: Dtype) -> Result<Self> {
-        let (inputs, width) = (stacks[0][0].columns, outputs.len());
+        let inputs = stacks[0][0].columns;
+        let width = outputs.len();
         let is_wanted = match device.options.weight_layout {
             WeightLayout::Auto => dtype == Dtype::I8,
             layout => layout == WeightLayout::Nz,
@@ -80,8 +81,12 @@ impl Weights {
 /// Writes the rows of `parts` from `first` on to `stored`, which is `[outputs, inputs]`. Returns their
 /// scales if it is int8.
 pub fn fill(stored: &Tensor, parts: &[Matrix], first: usize, is_fractal: bool) -> Result<Vec<f32>> {
-    let (outputs, inputs, dtype) = (stored.shape()[0], stored.shape()[1], stored.dtype());
-    let (mut strip, mut packed, mut scales) = (Vec::new(), Vec::new(), Vec::new());
+    let outputs = stored.shape()[0];
+    let inputs = stored.shape()[1];
+    let dtype = stored.dtype();
+    let mut strip = Vec::new();
+    let mut packed = Vec::new();
+    let mut scales = Vec::new();
     for start in (0..outputs).step_by(STRIP_ROWS) {
         let end = outputs.min(start + STRIP_ROWS);
         strip.clear();
@@ -128,7 +133,8 @@ fn read(
                 out.extend(floats.iter().flat_map(|&value| bf16::from_f32(value).to_le_bytes()));
             } else {
                 for row in floats.chunks_exact(matrix.columns) {
-                    let (start, scale) = (out.len(), int8::scale(row));
+                    let start = out.len();
+                    let scale = int8::scale(row);
                     out.resize(start + row.len(), 0);
                     int8::quantize(row, scale, &mut out[start..]);
                     scales.push(scale);
@@ -139,13 +145,17 @@ fn read(
     Ok(())
 }
 
-/// FRACTAL_NZ of the transpose of `rows`, whose elements have `BYTES`. Outputs come in blocks of 32
+/// Writes FRACTAL_NZ of the transpose of `rows`, whose elements have `BYTES`. Outputs come in blocks of 32
 /// bytes, and a block has those of the first input, then of the second, and so on.
 fn pack<const BYTES: usize>(rows: &[u8], inputs: usize, packed: &mut [u8]) {
-    let (rows, packed, block) = (rows.as_chunks::<BYTES>().0, packed.as_chunks_mut::<BYTES>().0, 32 / BYTES);
+    let rows = rows.as_chunks::<BYTES>().0;
+    let packed = packed.as_chunks_mut::<BYTES>().0;
+    let block = 32 / BYTES;
     for (rows, packed) in rows.chunks_exact(block * inputs).zip(packed.chunks_exact_mut(block * inputs)) {
         for (input, outputs) in packed.chunks_exact_mut(block).enumerate() {
-            outputs.iter_mut().zip(rows.chunks_exact(inputs)).for_each(|(output, row)| *output = row[input]);
+            for (output, row) in outputs.iter_mut().zip(rows.chunks_exact(inputs)) {
+                *output = row[input];
+            }
         }
     }
 }
@@ -154,7 +164,7 @@ fn pack<const BYTES: usize>(rows: &[u8], inputs: usize, packed: &mut [u8]) {
 mod tests {
     use super::*;
 
-    /// The byte at which input 17 of output 40 lands, in a layer of 32 inputs and 64 outputs.
+    /// Returns the byte at which input 17 of output 40 lands, in a layer of 32 inputs and 64 outputs.
     fn landing<const BYTES: usize>() -> Option<usize> {
         let (mut rows, mut packed) = (vec![0; 64 * 32 * BYTES], vec![0; 64 * 32 * BYTES]);
         rows[(40 * 32 + 17) * BYTES] = 1;

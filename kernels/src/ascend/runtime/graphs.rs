@@ -30,7 +30,7 @@ const MAX_GRAPHS: usize = 128;
 pub struct Bucket {
     pub spans: usize,
     pub span_tokens: usize,
-    /// All of a span's rows, or one if they are for a draft.
+    /// The number of a span's rows that are wanted: all, or one if they are for a draft.
     pub span_wanted: usize,
     pub reach: usize,
 }
@@ -39,23 +39,23 @@ type Launch = Box<dyn Fn(&Stream, &Batch) -> Result<()>>;
 
 /// What a replay must do on the host.
 #[derive(Default)]
-struct Effects {
+struct ReplayEffects {
     updates: Vec<(TaskGroup, Launch)>,
     /// The row counts that the pass sets, and their values after it.
     lengths: Vec<(Rc<Cell<usize>>, usize)>,
 }
 
-impl Effects {
+impl ReplayEffects {
     fn set_lengths(&self) {
         self.lengths.iter().for_each(|(length, value)| length.set(*value));
     }
 }
 
 pub struct Graphs {
-    /// By pass and shape.
-    recorded: HashMap<(usize, Bucket), (Graph, Effects)>,
-    recording: Option<Effects>,
-    /// Absent until capture starts.
+    /// The graphs, by pass and bucket.
+    recorded: HashMap<(usize, Bucket), (Graph, ReplayEffects)>,
+    recording: Option<ReplayEffects>,
+    /// The limits are set when capture starts.
     limits: Option<DecodeLimits>,
     has_failed: bool,
     /// Some operator's cost grows with the reach, so a graph is recorded for each doubling of it.
@@ -96,7 +96,8 @@ impl Graphs {
     /// The shape to pad a step to, if it is a decode step. All ranks come to the same answer.
     pub fn bucket(&self, spans: &[Span], wanted: usize, reach: usize) -> Option<Bucket> {
         let limits = self.limits.filter(|_| self.is_on())?;
-        let (size, span_tokens) = (bucket_size(spans.len(), limits), spans.first()?.tokens.len());
+        let size = bucket_size(spans.len(), limits);
+        let span_tokens = spans.first()?.tokens.len();
         let is_decode = spans.iter().all(|span| span.tokens.len() == span_tokens)
             && span_tokens <= limits.span_tokens.min(MAX_SPAN_TOKENS)
             && [spans.len(), spans.len() * span_tokens].contains(&wanted);
@@ -113,15 +114,15 @@ impl Graphs {
         })
     }
 
-    /// For when memory that they read has moved. They are recorded again as they are needed.
+    /// Drops all graphs, because memory that they read has moved. They are recorded again as they are needed.
     pub fn forget(&mut self) {
         self.recorded.clear();
     }
 
-    /// Called before a row count changes. A pass is recorded right after it has run, so the first
+    /// Notes a row count that is about to change. A pass is recorded right after it has run, so the first
     /// value seen is the one that it ends with.
     pub fn note_length(&mut self, length: &Rc<Cell<usize>>) {
-        if let Some(Effects { lengths, .. }) = &mut self.recording
+        if let Some(ReplayEffects { lengths, .. }) = &mut self.recording
             && !lengths.iter().any(|(known, _)| Rc::ptr_eq(known, length))
         {
             lengths.push((Rc::clone(length), length.get()));
@@ -163,7 +164,7 @@ impl Ascend {
         }
 
         self.finish()?;
-        self.graphs.recording = Some(Effects::default());
+        self.graphs.recording = Some(ReplayEffects::default());
         let graph = Graph::capture(&Rc::clone(&self.stream), || forward(self));
         let effects = self.graphs.recording.take().expect("it was set above");
         effects.set_lengths();

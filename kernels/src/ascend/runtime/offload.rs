@@ -14,44 +14,45 @@ const ALIGNMENT: usize = 64;
 
 pub struct Pages {
     pub(in crate::ascend) group: usize,
-    /// `[pages, ..]`, from the pool's first page on.
+    /// The `[pages, ..]` array, from the pool's first page on.
     pub(in crate::ascend) tensor: Tensor,
 }
 
 impl Pages {
-    fn room(&self) -> usize {
+    fn aligned_bytes(&self) -> usize {
         self.tensor.select(0, 0).bytes().next_multiple_of(ALIGNMENT)
     }
 }
 
 pub struct HostPages {
-    groups: Vec<Shelf>,
+    groups: Vec<HostGroup>,
     side: Stream,
-    /// The urgent copies have ended.
-    turn: Event,
+    /// This event is recorded when the urgent copies have ended.
+    urgent_done: Event,
 }
 
-/// One group's.
-struct Shelf {
+/// The host pages of one cache group.
+struct HostGroup {
     pinned: Pinned,
-    /// One page, on the card.
+    /// A buffer on the card, in which one page's pieces are gathered.
     gathered: Tensor,
 }
 
 impl HostPages {
     fn copy(&self, stream: &Stream, cache: &[Pages], copy: &PageCopy) -> Result<()> {
-        let Shelf { pinned, gathered } = &self.groups[copy.group];
-        let (hosted, mut start) = (copy.host_page * gathered.bytes(), 0);
+        let HostGroup { pinned, gathered } = &self.groups[copy.group];
+        let host_offset = copy.host_page * gathered.bytes();
+        let mut start = 0;
         if !copy.to_host {
-            stream.copy_from_host(pinned, hosted, gathered)?;
+            stream.copy_from_host(pinned, host_offset, gathered)?;
         }
         for pages in cache.iter().filter(|pages| pages.group == copy.group) {
             let own = pages.tensor.select(0, copy.page);
             let piece = gathered.piece(start, own.dtype(), own.shape());
             if copy.to_host { stream.copy(&own, &piece) } else { stream.copy(&piece, &own) }?;
-            start += pages.room();
+            start += pages.aligned_bytes();
         }
-        if copy.to_host { stream.copy_to_host(gathered, pinned, hosted) } else { Ok(()) }
+        if copy.to_host { stream.copy_to_host(gathered, pinned, host_offset) } else { Ok(()) }
     }
 }
 
@@ -60,13 +61,13 @@ impl Offload for Ascend {
     type HostPages = HostPages;
 
     fn new_host_pages(&mut self, cache: &[Pages], counts: &[usize]) -> Result<HostPages> {
-        let shelf = |(group, count): (usize, &usize)| {
-            let bytes = cache.iter().filter(|pages| pages.group == group).map(Pages::room).sum();
+        let host_group = |(group, count): (usize, &usize)| {
+            let bytes = cache.iter().filter(|pages| pages.group == group).map(Pages::aligned_bytes).sum();
             let gathered = Tensor::new(&self.card, Dtype::I8, &[bytes])?;
-            Ok(Shelf { pinned: Pinned::new(&self.card, count * bytes)?, gathered })
+            Ok(HostGroup { pinned: Pinned::new(&self.card, count * bytes)?, gathered })
         };
-        let groups = counts.iter().enumerate().map(shelf).collect::<Result<_>>()?;
-        Ok(HostPages { groups, side: Stream::new(&self.card)?, turn: Event::new(&self.card)? })
+        let groups = counts.iter().enumerate().map(host_group).collect::<Result<_>>()?;
+        Ok(HostPages { groups, side: Stream::new(&self.card)?, urgent_done: Event::new(&self.card)? })
     }
 
     fn copy_pages(
@@ -78,8 +79,8 @@ impl Offload for Ascend {
     ) -> Result<()> {
         urgent.iter().try_for_each(|copy| host.copy(&self.stream, cache, copy))?;
         if !others.is_empty() {
-            self.stream.record(&host.turn)?;
-            host.side.wait(&host.turn)?;
+            self.stream.record(&host.urgent_done)?;
+            host.side.wait(&host.urgent_done)?;
         }
         others.iter().try_for_each(|copy| host.copy(&host.side, cache, copy))
     }
@@ -96,13 +97,14 @@ impl Offload for Ascend {
         self.finish()
     }
 
-    /// It starts as zeros, as it did at first.
+    /// The regained cache is zeroed, as a new one is.
     fn regain_cache(&mut self, cache: &mut [Pages]) -> Result<()> {
         cache.iter().try_for_each(|pages| self.stream.zero(&pages.tensor.reoccupy()?))
     }
 
     fn offload_weights(&mut self) -> Result<()> {
-        self.card.move_to_host().and_then(|()| self.finish())
+        self.card.move_to_host()?;
+        self.finish()
     }
 
     fn restore_weights(&mut self) -> Result<()> {

@@ -8,7 +8,7 @@ use crate::ascend::cann::{Card, Event, Stream};
 
 #[derive(Default)]
 pub struct Timeline {
-    /// Made when they are first needed, and then used again.
+    /// Events are made when they are first needed, and then used again.
     events: Vec<Event>,
     marked: usize,
 }

@@ -12,7 +12,7 @@ use crate::error::{Failure, Result};
 use crate::handles::Handle;
 
 pub trait Argument: Sized {
-    /// What C passes.
+    /// The type that C passes.
     type Raw;
     fn take(raw: Self::Raw, name: &'static str, used: &mut Used) -> Result<Self>;
 }
@@ -35,7 +35,8 @@ fn tensor(handle: Handle, name: &'static str, format: i32, used: &mut Used) -> R
     require!(tensor.format == format, "{tensor} has format {}, not {format}", tensor.format);
     require!(tensor.dims.len() <= 8, "{tensor} has more than 8 dimensions");
     require!(tensor.data.is_multiple_of(32), "the data of {tensor} is not aligned to 32 bytes");
-    let (offset, storage) = (tensor.offset, &tensor.storage);
+    let offset = tensor.offset;
+    let storage = &tensor.storage;
     let inside = tensor.count() == 0 || offset + tensor.extent() <= storage.iter().product();
     require!(inside, "{tensor} at offset {offset} overruns its storage {storage:?}");
     used.0.push((handle, tensor.clone()));

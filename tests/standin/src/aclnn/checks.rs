@@ -28,7 +28,7 @@ impl Tensor {
         Ok(self)
     }
 
-    /// For the result of a kernel that reads its input while it writes.
+    /// Refuses an overlap, for a kernel that reads its input while it writes.
     pub fn apart_from(&self, input: &Self) -> Result<&Self> {
         let end = |tensor: &Self| tensor.address() + tensor.extent() * tensor.dtype.size();
         let overlap = self.address() < end(input) && input.address() < end(self);
@@ -37,19 +37,19 @@ impl Tensor {
         Ok(self)
     }
 
-    /// The dims of a tensor that must have `N`.
+    /// Returns the dims of a tensor that must have `N`.
     pub fn sizes<const N: usize>(&self) -> Result<[usize; N]> {
         self.dims[..].try_into().map_err(|_| failure!(NN_INVALID, "{self} must have {N} dimensions"))
     }
 
-    /// An axis that may count from the end.
+    /// Resolves an axis that may count from the end.
     pub fn axis(&self, dim: i64) -> Result<usize> {
         let rank = self.dims.len() as i64;
         require!((-rank..rank).contains(&dim), "{self} has no dimension {dim}");
         Ok(dim.rem_euclid(rank) as usize)
     }
 
-    /// The dims with one replaced.
+    /// Returns the dims with one replaced.
     pub fn dims_with(&self, axis: usize, dim: usize) -> Vec<usize> {
         let mut dims = self.dims.clone();
         dims[axis] = dim;

@@ -89,7 +89,7 @@ impl DType {
         }
     }
 
-    /// The values as this type would hold them.
+    /// Returns the values as this type would hold them.
     pub fn round<T: Copy + Into<f64>>(self, values: &[T]) -> Vec<f32> {
         self.decode(&self.encode(values, T::into), |value| value as f32)
     }

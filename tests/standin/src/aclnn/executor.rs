@@ -1,7 +1,6 @@
 //! The two phases of an operator: the first checks and plans, the second queues and spends the executor.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::argument::Used;
 use super::objects::TENSORS;
@@ -12,12 +11,6 @@ use crate::runtime::memory::Span;
 use crate::runtime::work::Work;
 use crate::runtime::{context, stream};
 
-export! { base:
-    aclSetAclOpExecutorRepeatable(executor: Handle) =
-        |executor| EXECUTORS.get(executor).map(|it| it.repeatable.store(true, Ordering::Relaxed));
-    aclDestroyAclOpExecutor(executor: Handle) = destroy;
-}
-
 pub static EXECUTORS: Table<Arc<Executor>> = Table::new("aclOpExecutor", code::NN_INVALID);
 
 pub trait Operator: Send + Sync {
@@ -26,7 +19,7 @@ pub trait Operator: Send + Sync {
 
     fn run(&self) -> Result;
 
-    /// Workspace beyond the usual.
+    /// Returns how much more workspace the operator needs than others.
     fn extra_workspace(&self) -> usize {
         0
     }
@@ -37,7 +30,6 @@ pub struct Executor {
     operator: Box<dyn Operator>,
     used: Used,
     workspace: usize,
-    repeatable: AtomicBool,
 }
 
 pub fn plan(
@@ -53,21 +45,12 @@ pub fn plan(
     let first = used.0.first().map_or(0, |(_, tensor)| tensor.count() * tensor.dtype.size());
     let workspace = (first.min(16 << 20) & !511) + operator.extra_workspace();
     size.set(workspace as u64)?;
-    handle.set(EXECUTORS.add(Arc::new(Executor {
-        name,
-        operator,
-        used,
-        workspace,
-        repeatable: false.into(),
-    })))
+    handle.set(EXECUTORS.add(Arc::new(Executor { name, operator, used, workspace })))
 }
 
 pub fn launch(name: &'static str, workspace: usize, size: usize, handle: Handle, stream: Handle) -> Result {
     ensure!(handle != Handle::NULL, NN_NULL, "the executor is null");
-    let executor = EXECUTORS.get(handle)?;
-    if !executor.repeatable.load(Ordering::Relaxed) {
-        EXECUTORS.remove(handle)?;
-    }
+    let executor = EXECUTORS.remove(handle)?;
     require!(executor.name == name, "the executor was made for {}", executor.name);
     let stream = stream::find(stream).map_err(|failure| failure.coded(code::NN_RUNTIME))?;
     let needed = executor.workspace;
@@ -95,10 +78,4 @@ pub fn launch(name: &'static str, workspace: usize, size: usize, handle: Handle,
 
 fn invalid(what: impl std::fmt::Display, failure: Failure) -> Failure {
     failure!(NN_INVALID, "{what}: {}", failure.message)
-}
-
-fn destroy(executor: Handle) -> Result {
-    let repeatable = EXECUTORS.get(executor)?.repeatable.load(Ordering::Relaxed);
-    require!(repeatable, "only a repeatable executor may be destroyed");
-    EXECUTORS.remove(executor).map(drop)
 }

@@ -28,7 +28,7 @@ pub static ARRAYS: Table<Vec<i64>> = Table::new("aclIntArray", code::NN_INVALID)
 
 pub struct Descriptor {
     pub tensor: Tensor,
-    /// An operator has been planned with it, which may alter a real descriptor.
+    /// Whether an operator has been planned with the descriptor, which may alter a real descriptor.
     pub spent: AtomicBool,
 }
 
@@ -54,7 +54,9 @@ fn create_tensor(
     let sizes = |values: In<i64>, len| values.many(len)?.into_iter().map(size).collect::<Result<Vec<_>>>();
     let dims = sizes(dims, rank)?;
     let strides = if strides.is_null() { dense_strides(&dims) } else { sizes(strides, rank)? };
-    let (dtype, offset, storage) = (DType::from_acl(dtype)?, size(offset)?, sizes(storage, storage_rank)?);
+    let dtype = DType::from_acl(dtype)?;
+    let offset = size(offset)?;
+    let storage = sizes(storage, storage_rank)?;
     let tensor = Tensor { name: "", dtype, dims, strides, offset, format, storage, data };
     Ok(TENSORS.add(Arc::new(Descriptor { tensor, spent: AtomicBool::new(false) })))
 }

@@ -11,11 +11,11 @@ pub const FRACTAL_NZ: i32 = 29;
 
 #[derive(Clone)]
 pub struct Tensor {
-    /// The argument that it was passed as.
+    /// The name of the argument that the tensor was passed as.
     pub name: &'static str,
     pub dtype: DType,
     pub dims: Vec<usize>,
-    /// In elements, as `offset` is.
+    /// The strides count elements, as `offset` does.
     pub strides: Vec<usize>,
     pub offset: usize,
     pub format: i32,
@@ -42,7 +42,7 @@ impl Tensor {
         self.dims.last().copied().unwrap_or(1)
     }
 
-    /// The dims with the last one replaced.
+    /// Returns the dims with the last one replaced.
     pub fn dims_with_width(&self, width: usize) -> Vec<usize> {
         [&self.dims[..self.dims.len().saturating_sub(1)], &[width]].concat()
     }
@@ -51,7 +51,7 @@ impl Tensor {
         self.data + self.offset * self.dtype.size()
     }
 
-    /// Elements from the first to the last, gaps included.
+    /// Counts the elements from the first to the last, gaps included.
     pub fn extent(&self) -> usize {
         let reach = self.dims.iter().zip(&self.strides).map(|(dim, stride)| dim.saturating_sub(1) * stride);
         if self.count() == 0 { 0 } else { reach.sum::<usize>() + 1 }
@@ -61,7 +61,7 @@ impl Tensor {
         self.dense_tail().0 == 0
     }
 
-    /// `len` indices of one axis, from `start`.
+    /// Keeps `len` indices of one axis, from `start`.
     pub fn narrow(&self, axis: usize, start: usize, len: usize) -> Self {
         assert!(start + len <= self.dims[axis], "{self} has no index {} on axis {axis}", start + len);
         let mut view = self.clone();
@@ -70,7 +70,7 @@ impl Tensor {
         view
     }
 
-    /// One index of the first axis, without that axis.
+    /// Takes one index of the first axis, without that axis.
     pub fn at(&self, index: usize) -> Self {
         let mut view = self.narrow(0, index, 1);
         view.dims.remove(0);
@@ -78,7 +78,7 @@ impl Tensor {
         view
     }
 
-    /// As `at`, for an index that came from device memory: a bad one is a kernel fault.
+    /// Does what `at` does, for an index from device memory, where a bad one is a kernel fault.
     pub fn lookup(&self, index: i64) -> Result<Self> {
         Ok(self.at(self.index_on(0, index)?))
     }
@@ -141,14 +141,15 @@ impl Tensor {
         self.put_bytes(&self.dtype.encode(values, T::into))
     }
 
-    /// For results that the vendor leaves undefined.
+    /// Fills the tensor with NaNs, for results that the vendor leaves undefined.
     pub fn poison(&self) -> Result {
         self.for_each_run(|run| run.fill(crate::runtime::memory::POISON))
     }
 
-    /// The first of the trailing axes that are contiguous, and how many elements they hold.
+    /// Returns the first of the trailing axes that are contiguous, and how many elements they hold.
     fn dense_tail(&self) -> (usize, usize) {
-        let (mut axis, mut len) = (self.dims.len(), 1);
+        let mut axis = self.dims.len();
+        let mut len = 1;
         while axis > 0 && (self.strides[axis - 1] == len || self.dims[axis - 1] == 1) {
             axis -= 1;
             len *= self.dims[axis];

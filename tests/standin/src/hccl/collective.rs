@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use super::link::Message;
 use super::{COMMUNICATORS, Communicator};
-use crate::abi::In;
 use crate::aclnn::dtype::DType;
 use crate::error::{Result, code};
 use crate::handles::Handle;
@@ -17,21 +16,14 @@ export! { hccl:
     HcclReduceScatter(send: usize, receive: usize, count: usize, dtype: u32, op: u32, comm: Handle, stream: Handle) = reduce_scatter;
     HcclAllGather(send: usize, receive: usize, count: usize, dtype: u32, comm: Handle, stream: Handle) = all_gather;
     HcclBroadcast(buffer: usize, count: usize, dtype: u32, root: u32, comm: Handle, stream: Handle) = broadcast;
-    HcclAlltoAll(send: usize, count: usize, dtype: u32, receive: usize, receive_count: usize, receive_dtype: u32,
-        comm: Handle, stream: Handle) = all_to_all;
-    HcclAlltoAllV(send: usize, counts: In<usize>, starts: In<usize>, dtype: u32, receive: usize, receive_counts: In<usize>,
-        receive_starts: In<usize>, receive_dtype: u32, comm: Handle, stream: Handle) = all_to_all_v;
 }
 
 /// A request's words are an index into this, the data type, the count, and the operation or root.
-const NAMES: [&str; 6] =
-    ["HcclAllReduce", "HcclReduceScatter", "HcclAllGather", "HcclBroadcast", "HcclAlltoAll", "HcclAlltoAllV"];
+const NAMES: [&str; 4] = ["HcclAllReduce", "HcclReduceScatter", "HcclAllGather", "HcclBroadcast"];
 const ALL_REDUCE: usize = 0;
 const REDUCE_SCATTER: usize = 1;
 const ALL_GATHER: usize = 2;
 const BROADCAST: usize = 3;
-const ALL_TO_ALL: usize = 4;
-const ALL_TO_ALL_V: usize = 5;
 
 /// An address and a length in bytes.
 type Piece = (usize, usize);
@@ -79,13 +71,6 @@ impl Call {
         (0..self.communicator.ranks).map(|rank| (address + rank * len, len)).collect()
     }
 
-    fn listed(&self, address: usize, counts: In<usize>, starts: In<usize>) -> Result<Vec<Piece>> {
-        let read =
-            |list: In<usize>| list.many(self.communicator.ranks).map_err(|it| it.coded(code::HCCL_PTR));
-        let pieces = read(starts)?.into_iter().zip(read(counts)?);
-        Ok(pieces.map(|(start, count)| (address + start * self.element, count * self.element)).collect())
-    }
-
     fn queue(&self, send: Vec<Piece>, receive: Vec<Piece>, stream: Handle) -> Result {
         let Self { handle, words, .. } = *self;
         let stream = stream::find(stream).map_err(|failure| failure.coded(code::HCCL_RUNTIME))?;
@@ -93,9 +78,9 @@ impl Call {
         for &(address, len) in send.iter().chain(&receive).filter(|piece| piece.1 > 0) {
             Span::new(address, len).map_err(|failure| failure.coded(code::HCCL_PTR))?;
         }
-        let work = Work::kernel(NAMES[words[0]], move |patience| {
+        let work = Work::kernel(NAMES[words[0]], move |timeout| {
             let communicator = COMMUNICATORS.get(handle).map_err(|it| it.coded(code::AICPU_EXCEPTION))?;
-            let parts = communicator.exchange(patience, || {
+            let parts = communicator.exchange(timeout, || {
                 let read = |&(at, len): &Piece| {
                     if len == 0 { Ok(Vec::new()) } else { Ok(Span::new(at, len)?.read()) }
                 };
@@ -156,58 +141,15 @@ fn broadcast(buffer: usize, count: usize, dtype: u32, root: u32, comm: Handle, s
     call.queue(send, call.one(buffer), stream)
 }
 
-#[expect(clippy::too_many_arguments, reason = "the vendor's prototype")]
-fn all_to_all(
-    send: usize,
-    count: usize,
-    dtype: u32,
-    receive: usize,
-    receive_count: usize,
-    receive_dtype: u32,
-    comm: Handle,
-    stream: Handle,
-) -> Result {
-    ensure!(
-        (count, dtype) == (receive_count, receive_dtype),
-        HCCL_PARA,
-        "the two counts and types must agree"
-    );
-    ensure!(send != receive, HCCL_PARA, "the two buffers must differ");
-    let call = Call::new(ALL_TO_ALL, dtype, count, 0, comm)?;
-    call.queue(call.one_per_rank(send), call.one_per_rank(receive), stream)
-}
-
-#[expect(clippy::too_many_arguments, reason = "the vendor's prototype")]
-fn all_to_all_v(
-    send: usize,
-    counts: In<usize>,
-    starts: In<usize>,
-    dtype: u32,
-    receive: usize,
-    receive_counts: In<usize>,
-    receive_starts: In<usize>,
-    receive_dtype: u32,
-    comm: Handle,
-    stream: Handle,
-) -> Result {
-    ensure!(dtype == receive_dtype, HCCL_PARA, "the two types must agree");
-    ensure!(send != receive, HCCL_PARA, "the two buffers must differ");
-    let call = Call::new(ALL_TO_ALL_V, dtype, 0, 0, comm)?;
-    call.queue(
-        call.listed(send, counts, starts)?,
-        call.listed(receive, receive_counts, receive_starts)?,
-        stream,
-    )
-}
-
-/// The parts that each rank receives.
+/// Returns the parts that each rank receives.
 pub fn combine(requests: &[Message]) -> std::result::Result<Vec<Vec<Vec<u8>>>, String> {
     let words @ [kind, dtype, _, detail] = requests[0].words;
     if let Some(rank) = requests.iter().position(|request| request.words != words) {
         let describe = |[kind, dtype, count, detail]: [usize; 4]| {
             format!("{} (type {dtype}, count {count}, operation or root {detail})", NAMES[kind])
         };
-        let (first, other) = (describe(words), describe(requests[rank].words));
+        let first = describe(words);
+        let other = describe(requests[rank].words);
         return Err(format!("mismatched collectives: rank 0 called {first}, but rank {rank} called {other}"));
     }
     let dtype = data_type(dtype).map_err(|failure| failure.message)?;
@@ -217,8 +159,7 @@ pub fn combine(requests: &[Message]) -> std::result::Result<Vec<Vec<Vec<u8>>>, S
         ALL_REDUCE => vec![vec![reduce(part(0), dtype, detail)]; ranks],
         REDUCE_SCATTER => (0..ranks).map(|rank| vec![reduce(part(rank), dtype, detail)]).collect(),
         ALL_GATHER => vec![part(0).collect(); ranks],
-        BROADCAST => vec![requests[detail].parts.clone(); ranks],
-        _ => (0..ranks).map(|rank| part(rank).collect()).collect(),
+        _ => vec![requests[detail].parts.clone(); ranks],
     })
 }
 

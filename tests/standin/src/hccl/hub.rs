@@ -1,4 +1,4 @@
-//! Where the ranks of one communicator meet. It ends when any of them leaves.
+//! The rendezvous and relay of one communicator's ranks. It ends when any of them leaves.
 
 use std::hash::{BuildHasher, RandomState};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
@@ -11,7 +11,7 @@ use super::collective;
 use super::link::{Link, Message};
 use crate::runtime::work::FOREVER;
 
-/// Random, but for the root's IP address and port at its start, and a hash of all the rest at its end.
+/// Root info is random, but for the root's IP address and port at its start, and a hash of all the rest at its end.
 /// So it works only if it is relayed whole.
 pub type RootInfo = [u8; 4108];
 const HASH_AT: usize = 4100;
@@ -30,7 +30,8 @@ fn local_address(info: &RootInfo) -> io::Result<SocketAddr> {
 }
 
 pub fn start() -> io::Result<RootInfo> {
-    let (random, host) = (RandomState::new(), this_host());
+    let random = RandomState::new();
+    let host = this_host();
     let mut info = std::array::from_fn(|index| random.hash_one((process::id(), index)) as u8);
     info[..4].copy_from_slice(&host.octets());
     let accept: Box<dyn Fn() -> io::Result<Link> + Send> = if host.is_unspecified() {

@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::time::Instant;
 
 pub struct Message {
-    /// What is asked for. In a reply, a first word of 1 marks a refusal, whose one part is the reason.
+    /// The words say what is asked for. In a reply, a first word of 1 marks a refusal, whose one part is the reason.
     pub words: [usize; 4],
     pub parts: Vec<Vec<u8>>,
 }
@@ -26,7 +26,7 @@ impl Message {
         if self.words[0] == 0 { Ok(self.parts) } else { Err(String::from_utf8_lossy(&self.parts[0]).into()) }
     }
 
-    /// The words, the number of parts, each part's length, and the parts.
+    /// Encodes the words, the number of parts, each part's length, and the parts.
     fn encode(&self) -> Vec<u8> {
         let header = self.words.into_iter().chain([self.parts.len()]).chain(self.parts.iter().map(Vec::len));
         let mut bytes: Vec<u8> = header.flat_map(usize::to_ne_bytes).collect();
@@ -34,7 +34,7 @@ impl Message {
         bytes
     }
 
-    /// `None` until the whole message is there.
+    /// Returns `None` until the whole message is there.
     fn decode(bytes: &[u8]) -> Option<Self> {
         let word = |index: usize| Some(usize::from_ne_bytes(*bytes.get(index * WORD..)?.first_chunk()?));
         let count = word(4)?;
@@ -74,7 +74,7 @@ impl Link {
         self.socket.write_all(&message.encode())
     }
 
-    /// Sends what is posted and waits for the answer. `None` if the deadline comes first.
+    /// Sends what is posted and waits for the answer. Returns `None` if the deadline comes first.
     pub fn receive(&mut self, deadline: Instant) -> io::Result<Option<Message>> {
         loop {
             if let Some(message) = Message::decode(&self.incoming) {

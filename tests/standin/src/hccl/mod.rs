@@ -6,7 +6,6 @@ mod collective;
 mod hub;
 mod link;
 
-use std::ffi::c_char;
 use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -24,10 +23,6 @@ export! { hcomm:
     HcclGetRootInfo(info: Out<RootInfo>) = root_info;
     HcclCommInitRootInfo(ranks: u32, info: In<RootInfo>, rank: u32, communicator: Out<Handle>) = join;
     HcclCommDestroy(communicator: Handle) = |handle| COMMUNICATORS.remove(handle).map(drop);
-    // The real call reports only broken RDMA links, which one host does not have.
-    HcclGetCommAsyncError(communicator: Handle, error: Out<i32>) =
-        |handle, error: Out<i32>| COMMUNICATORS.get(handle).and_then(|_| error.set(0));
-    HcclGetErrorString(code: i32) -> *const c_char = error_string;
 }
 
 pub static COMMUNICATORS: Table<Arc<Communicator>> = Table::new("HcclComm", code::HCCL_PTR);
@@ -37,11 +32,11 @@ pub struct Communicator {
     rank: usize,
     card: usize,
     exec_timeout: Duration,
-    state: Mutex<State>,
+    state: Mutex<CommunicatorState>,
     _buffers: Charge,
 }
 
-struct State {
+struct CommunicatorState {
     link: Link,
     /// When the collective in flight began.
     began: Option<Instant>,
@@ -50,17 +45,13 @@ struct State {
 impl Communicator {
     /// Sends this rank's part of a collective and waits for its result. After a timeout, calling it again
     /// goes on waiting.
-    fn exchange(
-        &self,
-        patience: Duration,
-        request: impl FnOnce() -> Result<Message>,
-    ) -> Result<Vec<Vec<u8>>> {
-        let State { link, began } = &mut *lock(&self.state);
+    fn exchange(&self, timeout: Duration, request: impl FnOnce() -> Result<Message>) -> Result<Vec<Vec<u8>>> {
+        let CommunicatorState { link, began } = &mut *lock(&self.state);
         if began.is_none() {
             link.post(&request()?);
         }
         let limit = *began.get_or_insert_with(Instant::now) + self.exec_timeout;
-        let deadline = limit.min(Instant::now() + patience);
+        let deadline = limit.min(Instant::now() + timeout);
         // As on hardware, a dead peer looks like a slow one until the time is up.
         let reason = match link.receive(deadline) {
             Ok(Some(reply)) => {
@@ -96,7 +87,9 @@ fn root_info(info: Out<RootInfo>) -> Result {
 }
 
 fn join(ranks: u32, info: In<RootInfo>, rank: u32, communicator: Out<Handle>) -> Result {
-    let (ranks, rank, card) = (ranks as usize, rank as usize, card()?);
+    let ranks = ranks as usize;
+    let rank = rank as usize;
+    let card = card()?;
     ensure!(rank < ranks, HCCL_PARA, "there is no rank {rank} among {ranks}");
     let info = info.one().map_err(|failure| failure.coded(code::HCCL_PTR))?;
     let deadline = Instant::now() + seconds(setting("HCCL_CONNECT_TIMEOUT", 120, 120..=7200)?);
@@ -118,22 +111,7 @@ fn join(ranks: u32, info: In<RootInfo>, rank: u32, communicator: Out<Handle>) ->
     let reply = link.receive(deadline).map_err(unreachable)?;
     let reply = reply.ok_or_else(|| failure!(HCCL_TIMEOUT, "not all {ranks} ranks have come"))?;
     reply.into_parts().map_err(|problem| failure!(HCCL_PARA, "{problem}"))?;
-    let state = Mutex::new(State { link, began: None });
+    let state = Mutex::new(CommunicatorState { link, began: None });
     let joined = Communicator { ranks, rank, card, exec_timeout, state, _buffers: buffers };
     communicator.set(COMMUNICATORS.add(Arc::new(joined)))
-}
-
-fn error_string(code: i32) -> Result<*const c_char> {
-    let text = match code {
-        0 => c"no error",
-        code::HCCL_PARA => c"parameter error",
-        code::HCCL_PTR => c"empty pointer",
-        code::HCCL_NOT_SUPPORT => c"feature not supported",
-        code::HCCL_TIMEOUT => c"timeout",
-        code::HCCL_CONNECT => c"connection failed",
-        code::HCCL_RUNTIME => c"a runtime call failed",
-        code::HCCL_OOM => c"out of memory",
-        _ => c"unknown error",
-    };
-    Ok(text.as_ptr())
 }

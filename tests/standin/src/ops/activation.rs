@@ -33,7 +33,8 @@ impl Operator for Softplus {
     }
 
     fn run(&self) -> Result {
-        let (beta, threshold) = (self.beta.value, self.threshold.value);
+        let beta = self.beta.value;
+        let threshold = self.threshold.value;
         let softplus = |x: f64| if x * beta > threshold { x } else { (x * beta).exp().ln_1p() / beta };
         unary(&self.x, &self.out, self.x.dtype, softplus)
     }
@@ -48,7 +49,8 @@ fn check_gated(x: &Tensor, dim: i64, out: &Tensor) -> Result {
 fn gated(x: &Tensor, dim: i64, out: &Tensor, apply: impl Fn(f32, f32) -> f32) -> Result {
     let axis = x.axis(dim)?;
     let half = x.dims[axis] / 2;
-    let (gates, ups) = (x.narrow(axis, 0, half).floats()?, x.narrow(axis, half, half).floats()?);
+    let gates = x.narrow(axis, 0, half).floats()?;
+    let ups = x.narrow(axis, half, half).floats()?;
     out.put(&gates.iter().zip(ups).map(|(&gate, up)| apply(gate, up)).collect::<Vec<_>>())
 }
 
@@ -86,12 +88,15 @@ impl Operator for ClippedSwiglu {
 
     /// With groups, only as many rows as they hold are written.
     fn run(&self) -> Result {
-        let (mut x, mut out) = (self.x.clone(), self.out.clone());
+        let mut x = self.x.clone();
+        let mut out = self.out.clone();
         if let Some(groups) = &self.group_index {
             let rows = super::experts::group_sizes(groups, x.dims[0])?.iter().sum();
             (x, out) = (x.narrow(0, 0, rows), out.narrow(0, 0, rows));
         }
-        let (alpha, limit, bias) = (self.alpha as f32, self.limit as f32, self.bias as f32);
+        let alpha = self.alpha as f32;
+        let limit = self.limit as f32;
+        let bias = self.bias as f32;
         gated(&x, self.dim, &out, |gate, up| {
             let gate = gate.clamp(f32::NEG_INFINITY, limit);
             gate * sigmoid(alpha * gate) * (up.clamp(-limit, limit) + bias)

@@ -2,7 +2,7 @@
 
 use super::prelude::*;
 
-/// The type that two operands are computed in.
+/// Returns the type that two operands are computed in.
 fn promoted(a: DType, b: DType) -> DType {
     match (a.is_float(), b.is_float()) {
         _ if a == b || b == Bool => a,
@@ -57,7 +57,8 @@ fn check_binary(x: &Tensor, other: &Tensor, out: &Tensor) -> Result {
 }
 
 fn binary(x: &Tensor, other: &Tensor, out: &Tensor, apply: impl Fn(f64, f64) -> f64) -> Result {
-    let (left, right) = (x.broadcast(&out.dims)?.numbers()?, other.broadcast(&out.dims)?.numbers()?);
+    let left = x.broadcast(&out.dims)?.numbers()?;
+    let right = other.broadcast(&out.dims)?.numbers()?;
     let values: Vec<f64> = left.iter().zip(right).map(|(&a, b)| apply(a, b)).collect();
     store(out, promoted(x.dtype, other.dtype), &values)
 }
@@ -132,20 +133,5 @@ impl Operator for Muls {
 
     fn run(&self) -> Result {
         unary(&self.x, &self.out, self.x.dtype, |x| x * self.other.value)
-    }
-}
-
-operator!(math Clamp { x: Tensor, min: Option<Scalar>, max: Option<Scalar>, out: Tensor });
-
-impl Operator for Clamp {
-    fn check(&self) -> Result {
-        ensure!(self.min.or(self.max).is_some(), NN_NULL, "both bounds are null");
-        self.out.like(self.x.typed(&[F32, F16, Bf16, I8, U8, I32, I64])?).map(drop)
-    }
-
-    fn run(&self) -> Result {
-        let min = self.min.map_or(f64::NEG_INFINITY, |min| min.value);
-        let max = self.max.map_or(f64::INFINITY, |max| max.value);
-        unary(&self.x, &self.out, self.x.dtype, |x| if x.is_nan() { x } else { x.max(min).min(max) })
     }
 }

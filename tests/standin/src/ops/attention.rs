@@ -64,7 +64,7 @@ macro_rules! fused_attention {
                 self.attention().run()
             }
 
-            /// It grows with the context, as the real one does, so a graph must allow for the longest.
+            /// The workspace grows with the context, as the real one does, so a graph must allow for the longest.
             fn extra_workspace(&self) -> usize {
                 512 * self.seq_lens_kv.iter().max().map_or(0, |&len| (len as usize).div_ceil(self.block_size))
             }
@@ -93,7 +93,7 @@ struct Attention<'a> {
 }
 
 impl Attention<'_> {
-    /// Each sequence's first query, number of queries, and number of keys.
+    /// Returns each sequence's first query, number of queries, and number of keys.
     fn sequences(&self) -> impl Iterator<Item = (i64, i64, i64)> {
         let starts = [0].iter().chain(self.query_ends);
         starts
@@ -104,8 +104,9 @@ impl Attention<'_> {
 
     fn check(&self) -> Result {
         let &Self { query, keys, block_table, heads, kv_heads, block_size, query_ends, .. } = self;
-        let ([tokens, _, _], [blocks, _, _], [_, columns]) =
-            (query.sizes()?, keys.sizes()?, block_table.sizes()?);
+        let [tokens, _, _] = query.sizes()?;
+        let [blocks, _, _] = keys.sizes()?;
+        let [_, columns] = block_table.sizes()?;
         self.out.like(query.is(Bf16, &[tokens, heads, HEAD])?)?.apart_from(query)?;
         let grouped = kv_heads > 0 && heads % kv_heads == 0 && heads / kv_heads <= 64;
         require!(grouped, "{heads} heads cannot share {kv_heads} KV heads");
@@ -142,7 +143,9 @@ impl Attention<'_> {
             );
         }
         for (sequence, (start, count, kv_len)) in self.sequences().enumerate() {
-            let (start, count, kv_len) = (start as usize, count as usize, kv_len as usize);
+            let start = start as usize;
+            let count = count as usize;
+            let kv_len = kv_len as usize;
             let table = self.block_table.at(sequence).ints()?;
             let blocks = table.iter().map(|&id| self.keys.index_on(0, id)).collect::<Result<Vec<_>>>()?;
             let mut results = vec![0.0; count * self.heads * HEAD];
@@ -176,13 +179,15 @@ impl Attention<'_> {
             let rows = blocks.iter().map(|&block| cache.at(block).narrow(1, kv_head * HEAD, HEAD).floats());
             Ok(rows.collect::<Result<Vec<_>>>()?.concat())
         };
-        let (keys, values) = (gather(self.keys)?, gather(self.values)?);
+        let keys = gather(self.keys)?;
+        let values = gather(self.values)?;
         // Hardware may multiply masked values and the last block's unused ones by 0, which leaves a NaN a NaN.
         let residue: f32 = values.iter().map(|value| 0.0 * value).sum();
         let count = queries.len() / HEAD / self.heads;
         let mut weights = Vec::new();
         for (row, (query, result)) in queries.chunks(HEAD).zip(results.chunks_mut(HEAD)).enumerate() {
-            let (token, head) = (row / self.heads, row % self.heads);
+            let token = row / self.heads;
+            let head = row % self.heads;
             if head / (self.heads / self.kv_heads) == kv_head {
                 let own = kv_len - count + token;
                 let first = own.saturating_sub(self.keys_before);

@@ -39,7 +39,8 @@ operator!(math Cat { tensors: List<Tensor>, dim: i64, out: Tensor });
 
 impl Operator for Cat {
     fn check(&self) -> Result {
-        let (out, axis) = (&self.out, self.out.axis(self.dim)?);
+        let out = &self.out;
+        let axis = self.out.axis(self.dim)?;
         let mut total = 0;
         for part in &self.tensors.0 {
             let len = part.dims.get(axis).copied().unwrap_or(0);
@@ -50,7 +51,8 @@ impl Operator for Cat {
     }
 
     fn run(&self) -> Result {
-        let (axis, mut start) = (self.out.axis(self.dim)?, 0);
+        let axis = self.out.axis(self.dim)?;
+        let mut start = 0;
         for part in &self.tensors.0 {
             copy(part, &self.out.narrow(axis, start, part.dims[axis]))?;
             start += part.dims[axis];

@@ -65,7 +65,8 @@ struct GroupedProduct<'a> {
 impl GroupedProduct<'_> {
     fn check(&self) -> Result {
         let Self { x, weight, scale, row_scale, counts, out } = self;
-        let ([rows, depth], [experts, _, columns]) = (x.dense()?.sizes()?, weight.view.sizes()?);
+        let [rows, depth] = x.dense()?.sizes()?;
+        let [experts, _, columns] = weight.view.sizes()?;
         weight.view.is(x.dtype, &[experts, depth, columns])?;
         require!(weight.is_plain() && !weight.is_padded(), "{} must be contiguous and unpadded", weight.view);
         require!(depth.max(columns) <= 65535, "a dimension of {} is over 65535", weight.view);
@@ -89,10 +90,13 @@ impl GroupedProduct<'_> {
                 continue;
             }
             let rows = |tensor: &Tensor| tensor.narrow(0, start, count);
-            let (x1, x2, out) = (&rows(self.x), self.weight.at(expert), &rows(self.out));
+            let x1 = &rows(self.x);
+            let x2 = self.weight.at(expert);
+            let out = &rows(self.out);
             match self.scale {
                 Some(scale) => {
-                    let (x1_scale, x2_scale) = (self.row_scale.map(rows), &scale.at(expert));
+                    let x1_scale = self.row_scale.map(rows);
+                    let x2_scale = &scale.at(expert);
                     Int8Product { x1, x2, x1_scale: x1_scale.as_ref(), x2_scale, bias: None, out }.run()?;
                 }
                 None => out.put(&x2.multiply(&x1.floats()?)?)?,

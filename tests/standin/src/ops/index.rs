@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use super::prelude::*;
 
-/// The entries of a table's first axis, one after another.
+/// Returns the entries of a table's first axis, one after another.
 fn select(table: &Tensor, indices: &Tensor) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     for index in indices.ints()? {
@@ -59,8 +59,10 @@ impl Operator for Gather {
         let axis = self.x.axis(self.dim)?;
         let others = (0..self.x.dims.len()).filter(|&other| other != axis);
         let x = others.fold(self.x.clone(), |x, other| x.narrow(other, 0, self.index.dims[other]));
-        let (len, size) = (x.dims[axis], x.dtype.size());
-        let (rows, indices) = (x.along(axis).bytes()?, self.index.along(axis).ints()?);
+        let len = x.dims[axis];
+        let size = x.dtype.size();
+        let rows = x.along(axis).bytes()?;
+        let indices = self.index.along(axis).ints()?;
         let mut bytes = Vec::new();
         for (row, indices) in rows.chunks(len * size).zip(indices.chunks(self.index.dims[axis])) {
             for &index in indices {
@@ -78,7 +80,8 @@ impl Operator for ScatterNdUpdate {
     fn check(&self) -> Result {
         let Self { var, indices, updates } = self;
         var.typed(&[F32, F16, Bf16, I8, I32, I64, Bool])?;
-        let (rank, depth) = (indices.typed(INDICES)?.dims.len(), indices.width());
+        let rank = indices.typed(INDICES)?.dims.len();
+        let depth = indices.width();
         require!(rank >= 2 && depth <= var.dims.len(), "{indices} must be a list of positions in {var}");
         updates
             .is(var.dtype, &[&indices.dims[..rank - 1], &var.dims[depth..]].concat())?
@@ -88,7 +91,9 @@ impl Operator for ScatterNdUpdate {
 
     /// Where several updates with different values name one place, the result is undefined.
     fn run(&self) -> Result {
-        let (indices, updates, depth) = (self.indices.ints()?, self.updates.bytes()?, self.indices.width());
+        let indices = self.indices.ints()?;
+        let updates = self.updates.bytes()?;
+        let depth = self.indices.width();
         let mut written = HashSet::new();
         for (position, update) in
             indices.chunks(depth).zip(updates.chunks(updates.len() * depth / indices.len()))
@@ -115,7 +120,8 @@ impl Operator for ScatterPaKvCache {
         let Self { key, key_cache, slots, value, value_cache, .. } = self;
         require!(self.cache_mode == "Norm" && self.scatter_mode == "None", "the modes must be Norm and None");
         require!(self.strides == [1, 1] && self.offsets == [0, 0], "the strides must be 1 and the offsets 0");
-        let ([tokens, heads, width], [blocks, block_size, _, _]) = (key.sizes()?, key_cache.sizes()?);
+        let [tokens, heads, width] = key.sizes()?;
+        let [blocks, block_size, _, _] = key_cache.sizes()?;
         value.like(key.typed(&[F32, F16, Bf16, I8])?.dense()?)?.dense()?;
         key_cache.is(key.dtype, &[blocks, block_size, heads, width])?.dense()?;
         value_cache.like(key_cache)?.dense()?.apart_from(key_cache)?;

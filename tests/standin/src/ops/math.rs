@@ -4,7 +4,8 @@ use std::cmp::Ordering;
 
 /// Sums in independent lanes, which vectorises. The order depends only on the length.
 pub fn dot(a: &[f32], b: &[f32]) -> f32 {
-    let ((a_chunks, a_rest), (b_chunks, b_rest)) = (a.as_chunks::<32>(), b.as_chunks::<32>());
+    let (a_chunks, a_rest) = a.as_chunks::<32>();
+    let (b_chunks, b_rest) = b.as_chunks::<32>();
     let mut lanes = [0.0; 32];
     for (a, b) in a_chunks.iter().zip(b_chunks) {
         for lane in 0..32 {
@@ -60,7 +61,7 @@ pub fn compare<T: PartialOrd>(a: T, b: T) -> Ordering {
     a.partial_cmp(&b).unwrap_or_else(|| is_nan(&a).cmp(&is_nan(&b)))
 }
 
-/// The indices of the `k` greatest values, greatest first. The vendor promises no order among equals, so
+/// Returns the indices of the `k` greatest values, greatest first. The vendor promises no order among equals, so
 /// they come in the one that callers least expect.
 pub fn top_k<T: PartialOrd + Copy>(row: &[T], k: usize) -> Vec<usize> {
     let mut indices: Vec<usize> = (0..row.len()).collect();

@@ -8,7 +8,8 @@ operator!(nn BatchMatMul { x: Tensor, mat2: Tensor, out: Tensor, cube_math_type:
 operator!(nn MatmulWeightNz { x: Tensor, mat2: Nz, out: Tensor, cube_math_type: i8 });
 
 fn check_product(x: &Tensor, right: &Matrix, out: &Tensor, cube_math_type: i8) -> Result {
-    let (rank, mat2) = (x.dims.len(), &right.view);
+    let rank = x.dims.len();
+    let mat2 = &right.view;
     require!((2..=6).contains(&rank) && x.width() == right.depth, "{x} cannot be multiplied by {mat2}");
     mat2.typed(&[x.typed(FLOATS)?.dtype])?;
     // Type 1 lowers only f32, to a precision that is not modelled.
@@ -19,7 +20,7 @@ fn check_product(x: &Tensor, right: &Matrix, out: &Tensor, cube_math_type: i8) -
     Ok(())
 }
 
-/// The right-hand side with the batch dimensions of the left, unless it has none.
+/// Returns the right-hand side with the batch dimensions of the left, unless it has none.
 fn right_for_each_batch(x: &Tensor, right: &Matrix) -> Result<Matrix> {
     if right.view.dims.len() == 2 {
         return Ok(right.clone());
@@ -67,7 +68,7 @@ impl Operator for MatmulWeightNz {
     }
 }
 
-/// `(x1 @ x2 + bias) * x2Scale * x1Scale`. A floating bias is added last instead.
+/// Computes `(x1 @ x2 + bias) * x2Scale * x1Scale`. A floating bias is added last instead.
 macro_rules! quant_matmul {
     ($name:ident, $weight:ty, $matrix:path) => {
         operator!(nn $name {
@@ -79,7 +80,8 @@ macro_rules! quant_matmul {
         impl $name {
             fn product(&self) -> Result<Int8Product<'_>> {
                 let Self { x1, x1_scale, x2_scale, bias, out, .. } = self;
-                let (x1_scale, bias) = (x1_scale.as_ref(), bias.as_ref());
+                let x1_scale = x1_scale.as_ref();
+                let bias = bias.as_ref();
                 Ok(Int8Product { x1, x2: $matrix(&self.x2)?, x1_scale, x2_scale, bias, out })
             }
         }
@@ -138,7 +140,8 @@ impl Int8Product<'_> {
             Some(bias) if bias.dtype.is_float() == float => bias.numbers(),
             _ => Ok(vec![0.0; columns]),
         };
-        let (before, after) = (bias(false)?, bias(true)?);
+        let before = bias(false)?;
+        let after = bias(true)?;
         let sums = self.x2.multiply_int8(self.x1)?;
         let mut results = Vec::with_capacity(sums.len());
         for (sums, row_scale) in sums.chunks(columns).zip(row_scales) {

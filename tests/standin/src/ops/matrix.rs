@@ -4,7 +4,7 @@ use super::math::{dot, int_dot};
 use super::prelude::*;
 use crate::aclnn::tensor::dense_strides;
 
-/// Columns that are decoded at a time: a multiple of every type's NZ block width, and small enough to cache.
+/// Columns are decoded this many at a time, which is a multiple of every NZ block's width and fits the cache.
 const PANEL: usize = 32;
 /// The rows of an NZ block.
 const NZ_ROWS: usize = 16;
@@ -35,7 +35,8 @@ impl Matrix {
         require!(matrix.is_plain() && view.offset == 0, "{view} must be a whole matrix or its transpose");
         let (rows, row_len) = matrix.stored_shape();
         let width = 32 / view.dtype.size();
-        let (blocks, padded_rows) = (row_len.div_ceil(width), rows.next_multiple_of(NZ_ROWS));
+        let blocks = row_len.div_ceil(width);
+        let padded_rows = rows.next_multiple_of(NZ_ROWS);
         let batch = &view.dims[..view.dims.len() - 2];
         let expected = [batch, &[blocks, padded_rows / NZ_ROWS, NZ_ROWS, width]].concat();
         require!(view.storage == expected, "{view} needs the storage {expected:?}, not {:?}", view.storage);
@@ -52,7 +53,7 @@ impl Matrix {
         self.blocks.is_some()
     }
 
-    /// Contiguous, but for the transposition.
+    /// Returns whether the matrix is contiguous, but for the transposition.
     pub fn is_plain(&self) -> bool {
         self.view.is_dense() || self.view.along(self.view.dims.len() - 2).is_dense()
     }
@@ -94,7 +95,7 @@ impl Matrix {
         Ok(sums)
     }
 
-    /// Some columns, one after another.
+    /// Decodes some columns, one after another.
     fn panel<T: Copy + Default>(
         &self,
         first: usize,
@@ -123,7 +124,8 @@ impl Matrix {
     fn check_padding(&self) -> Result {
         let Some(blocks) = self.blocks.as_ref().filter(|_| self.is_padded()) else { return Ok(()) };
         let (rows, row_len) = self.stored_shape();
-        let (last, width) = (blocks.dims[1] - 1, blocks.width());
+        let last = blocks.dims[1] - 1;
+        let width = blocks.width();
         let used = row_len - last * width;
         for padding in [
             blocks.narrow(0, rows, blocks.dims[0] - rows),

@@ -5,13 +5,13 @@ use super::prelude::*;
 
 const NUMBERS: &[DType] = &[F32, F16, Bf16, I8, U8, I32, I64];
 
-/// The dims that are left when some axes are reduced.
+/// Returns the dims that are left when some axes are reduced.
 fn reduced(x: &Tensor, axes: &[usize], keep: bool) -> Vec<usize> {
     let dim = |axis| if axes.contains(&axis) { keep.then_some(1) } else { Some(x.dims[axis]) };
     (0..x.dims.len()).filter_map(dim).collect()
 }
 
-/// The values, ordered so that these axes vary fastest and the others keep their order.
+/// Returns the values, ordered so that these axes vary fastest and the others keep their order.
 fn grouped(x: &Tensor, axes: &[usize]) -> Result<Vec<f64>> {
     let order = (0..x.dims.len()).filter(|axis| !axes.contains(axis)).chain(axes.iter().copied());
     let (dims, strides) = order.map(|axis| (x.dims[axis], x.strides[axis])).unzip();
@@ -51,7 +51,8 @@ impl Operator for Topk {
         let axis = self.x.axis(self.dim)?;
         let sign = if self.largest { 1.0 } else { -1.0 };
         let keys: Vec<f64> = self.x.along(axis).numbers()?.iter().map(|value| sign * value).collect();
-        let (mut values, mut indices) = (Vec::new(), Vec::new());
+        let mut values = Vec::new();
+        let mut indices = Vec::new();
         for row in keys.chunks(self.x.dims[axis]) {
             for index in top_k(row, self.k) {
                 values.push(sign * row[index]);

@@ -4,8 +4,10 @@ use super::math::rotate;
 use super::prelude::*;
 
 pub fn rotated(x: &Tensor, cos: &Tensor, sin: &Tensor, interleaved: bool) -> Result<Vec<f32>> {
-    let (cos, sin) = (cos.broadcast(&x.dims)?.floats()?, sin.broadcast(&x.dims)?.floats()?);
-    let (mut values, width) = (x.floats()?, x.width());
+    let cos = cos.broadcast(&x.dims)?.floats()?;
+    let sin = sin.broadcast(&x.dims)?.floats()?;
+    let mut values = x.floats()?;
+    let width = x.width();
     for ((row, cos), sin) in values.chunks_mut(width).zip(cos.chunks(width)).zip(sin.chunks(width)) {
         rotate(row, cos, sin, interleaved);
     }
@@ -20,7 +22,8 @@ const MOST_HEADS: usize = 76;
 impl Operator for ApplyRotaryPosEmb {
     fn check(&self) -> Result {
         let Self { query, key, cos, sin, .. } = self;
-        let ([batch, tokens, heads, _], [_, _, kv_heads, _]) = (query.sizes()?, key.sizes()?);
+        let [batch, tokens, heads, _] = query.sizes()?;
+        let [_, _, kv_heads, _] = key.sizes()?;
         query.typed(FLOATS)?.shaped(&[batch, tokens, heads, 128])?;
         key.is(query.dtype, &[batch, tokens, kv_heads, 128])?.apart_from(query)?;
         require!(heads + kv_heads <= MOST_HEADS, "{query} and {key} have more than {MOST_HEADS} heads");

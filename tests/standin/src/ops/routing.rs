@@ -3,12 +3,12 @@
 use super::math::{add_scaled, quantize, sigmoid, softmax, top_k};
 use super::prelude::*;
 
-/// The choice of experts without expert groups, which the custom package's gate shares.
+/// The choice of experts without expert groups, as the custom package's gate makes it.
 pub struct Gate<'a> {
     pub x: &'a Tensor,
     pub bias: Option<&'a Tensor>,
     pub k: usize,
-    /// 0 is softmax, 1 sigmoid, 2 the square root of softplus.
+    /// The scoring function: 0 is softmax, 1 sigmoid, 2 the square root of softplus.
     pub norm_type: usize,
     pub routed_scale: f64,
     pub eps: f64,
@@ -34,9 +34,11 @@ impl Gate<'_> {
 
     /// `fixed` has each token's experts, if the scores do not choose them.
     pub fn run(&self, fixed: Option<Vec<Vec<usize>>>) -> Result {
-        let (mut scores, width) = (self.x.floats()?, self.x.width());
+        let mut scores = self.x.floats()?;
+        let width = self.x.width();
         let bias = self.bias.map_or(Ok(vec![0.0; width]), Tensor::floats)?;
-        let (mut weights, mut experts) = (Vec::new(), Vec::new());
+        let mut weights = Vec::new();
+        let mut experts = Vec::new();
         for (token, row) in scores.chunks_mut(width).enumerate() {
             match self.norm_type {
                 0 => softmax(row),
@@ -56,34 +58,6 @@ impl Gate<'_> {
     }
 }
 
-operator!(transformer MoeGatingTopK {
-    x: Tensor, bias: Option<Tensor>, k: usize, k_group: Is<1>, group_count: Is<1>, group_select_mode: usize,
-    renorm: Is<0>, norm_type: usize, out_flag: bool, routed_scale: f64, eps: f64, y: Tensor, experts: Tensor,
-    scores: Tensor,
-});
-
-impl MoeGatingTopK {
-    fn gate(&self) -> Gate<'_> {
-        let &Self { k, norm_type, routed_scale, eps, out_flag: scores_wanted, .. } = self;
-        let Self { x, bias, y, experts, scores, .. } = self;
-        Gate { x, bias: bias.as_ref(), k, norm_type, routed_scale, eps, y, experts, scores, scores_wanted }
-    }
-}
-
-impl Operator for MoeGatingTopK {
-    fn check(&self) -> Result {
-        require!(
-            self.norm_type <= 1 && self.group_select_mode <= 1,
-            "normType and groupSelectMode must be 0 or 1"
-        );
-        self.gate().check()
-    }
-
-    fn run(&self) -> Result {
-        self.gate().run(None)
-    }
-}
-
 operator!(transformer MoeInitRoutingV3 {
     x: Tensor, experts: Tensor, scale: Option<Tensor>, offset: Null, active_num: usize, capacity: i64,
     expert_num: usize, drop_pad_mode: Is<0>, tokens_num_type: Is<1>, tokens_num_flag: Flag<true>, quant_mode: i64,
@@ -94,7 +68,8 @@ operator!(transformer MoeInitRoutingV3 {
 impl Operator for MoeInitRoutingV3 {
     fn check(&self) -> Result {
         let Self { x, experts, expert_num, expert_range, .. } = self;
-        let ([tokens, width], [_, k]) = (x.dense()?.sizes()?, experts.dense()?.sizes()?);
+        let [tokens, width] = x.dense()?.sizes()?;
+        let [_, k] = experts.dense()?.sizes()?;
         experts.is(I32, &[tokens, k])?;
         require!(self.active_num == tokens * k, "activeNum must be {}", tokens * k);
         require!(*expert_num <= 10240, "there are more than 10240 experts");
@@ -116,7 +91,8 @@ impl Operator for MoeInitRoutingV3 {
 
     /// Rows beyond those of the experts in range are undefined.
     fn run(&self) -> Result {
-        let (experts, range) = (self.experts.ints()?, self.expert_range[0]..self.expert_range[1]);
+        let experts = self.experts.ints()?;
+        let range = self.expert_range[0]..self.expert_range[1];
         let stray = experts.iter().find(|&&expert| !(0..self.expert_num as i64).contains(&expert));
         ensure!(stray.is_none(), CORE_EXCEPTION, "there is no expert {}", stray.unwrap_or(&0));
         let mut order: Vec<usize> =
@@ -124,7 +100,8 @@ impl Operator for MoeInitRoutingV3 {
         order.sort_by_key(|&pick| experts[pick]);
 
         self.expanded.poison().and(self.expanded_scale.poison())?;
-        let (mut rows, mut counts) = (vec![-1; experts.len()], vec![0; self.counts.count()]);
+        let mut rows = vec![-1; experts.len()];
+        let mut counts = vec![0; self.counts.count()];
         for (row, pick) in order.into_iter().enumerate() {
             let token = pick / self.experts.width();
             rows[pick] = row as i32;
@@ -164,7 +141,8 @@ fn combine(
 
 /// Returns how many rows each token sums.
 fn check_combine(rows: &Tensor, indices: &Tensor, weights: Option<&Tensor>, out: &Tensor) -> Result<usize> {
-    let ([_, width], [tokens, _]) = (rows.typed(FLOATS)?.dense()?.sizes()?, out.sizes()?);
+    let [_, width] = rows.typed(FLOATS)?.dense()?.sizes()?;
+    let [tokens, _] = out.sizes()?;
     let k = weights.map_or(1, Tensor::width);
     weights.map(|weights| weights.typed(FLOATS)?.shaped(&[tokens, k])).transpose()?;
     indices.is(I32, &[tokens * k])?;
@@ -188,26 +166,5 @@ impl Operator for MoeTokenUnpermute {
         let indices = self.sorted_indices.ints()?;
         let k = indices.len() / self.out.dims[0];
         combine(&self.tokens, self.probs.as_ref(), &self.out, k, |token, pick| indices[token * k + pick])
-    }
-}
-
-operator!(transformer MoeFinalizeRoutingV2 {
-    expanded: Tensor, row_indices: Tensor, x1: Null, x2: Null, bias: Null, scales: Option<Tensor>,
-    experts: Option<Tensor>, drop_pad_mode: i64, out: Tensor,
-});
-
-impl Operator for MoeFinalizeRoutingV2 {
-    fn check(&self) -> Result {
-        require!(matches!(self.drop_pad_mode, 0 | 2), "dropPadMode must be 0 or 2");
-        check_combine(&self.expanded, &self.row_indices, self.scales.as_ref(), &self.out).map(drop)
-    }
-
-    /// Mode 0 has the indices as `[k, tokens]`, and mode 2 as `[tokens, k]`.
-    fn run(&self) -> Result {
-        let (indices, tokens) = (self.row_indices.ints()?, self.out.dims[0]);
-        let k = indices.len() / tokens;
-        let place =
-            |token, pick| if self.drop_pad_mode == 0 { pick * tokens + token } else { token * k + pick };
-        combine(&self.expanded, self.scales.as_ref(), &self.out, k, |token, pick| indices[place(token, pick)])
     }
 }

@@ -22,15 +22,15 @@ struct Capture {
     id: Handle,
     mode: u32,
     thread: ThreadId,
-    /// The first is the stream that began the capture.
-    lanes: Vec<Lane>,
-    /// The lane and work of the task group that has begun and not ended.
+    /// Each captured stream is a branch. The first is the one that began the capture.
+    branches: Vec<Branch>,
+    /// The branch and work of the task group that has begun and not ended.
     open_group: Option<(usize, Vec<Work>)>,
     groups: Vec<Handle>,
     invalidated: bool,
 }
 
-struct Lane {
+struct Branch {
     stream: Arc<Stream>,
     nodes: VecDeque<Node>,
     /// How many nodes have left the front.
@@ -46,24 +46,24 @@ enum Node {
 #[derive(Clone, Copy)]
 pub struct Fork {
     capture: Handle,
-    lane: usize,
+    branch: usize,
     position: usize,
 }
 
 impl Capture {
     fn add_lane(&mut self, stream: &Arc<Stream>) -> usize {
-        self.lanes.push(Lane { stream: stream.clone(), nodes: VecDeque::new(), ordered: 0 });
-        self.lanes.len() - 1
+        self.branches.push(Branch { stream: stream.clone(), nodes: VecDeque::new(), ordered: 0 });
+        self.branches.len() - 1
     }
 
-    /// Lists a lane's work up to a position, with that of other lanes as late as its events allow.
-    fn order(&mut self, lane: usize, position: usize, ordered: &mut Vec<Work>) {
-        while self.lanes[lane].ordered < position {
-            let Some(node) = self.lanes[lane].nodes.pop_front() else { return };
-            self.lanes[lane].ordered += 1;
+    /// Lists a branch's work up to a position, with that of other branches as late as its events allow.
+    fn order(&mut self, branch: usize, position: usize, ordered: &mut Vec<Work>) {
+        while self.branches[branch].ordered < position {
+            let Some(node) = self.branches[branch].nodes.pop_front() else { return };
+            self.branches[branch].ordered += 1;
             match node {
                 Node::Work(work) => ordered.push(work),
-                Node::After(fork) => self.order(fork.lane, fork.position, ordered),
+                Node::After(fork) => self.order(fork.branch, fork.position, ordered),
             }
         }
     }
@@ -71,25 +71,25 @@ impl Capture {
     fn finish(&mut self) -> Result<Vec<Work>> {
         ensure!(!self.invalidated, CAPTURE_INVALIDATED, "an illegal call invalidated the capture");
         ensure!(self.open_group.is_none(), CAPTURE_INVALIDATED, "a task group was not ended");
-        faults::strike(Kind::Capture, "aclmdlRICaptureEnd")?;
+        faults::inject(Kind::Capture, "aclmdlRICaptureEnd")?;
         let mut ordered = Vec::new();
         self.order(0, usize::MAX, &mut ordered);
-        let joined = self.lanes.iter().all(|lane| lane.nodes.is_empty());
+        let joined = self.branches.iter().all(|branch| branch.nodes.is_empty());
         ensure!(joined, STREAM_UNJOINED, "a stream joined the capture and did not return to the first");
         Ok(ordered)
     }
 }
 
-/// The capture that holds a stream, and the stream's lane in it.
+/// Returns the capture that holds a stream, and the stream's branch in it.
 fn locate(captures: &[Capture], stream: &Arc<Stream>) -> Option<(usize, usize)> {
     captures.iter().enumerate().find_map(|(index, capture)| {
-        Some((index, capture.lanes.iter().position(|lane| Arc::ptr_eq(&lane.stream, stream))?))
+        Some((index, capture.branches.iter().position(|branch| Arc::ptr_eq(&branch.stream, stream))?))
     })
 }
 
 fn with_lane<T>(stream: &Arc<Stream>, action: impl FnOnce(&mut Capture, usize) -> T) -> Option<T> {
     let mut captures = lock(&CAPTURES);
-    locate(&captures, stream).map(|(index, lane)| action(&mut captures[index], lane))
+    locate(&captures, stream).map(|(index, branch)| action(&mut captures[index], branch))
 }
 
 fn not_capturing<T>() -> Result<T> {
@@ -98,22 +98,22 @@ fn not_capturing<T>() -> Result<T> {
 
 /// Keeps the work if its stream is being captured.
 pub fn take(stream: &Arc<Stream>, work: &Work) -> Result<bool> {
-    let taken = with_lane(stream, |capture, lane| {
+    let taken = with_lane(stream, |capture, branch| {
         ensure!(!capture.invalidated, CAPTURE_INVALIDATED, "an illegal call invalidated the capture");
         match &mut capture.open_group {
             Some((owner, group)) => {
-                let allowed = *owner == lane && work.name.starts_with("aclnn");
+                let allowed = *owner == branch && work.name.starts_with("aclnn");
                 ensure!(allowed, UNSUPPORTED, "a task group takes only operators, on its own stream");
                 group.push(work.clone());
             }
-            None => capture.lanes[lane].nodes.push_back(Node::Work(work.clone())),
+            None => capture.branches[branch].nodes.push_back(Node::Work(work.clone())),
         }
         Ok(true)
     });
     taken.unwrap_or(Ok(false))
 }
 
-/// For calls that cannot be captured: on a captured stream they fail, and spoil the capture.
+/// Fails on a captured stream, and spoils the capture, for calls that cannot be captured.
 pub fn refuse_on(stream: &Arc<Stream>) -> Result {
     let captured = with_lane(stream, |capture, _| capture.invalidated = true).is_some();
     ensure!(!captured, STREAM_CAPTURED, "this call is illegal on a stream that is being captured");
@@ -130,10 +130,10 @@ pub fn refuse_blocking_call() -> Result {
 }
 
 pub fn fork(stream: &Arc<Stream>) -> Option<Fork> {
-    with_lane(stream, |capture, lane| Fork {
+    with_lane(stream, |capture, branch| Fork {
         capture: capture.id,
-        lane,
-        position: capture.lanes[lane].nodes.len(),
+        branch,
+        position: capture.branches[branch].nodes.len(),
     })
 }
 
@@ -143,10 +143,10 @@ pub fn join(stream: &Arc<Stream>, fork: Fork) -> Result {
     let index = captures.iter().position(|capture| capture.id == fork.capture);
     let index =
         index.ok_or_else(|| failure!(EVENT_CAPTURED, "the event was recorded in a finished capture"))?;
-    let (holder, lane) =
+    let (holder, branch) =
         locate(&captures, stream).unwrap_or_else(|| (index, captures[index].add_lane(stream)));
     ensure!(holder == index, CAPTURE_DEPENDENCY, "the stream and event belong to different captures");
-    captures[index].lanes[lane].nodes.push_back(Node::After(fork));
+    captures[index].branches[branch].nodes.push_back(Node::After(fork));
     Ok(())
 }
 
@@ -159,7 +159,7 @@ pub fn begin(stream: Handle, mode: u32) -> Result {
         id: Handle::fresh(),
         mode,
         thread: thread::current().id(),
-        lanes: Vec::new(),
+        branches: Vec::new(),
         open_group: None,
         groups: Vec::new(),
         invalidated: false,
@@ -173,8 +173,8 @@ pub fn begin(stream: Handle, mode: u32) -> Result {
 pub fn end(stream: Handle, graph: Out<Handle>) -> Result {
     let stream = stream::find(stream)?;
     let mut captures = lock(&CAPTURES);
-    let Some((index, lane)) = locate(&captures, &stream) else { return not_capturing() };
-    ensure!(lane == 0, CAPTURE_UNMATCHED, "another stream began this capture");
+    let Some((index, branch)) = locate(&captures, &stream) else { return not_capturing() };
+    ensure!(branch == 0, CAPTURE_UNMATCHED, "another stream began this capture");
     let same_thread = captures[index].thread == thread::current().id();
     ensure!(
         same_thread || captures[index].mode == RELAXED,
@@ -188,22 +188,22 @@ pub fn end(stream: Handle, graph: Out<Handle>) -> Result {
 }
 
 pub fn begin_group(stream: Handle) -> Result {
-    let begun = with_lane(&stream::find(stream)?, |capture, lane| {
+    let begun = with_lane(&stream::find(stream)?, |capture, branch| {
         ensure!(capture.open_group.is_none(), RT_PARAM, "a task group has already begun");
-        capture.open_group = Some((lane, Vec::new()));
+        capture.open_group = Some((branch, Vec::new()));
         Ok(())
     });
     begun.unwrap_or_else(not_capturing)
 }
 
 pub fn end_group(stream: Handle, group: Out<Handle>) -> Result {
-    let ended = with_lane(&stream::find(stream)?, |capture, lane| {
-        let open = capture.open_group.take_if(|(owner, _)| *owner == lane);
+    let ended = with_lane(&stream::find(stream)?, |capture, branch| {
+        let open = capture.open_group.take_if(|(owner, _)| *owner == branch);
         let (_, members) =
             open.ok_or_else(|| failure!(RT_PARAM, "no task group has begun on this stream"))?;
         let (handle, work) = graph::new_group(members);
         capture.groups.push(handle);
-        capture.lanes[lane].nodes.push_back(Node::Work(work));
+        capture.branches[branch].nodes.push_back(Node::Work(work));
         group.set(handle)
     });
     ended.unwrap_or_else(not_capturing)

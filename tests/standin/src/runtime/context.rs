@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex};
 
 use super::stream::Stream;
 use crate::abi::{In, Out};
-use crate::error::{Result, code};
-use crate::handles::{Handle, Table, lock};
+use crate::error::Result;
+use crate::handles::{Handle, lock};
 use crate::settings::SETTINGS;
 use crate::{journal, leaks};
 
@@ -24,7 +24,6 @@ pub struct Context {
 static INITIALIZED: AtomicBool = AtomicBool::new(false);
 /// Each open card's default context, and how often the card has been set and not reset.
 static DEFAULTS: Mutex<BTreeMap<usize, (Context, usize)>> = Mutex::new(BTreeMap::new());
-pub static CREATED: Table<Context> = Table::new("aclrtContext", code::NO_CONTEXT);
 
 thread_local! {
     static BOUND: Cell<Option<(Handle, usize)>> = const { Cell::new(None) };
@@ -38,7 +37,9 @@ impl Context {
 
     fn find(handle: Handle) -> Result<Self> {
         let default = lock(&DEFAULTS).values().find(|open| open.0.handle == handle).cloned();
-        default.map_or_else(|| CREATED.get(handle), |open| Ok(open.0))
+        default
+            .map(|(context, _)| context)
+            .ok_or_else(|| failure!(NO_CONTEXT, "this thread's device has been reset"))
     }
 
     fn bind(&self) {
@@ -51,7 +52,7 @@ pub fn current() -> Result<Context> {
     Context::find(BOUND.get().ok_or_else(unbound)?.0)
 }
 
-/// The card that this thread was last bound to.
+/// Returns the card that this thread was last bound to.
 pub fn thread_card() -> Option<usize> {
     BOUND.get().map(|(_, card)| card)
 }
@@ -111,30 +112,5 @@ pub fn reset_device(device: i32) -> Result {
         defaults.remove(&card);
         leaks::sweep(Some(card));
     }
-    Ok(())
-}
-
-pub fn get_current(context: Out<Handle>) -> Result {
-    context.set(current()?.handle)
-}
-
-pub fn set_current(context: Handle) -> Result {
-    Context::find(context).map(|context| context.bind())
-}
-
-pub fn create(handle: Out<Handle>, device: i32) -> Result {
-    let context = Context::new(card_of(device)?);
-    context.bind();
-    handle.set(CREATED.add_at(context.handle, context))
-}
-
-pub fn destroy(context: Handle) -> Result {
-    CREATED.remove(context).map(drop)
-}
-
-/// The stand-in is deterministic whatever the option says.
-pub fn set_option(option: u32, value: i64) -> Result {
-    current()?;
-    ensure!(option <= 2 && matches!(value, 0 | 1), INVALID_PARAM, "no option {option} with value {value}");
     Ok(())
 }

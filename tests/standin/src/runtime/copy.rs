@@ -56,7 +56,7 @@ impl Transfer {
     }
 }
 
-/// Waits for no stream.
+/// Copies at once, without waiting for any stream.
 pub fn blocking(to: Address, room: usize, from: Address, len: usize, kind: u32) -> Result {
     context::current()?;
     capture::refuse_blocking_call()?;

@@ -22,15 +22,14 @@ pub static EVENTS: Table<Arc<Event>> = Table::new("aclrtEvent", code::RT_PARAM);
 
 pub struct Event {
     flags: u32,
-    /// Made by the `Ex` call: it can be recorded again and captured, but not reset.
+    /// An event of the `Ex` call can be recorded again and captured, but not reset.
     reusable: bool,
-    state: Mutex<State>,
+    state: Mutex<EventState>,
 }
 
 #[derive(Default)]
-struct State {
+struct EventState {
     recorded: Option<Point>,
-    queried: bool,
     /// When the last record ran. For an external event, this is the flag.
     passed: Option<Instant>,
     /// The records of an external event that may not have run yet.
@@ -44,21 +43,11 @@ enum Point {
 }
 
 impl Event {
-    /// The last record, for the host to wait on.
-    fn mark(&self) -> Result<Option<Mark>> {
-        ensure!(self.flags != EXTERNAL, UNSUPPORTED, "the host cannot wait for an external event");
-        match lock(&self.state).recorded.clone() {
-            Some(Point::Captured(_)) => Err(failure!(EVENT_CAPTURED, "the event was recorded in a capture")),
-            Some(Point::Queued(mark)) => Ok(Some(mark)),
-            None => Ok(None),
-        }
-    }
-
-    fn await_flag(&self, patience: Duration) -> Result {
-        work::poll(patience, "an external event that nothing records", || {
+    fn await_flag(&self, timeout: Duration) -> Result {
+        work::poll(timeout, "an external event that nothing records", || {
             while lock(&self.state).passed.is_none() {
                 let Some(record) = lock(&self.state).coming.front().cloned() else { return Ok(false) };
-                record.reach(patience)?;
+                record.reach(timeout)?;
                 lock(&self.state).coming.pop_front();
             }
             Ok(true)
@@ -97,7 +86,8 @@ pub fn destroy(event: Handle) -> Result {
 }
 
 pub fn record(event: Handle, stream: Handle) -> Result {
-    let (event, stream) = (EVENTS.get(event)?, stream::find(stream)?);
+    let event = EVENTS.get(event)?;
+    let stream = stream::find(stream)?;
     if let Some(fork) = capture::fork(&stream) {
         ensure!(event.reusable, UNSUPPORTED, "a capture records only events of aclrtCreateEventExWithFlag");
         lock(&event.state).recorded = Some(Point::Captured(fork));
@@ -109,13 +99,14 @@ pub fn record(event: Handle, stream: Handle) -> Result {
         state.coming.retain(|record| !record.is_reached());
         state.coming.push_back(stream.end());
     } else {
-        *state = State { recorded: Some(Point::Queued(stream.end())), ..State::default() };
+        *state = EventState { recorded: Some(Point::Queued(stream.end())), ..EventState::default() };
     }
     Ok(())
 }
 
 pub fn reset(event: Handle, stream: Handle) -> Result {
-    let (event, stream) = (EVENTS.get(event)?, stream::find(stream)?);
+    let event = EVENTS.get(event)?;
+    let stream = stream::find(stream)?;
     ensure!(!event.reusable, UNSUPPORTED, "an event of aclrtCreateEventExWithFlag cannot be reset");
     ensure!(event.flags & (SYNC | EXTERNAL) != 0, UNSUPPORTED, "the event lacks ACL_EVENT_SYNC");
     stream.submit(event.set_passed("aclrtResetEvent", false))
@@ -123,9 +114,10 @@ pub fn reset(event: Handle, stream: Handle) -> Result {
 
 pub fn wait(stream: Handle, handle: Handle) -> Result {
     const NAME: &str = "aclrtStreamWaitEvent";
-    let (event, stream) = (EVENTS.get(handle)?, stream::find(stream)?);
+    let event = EVENTS.get(handle)?;
+    let stream = stream::find(stream)?;
     if event.flags == EXTERNAL {
-        return stream.submit(Work::new(NAME, move |patience| EVENTS.get(handle)?.await_flag(patience)));
+        return stream.submit(Work::new(NAME, move |timeout| EVENTS.get(handle)?.await_flag(timeout)));
     }
     ensure!(event.flags & SYNC != 0, UNSUPPORTED, "the event lacks ACL_EVENT_SYNC");
     let recorded = lock(&event.state).recorded.clone();
@@ -133,31 +125,10 @@ pub fn wait(stream: Handle, handle: Handle) -> Result {
         Some(Point::Captured(fork)) => capture::join(&stream, fork),
         Some(Point::Queued(mark)) => {
             capture::refuse_on(&stream).map_err(|failure| failure.coded(code::CAPTURE_DEPENDENCY))?;
-            stream.submit(Work::new(NAME, move |patience| mark.reach(patience)))
+            stream.submit(Work::new(NAME, move |timeout| mark.reach(timeout)))
         }
         None => Ok(()),
     }
-}
-
-pub fn synchronize(event: Handle, timeout_ms: i32) -> Result {
-    let patience = work::patience(timeout_ms)?;
-    match EVENTS.get(event)?.mark()?.map_or(Ok(()), |mark| mark.reach(patience)) {
-        Err(failure) if failure.code == code::STREAM_TIMEOUT => Err(failure.coded(code::EVENT_TIMEOUT)),
-        outcome => outcome,
-    }
-}
-
-/// The first query finds the work not done. Later ones run it, so that a caller that polls gets on.
-pub fn query(event: Handle, status: Out<u32>) -> Result {
-    let event = EVENTS.get(event)?;
-    let Some(mark) = event.mark()? else { return status.set(1) };
-    if std::mem::replace(&mut lock(&event.state).queried, true) {
-        match mark.reach(Duration::from_millis(1)) {
-            Err(failure) if failure.code != code::STREAM_TIMEOUT => return Err(failure),
-            _ => (),
-        }
-    }
-    status.set(mark.is_reached().into())
 }
 
 pub fn elapsed(ms: Out<f32>, start: Handle, end: Handle) -> Result {

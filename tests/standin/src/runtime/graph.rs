@@ -48,12 +48,13 @@ pub fn new_group(members: Vec<Work>) -> (Handle, Work) {
     let handle = GROUPS.add(group.clone());
     (
         handle,
-        Work::new("a task group", move |patience| lock(&group).iter().try_for_each(|it| (it.run)(patience))),
+        Work::new("a task group", move |timeout| lock(&group).iter().try_for_each(|it| (it.run)(timeout))),
     )
 }
 
 pub fn replay(graph: Handle, stream: Handle) -> Result {
-    let (graph, stream) = (GRAPHS.get(graph)?, stream::find(stream)?);
+    let graph = GRAPHS.get(graph)?;
+    let stream = stream::find(stream)?;
     ensure!(graph.card == stream.card, STREAM_CONTEXT, "the graph belongs to card {}", graph.card);
     capture::refuse_on(&stream)?;
     graph.work.iter().try_for_each(|work| stream.submit(work.clone()))?;
@@ -75,7 +76,8 @@ pub fn take_update(stream: &Arc<Stream>, work: &Work) -> bool {
 }
 
 pub fn begin_update(stream: Handle, group: Handle) -> Result {
-    let (stream, group) = (stream::find(stream)?, GROUPS.get(group)?);
+    let stream = stream::find(stream)?;
+    let group = GROUPS.get(group)?;
     capture::refuse_on(&stream)?;
     let mut updates = lock(&UPDATES);
     let busy = updates.iter().any(|it| Arc::ptr_eq(&it.stream, &stream) || Arc::ptr_eq(&it.group, &group));
@@ -90,7 +92,8 @@ pub fn end_update(stream: Handle) -> Result {
     let update = lock(&UPDATES).extract_if(.., |update| Arc::ptr_eq(&update.stream, &stream)).next();
     let Update { group, work, .. } = update.ok_or_else(|| failure!(RT_PARAM, "no update has begun"))?;
     let names = |work: &[Work]| work.iter().map(|it| it.name).collect::<Vec<_>>();
-    let (old, new) = (names(&lock(&group)), names(&work));
+    let old = names(&lock(&group));
+    let new = names(&work);
     ensure!(old == new, UPDATE_FAILED, "the group holds {old:?}, but the update has {new:?}");
     stream.submit(Work::new("a task update", move |_| {
         lock(&group).clone_from(&work);

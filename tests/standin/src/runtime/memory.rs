@@ -5,16 +5,16 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
+use super::context;
 pub use super::pages::POISON;
 use super::pages::Pages;
-use super::{context, mapping};
 use crate::abi::Out;
 use crate::error::{Result, code};
 use crate::faults::{self, Kind};
 use crate::handles::{Handle, Table, lock};
 use crate::settings::SETTINGS;
 
-/// Linux puts nothing here, on x86-64 or aarch64.
+/// Linux puts nothing at these addresses, on x86-64 or aarch64.
 pub const ADDRESSES: Range<usize> = 0x1000_0000_0000..0x5000_0000_0000;
 
 pub static BLOCKS: Table<Arc<Block>> = Table::new("aclrtMalloc block", code::RT_PARAM);
@@ -48,12 +48,12 @@ pub struct Block {
     pub addresses: Range<usize>,
     card: usize,
     pages: Mutex<Pages>,
-    _charge: Option<Charge>,
+    _charge: Charge,
 }
 
 impl Block {
-    /// Starts at an odd multiple of `align`, so that nothing can count on more.
-    pub fn new(card: usize, len: usize, align: usize, charge: Option<Charge>) -> Result<Self> {
+    /// A block starts at an odd multiple of `align`, so that nothing can count on more.
+    pub fn new(card: usize, len: usize, align: usize, charge: Charge) -> Result<Self> {
         static NEXT: AtomicUsize = AtomicUsize::new(ADDRESSES.start);
         let pages = Mutex::new(Pages::poisoned(len)?);
         let start = NEXT.fetch_add(len + 4 * align, Ordering::Relaxed).next_multiple_of(2 * align) + align;
@@ -72,8 +72,8 @@ impl Span {
     pub fn new(address: usize, len: usize) -> Result<Self> {
         let end = address.saturating_add(len);
         let block = BLOCKS.at_or_before(address).filter(|block| address < block.addresses.end);
-        let block = block.or_else(|| mapping::backing(address..end)).ok_or_else(|| {
-            failure!(CORE_EXCEPTION, "{address:#x} is not live device memory: freed, unmapped or the host's")
+        let block = block.ok_or_else(|| {
+            failure!(CORE_EXCEPTION, "{address:#x} is not live device memory: freed, or the host's")
         })?;
         let Range { start, end: limit } = block.addresses;
         ensure!(
@@ -113,14 +113,14 @@ pub fn allocate(address: Out<usize>, len: usize, policy: u32) -> Result {
     let card = context::current()?.card;
     ensure!(len > 0, INVALID_PARAM, "the size is 0");
     ensure!(policy <= 2, INVALID_PARAM, "there is no policy {policy}");
-    faults::strike(Kind::Oom, "aclrtMalloc")?;
+    faults::inject(Kind::Oom, "aclrtMalloc")?;
     // The runtime rounds up to 32 bytes and adds 32.
     let charge = Charge::new(card, len.saturating_add(63) & !31)?;
-    let block = Block::new(card, len, 64, Some(charge))?;
+    let block = Block::new(card, len, 64, charge)?;
     address.set(BLOCKS.add_at(Handle(block.addresses.start), Arc::new(block)).0)
 }
 
-/// Does not wait: queued work that uses the block will fault.
+/// Frees a block without waiting, so queued work that uses the block will fault.
 pub fn free(address: Handle) -> Result {
     context::current()?;
     BLOCKS.remove(address).map(drop)

@@ -5,7 +5,6 @@ pub mod context;
 mod copy;
 pub mod event;
 pub mod graph;
-pub mod mapping;
 pub mod memory;
 mod pages;
 pub mod pinned;
@@ -17,7 +16,6 @@ use std::ffi::c_char;
 use crate::abi::{Address, In, Out};
 use crate::handles::Handle;
 use crate::journal;
-use mapping::Properties;
 
 export! { rt:
     aclInit(config: In<c_char>) = context::init;
@@ -28,17 +26,10 @@ export! { rt:
     aclrtGetDeviceCount(count: Out<u32>) = context::device_count;
     aclrtSetDevice(device: i32) = context::set_device;
     aclrtResetDevice(device: i32) = context::reset_device;
-    aclrtGetCurrentContext(context: Out<Handle>) = context::get_current;
-    aclrtSetCurrentContext(context: Handle) = context::set_current;
-    aclrtCreateContext(context: Out<Handle>, device: i32) = context::create;
-    aclrtDestroyContext(context: Handle) = context::destroy;
-    aclrtCtxSetSysParamOpt(option: u32, value: i64) = context::set_option;
 
     aclrtCreateStream(stream: Out<Handle>) = stream::create;
     aclrtDestroyStream(stream: Handle) = stream::destroy;
-    aclrtDestroyStreamForce(stream: Handle) = stream::discard;
     aclrtSetStreamFailureMode(stream: Handle, mode: u64) = stream::set_failure_mode;
-    aclrtSynchronizeStream(stream: Handle) = |stream| stream::synchronize(stream, -1);
     aclrtSynchronizeStreamWithTimeout(stream: Handle, ms: i32) = stream::synchronize;
 
     aclrtCreateEventWithFlag(event: Out<Handle>, flags: u32) = event::create_resettable;
@@ -47,8 +38,6 @@ export! { rt:
     aclrtRecordEvent(event: Handle, stream: Handle) = event::record;
     aclrtResetEvent(event: Handle, stream: Handle) = event::reset;
     aclrtStreamWaitEvent(stream: Handle, event: Handle) = event::wait;
-    aclrtSynchronizeEventWithTimeout(event: Handle, ms: i32) = event::synchronize;
-    aclrtQueryEventStatus(event: Handle, status: Out<u32>) = event::query;
     aclrtEventElapsedTime(ms: Out<f32>, start: Handle, end: Handle) = event::elapsed;
 
     aclrtMalloc(address: Out<usize>, len: usize, policy: u32) = memory::allocate;
@@ -60,13 +49,6 @@ export! { rt:
     aclrtMemcpyAsync(to: Address, room: usize, from: Address, len: usize, kind: u32, stream: Handle) = copy::queued;
     aclrtMemsetAsync(to: usize, room: usize, value: i32, len: usize, stream: Handle) = copy::fill;
 
-    aclrtMemGetAllocationGranularity(properties: In<Properties>, option: u32, len: Out<usize>) = mapping::granularity;
-    aclrtReserveMemAddress(address: Out<usize>, len: usize, align: usize, expect: usize, flags: u64) = mapping::reserve;
-    aclrtReleaseMemAddress(address: Handle) = mapping::release;
-    aclrtMallocPhysical(memory: Out<Handle>, len: usize, properties: In<Properties>, flags: u64) = mapping::allocate;
-    aclrtFreePhysical(memory: Handle) = mapping::free;
-    aclrtMapMem(address: usize, len: usize, offset: usize, memory: Handle, flags: u64) = mapping::map;
-    aclrtUnmapMem(address: usize) = mapping::unmap;
 }
 
 export! { mdl:

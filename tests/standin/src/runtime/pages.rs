@@ -7,7 +7,7 @@ use memmap2::{MmapMut, MmapOptions};
 
 use crate::error::Result;
 
-/// NaN in every floating type and -1 in every signed one.
+/// This byte makes NaN in every floating type and -1 in every signed one.
 pub const POISON: u8 = 0xff;
 const PAGE: usize = 1 << 16;
 

@@ -11,7 +11,7 @@ use crate::handles::{Handle, Table};
 
 pub static BUFFERS: Table<Arc<MmapMut>> = Table::new("aclrtMallocHost buffer", code::RT_PARAM);
 
-/// How many pinned bytes there are from this address on.
+/// Returns how many pinned bytes there are from this address on.
 pub fn room_at(address: usize) -> Option<usize> {
     let buffer = BUFFERS.at_or_before(address)?;
     (buffer.as_ptr().addr() + buffer.len()).checked_sub(address).filter(|&room| room > 0)

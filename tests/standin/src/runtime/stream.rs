@@ -16,17 +16,17 @@ pub static STREAMS: Table<Arc<Stream>> = Table::new("aclrtStream", code::STREAM_
 pub struct Stream {
     context: Handle,
     pub card: usize,
-    state: Mutex<State>,
-    /// Held by the thread that is running this stream's work.
+    state: Mutex<StreamState>,
+    /// The thread that is running this stream's work holds this lock.
     runner: Mutex<()>,
 }
 
 #[derive(Default)]
-struct State {
+struct StreamState {
     queue: VecDeque<Work>,
     finished: usize,
     failure: Option<Failure>,
-    /// `None` until the failure mode is set.
+    /// Whether the stream stops at a failure, once that has been set.
     stops: Option<bool>,
 }
 
@@ -37,7 +37,7 @@ pub struct Mark {
     position: usize,
 }
 
-impl State {
+impl StreamState {
     fn stopped(&self) -> Result {
         self.failure.clone().filter(|_| self.stops == Some(true)).map_or(Ok(()), Err)
     }
@@ -69,9 +69,9 @@ impl Stream {
         Mark { stream: self.clone(), position: state.finished + state.queue.len() }
     }
 
-    fn run_next(&self, patience: Duration) -> Result {
+    fn run_next(&self, timeout: Duration) -> Result {
         let Some(work) = lock(&self.state).queue.front().cloned() else { return Ok(()) };
-        let failure = (work.run)(patience).err().map(|Failure { code, message }| Failure {
+        let failure = (work.run)(timeout).err().map(|Failure { code, message }| Failure {
             code,
             message: format!("{} on card {}: {message}", work.name, self.card),
         });
@@ -94,11 +94,11 @@ impl Mark {
     }
 
     /// Runs the stream up to here, and returns its first failure.
-    pub fn reach(&self, patience: Duration) -> Result {
-        work::poll(patience, "a stream that is itself waiting", || {
+    pub fn reach(&self, timeout: Duration) -> Result {
+        work::poll(timeout, "a stream that is itself waiting", || {
             if let Ok(_running) = self.stream.runner.try_lock() {
                 while !self.is_reached() {
-                    self.stream.run_next(patience)?;
+                    self.stream.run_next(timeout)?;
                 }
             }
             Ok(self.is_reached())
@@ -107,7 +107,7 @@ impl Mark {
     }
 }
 
-/// A stream of the calling thread's context. Null is that context's default stream.
+/// Finds a stream of the calling thread's context. Null is that context's default stream.
 pub fn find(handle: Handle) -> Result<Arc<Stream>> {
     let context = context::current()?;
     if handle == Handle::NULL {
@@ -131,13 +131,6 @@ pub fn destroy(handle: Handle) -> Result {
     STREAMS.remove(handle).map(drop)
 }
 
-pub fn discard(handle: Handle) -> Result {
-    let stream = find(handle)?;
-    capture::refuse_on(&stream)?;
-    lock(&stream.state).abandon();
-    STREAMS.remove(handle).map(drop)
-}
-
 pub fn set_failure_mode(stream: Handle, mode: u64) -> Result {
     ensure!(stream != Handle::NULL && mode <= 1, INVALID_PARAM, "it takes a created stream and 0 or 1");
     let stream = find(stream)?;
@@ -150,7 +143,7 @@ pub fn set_failure_mode(stream: Handle, mode: u64) -> Result {
 pub fn synchronize(stream: Handle, timeout_ms: i32) -> Result {
     let stream = find(stream)?;
     capture::refuse_on(&stream)?;
-    let outcome = stream.end().reach(work::patience(timeout_ms)?);
+    let outcome = stream.end().reach(work::timeout(timeout_ms)?);
     // A stream that carries on reports each failure once.
     let mut state = lock(&stream.state);
     if state.stopped().is_ok() {

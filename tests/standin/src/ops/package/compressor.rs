@@ -16,8 +16,9 @@ operator!(custom Compressor {
 impl Operator for Compressor {
     fn check(&self) -> Result {
         let &Self { ratio, halves, .. } = self;
-        let ([tokens, hidden], [dim], [batch]) =
-            (self.x.typed(HALVES)?.sizes()?, self.norm.sizes()?, self.starts.sizes()?);
+        let [tokens, hidden] = self.x.typed(HALVES)?.sizes()?;
+        let [dim] = self.norm.sizes()?;
+        let [batch] = self.starts.sizes()?;
         require!(
             matches!((dim, halves, ratio), (512 | 128, 2, 4) | (512, 1, 128)),
             "D, coff and the ratio do not go together"
@@ -41,13 +42,18 @@ impl Operator for Compressor {
 
     /// The rows after the last entry are undefined.
     fn run(&self) -> Result {
-        let (x, ape, width) = (self.x.floats()?, self.ape.floats()?, self.ape.width());
+        let x = self.x.floats()?;
+        let ape = self.ape.floats()?;
+        let width = self.ape.width();
         let project = |weights: &Tensor| Matrix::nd(&weights.swap(0, 1))?.multiply(&x);
-        let (values, scores, starts) = (project(&self.wkv)?, project(&self.wgate)?, self.starts.ints()?);
+        let values = project(&self.wkv)?;
+        let scores = project(&self.wgate)?;
+        let starts = self.starts.ints()?;
         self.out.poison()?;
         let mut entry = 0;
         for (sequence, tokens) in sequences(&self.totals.ints()?, self.x.dims[0])?.into_iter().enumerate() {
-            let (state, start) = (Paged::new(&self.state, &self.table, sequence)?, starts[sequence] as usize);
+            let state = Paged::new(&self.state, &self.table, sequence)?;
+            let start = starts[sequence] as usize;
             let mut fresh = Vec::new();
             for (position, token) in (start..).zip(tokens) {
                 let biased =
@@ -76,8 +82,9 @@ impl Operator for Compressor {
 
 impl Compressor {
     fn pool(&self, first: usize, row: impl Fn(usize) -> Result<Vec<f32>>, entry: usize) -> Result {
-        let (dim, width) = (self.out.width(), self.ape.width());
-        // With each, where its half starts.
+        let dim = self.out.width();
+        let width = self.ape.width();
+        // Each candidate comes with the start of its half.
         let mut candidates = Vec::new();
         for position in first.saturating_sub((self.halves - 1) * self.ratio)..first + self.ratio {
             candidates.push((row(position)?, if position < first { 0 } else { width - dim }));

@@ -4,14 +4,14 @@ use std::ops::Range;
 
 use crate::ops::prelude::*;
 
-/// The rows of each sequence, from running totals that start at 0 and end at `tokens`.
+/// Returns the rows of each sequence, from running totals that start at 0 and end at `tokens`.
 pub fn sequences(totals: &[i64], tokens: usize) -> Result<Vec<Range<usize>>> {
     let valid = totals.is_sorted() && totals.first() == Some(&0) && totals.last() == Some(&(tokens as i64));
     ensure!(valid, CORE_EXCEPTION, "{totals:?} are not running totals of {tokens} tokens");
     Ok(totals.windows(2).map(|pair| pair[0] as usize..pair[1] as usize).collect())
 }
 
-/// The position of a sequence's first query.
+/// Returns the position of a sequence's first query.
 pub fn first_position(context: i64, queries: usize) -> Result<usize> {
     usize::try_from(context - queries as i64)
         .map_err(|_| failure!(CORE_EXCEPTION, "{queries} queries have {context} keys"))
@@ -44,7 +44,7 @@ impl<'a> Paged<'a> {
     }
 }
 
-/// `[blocks, block size, 1, width]`, with the stride of its blocks, and a table for `batch` sequences.
+/// Checks a `[blocks, block size, 1, width]` cache, the stride of its blocks, and a table for `batch` sequences.
 pub fn check_cache(
     cache: &Tensor,
     dtype: DType,

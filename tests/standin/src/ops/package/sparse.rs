@@ -59,7 +59,8 @@ operator!(custom VllmQuantLightningIndexer {
 impl Operator for VllmQuantLightningIndexer {
     fn check(&self) -> Result {
         check_layouts(&self.query_layout, &self.key_layout, "PA_BSND")?;
-        let ([tokens, _, _], [batch]) = (self.query.sizes()?, self.contexts.sizes()?);
+        let [tokens, _, _] = self.query.sizes()?;
+        let [batch] = self.contexts.sizes()?;
         require!(
             self.top <= 2048 && self.ratio.is_power_of_two() && self.ratio <= 128,
             "the count or ratio is unsupported"
@@ -78,15 +79,18 @@ impl Operator for VllmQuantLightningIndexer {
     /// A token that sees too few entries gets -1 for the rest.
     fn run(&self) -> Result {
         check_made_for(&self.metadata, digest(&self.ends, &self.contexts, &[self.top, self.ratio])?)?;
-        let (totals, contexts) = ([vec![0], self.ends.ints()?].concat(), self.contexts.ints()?);
+        let totals = [vec![0], self.ends.ints()?].concat();
+        let contexts = self.contexts.ints()?;
         for (sequence, tokens) in sequences(&totals, self.query.dims[0])?.into_iter().enumerate() {
             let first = first_position(contexts[sequence], tokens.len())?;
             let read = |cache| {
                 Paged::new(cache, &self.table, sequence)?.rows(0..(first + tokens.len()) / self.ratio)
             };
-            let (keys, key_scales) = (read(&self.key)?, read(&self.key_scale)?);
+            let keys = read(&self.key)?;
+            let key_scales = read(&self.key_scale)?;
             for (position, token) in (first..).zip(tokens) {
-                let (query, weights) = (self.query.at(token).floats()?, self.weights.at(token).floats()?);
+                let query = self.query.at(token).floats()?;
+                let weights = self.weights.at(token).floats()?;
                 let weights: Vec<_> =
                     weights.iter().zip(self.query_scale.at(token).floats()?).map(|(a, b)| a * b).collect();
                 let score = |entry: usize| {
@@ -136,7 +140,8 @@ operator!(custom SparseAttnSharedkv {
 impl Operator for SparseAttnSharedkv {
     fn check(&self) -> Result {
         check_layouts(&self.query_layout, &self.cache_layout, "PA_ND")?;
-        let ([tokens, heads, _], [batch]) = (self.query.sizes()?, self.contexts.typed(&[I32])?.sizes()?);
+        let [tokens, heads, _] = self.query.sizes()?;
+        let [batch] = self.contexts.typed(&[I32])?.sizes()?;
         require!(heads.is_multiple_of(4), "{} must have a multiple of 4 heads", self.query);
         self.out
             .like(self.query.typed(HALVES)?.shaped(&[tokens, heads, DIM])?)?
@@ -163,7 +168,8 @@ impl Operator for SparseAttnSharedkv {
         for (sequence, tokens) in sequences(&self.totals.ints()?, self.query.dims[0])?.into_iter().enumerate()
         {
             let first = first_position(contexts[sequence], tokens.len())?;
-            let (oldest, end) = ((first + 1).saturating_sub(WINDOW), first + tokens.len());
+            let oldest = (first + 1).saturating_sub(WINDOW);
+            let end = first + tokens.len();
             let window = Paged::new(&self.window, &self.window_table, sequence)?.rows(oldest..end)?;
             let entries = match self.entries.as_ref().zip(self.entry_table.as_ref()) {
                 Some((cache, table)) => Paged::new(cache, table, sequence)?.rows(0..end / self.ratio)?,

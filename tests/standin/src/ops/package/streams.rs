@@ -24,8 +24,10 @@ impl Operator for HcPre {
     }
 
     fn run(&self) -> Result {
-        let (mix, scale, base, eps) =
-            (self.mix.floats()?, self.scale.floats()?, self.base.floats()?, self.eps as f32);
+        let mix = self.mix.floats()?;
+        let scale = self.scale.floats()?;
+        let base = self.base.floats()?;
+        let eps = self.eps as f32;
         for token in 0..self.x.dims[0] {
             let x = self.x.at(token).floats()?;
             let inverse = inverse_rms(&x, self.norm_eps);
@@ -77,11 +79,15 @@ impl Operator for HcPost {
     }
 
     fn run(&self) -> Result {
-        let (x, residual, post, comb) =
-            (self.x.floats()?, self.residual.floats()?, self.post.floats()?, self.comb.floats()?);
-        let (hidden, mut out) = (self.x.width(), vec![0.0; residual.len()]);
+        let x = self.x.floats()?;
+        let residual = self.residual.floats()?;
+        let post = self.post.floats()?;
+        let comb = self.comb.floats()?;
+        let hidden = self.x.width();
+        let mut out = vec![0.0; residual.len()];
         for (row, sum) in out.chunks_mut(hidden).enumerate() {
-            let (token, to) = (row / STREAMS, row % STREAMS);
+            let token = row / STREAMS;
+            let to = row % STREAMS;
             add_scaled(sum, post[row], &x[token * hidden..]);
             for from in token * STREAMS..(token + 1) * STREAMS {
                 add_scaled(sum, comb[from * STREAMS + to], &residual[from * hidden..]);
