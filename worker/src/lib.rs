@@ -1,26 +1,25 @@
-//! The worker process: one rank's weights and cache, behind gRPC.
+//! The worker process: one rank's weights and KV cache, behind gRPC.
 //!
-//! `service` takes calls and hands them to the device thread. There `startup` turns a checkpoint into an
-//! `executor`, which runs a model (`dense` or `deepseek`) on a device and picks tokens with the `sampler`.
-//! `pypto` is another executor, for compiled programs. `convert` shares the checkpoint readers, and needs no worker.
+//! Each module uses only those to its right:
+//!
+//! ```text
+//! service → startup → executor (with the sampler) → models → layers → plan, checkpoint
+//! ```
+//!
+//! `convert` and `doctor` are commands of their own, which share those modules.
 
-mod blueprint;
-mod budget;
 mod checkpoint;
 mod convert;
-mod deepseek;
-mod dense;
+mod device_log;
 pub mod doctor;
 mod executor;
-mod family;
-mod pypto;
-mod rope;
+mod layers;
+mod models;
+mod plan;
 mod sampler;
 mod service;
 mod startup;
-mod stopwatch;
 
 pub use convert::Conversion;
-pub use family::check_config;
+pub use models::check_config;
 pub use service::run;
-pub use startup::fusion_names;

@@ -5,6 +5,7 @@
 
 use std::fs::File;
 use std::io::{self, Read};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -18,7 +19,7 @@ use twox_hash::XxHash3_64;
 
 use super::Digest;
 
-/// The format's own limit.
+/// The format itself sets this limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
 struct OpenFile {
@@ -34,7 +35,7 @@ pub struct Stored {
     pub shape: Vec<usize>,
     shard: Arc<OpenFile>,
     start: u64,
-    /// A hash of its name, type and shape, which decide what its bytes mean.
+    /// A hash of the tensor's name, type and shape, which decide what its bytes mean.
     label: u64,
 }
 
@@ -43,17 +44,41 @@ impl Stored {
         &self.shard.path
     }
 
-    pub fn bytes(&self) -> usize {
-        self.shape.iter().product::<usize>() * self.dtype.bitsize() / 8
+    pub fn elements(&self) -> usize {
+        self.shape.iter().product()
     }
 
-    /// Whether `other` has the same type, shape and bytes.
+    pub fn bytes(&self) -> usize {
+        self.elements() * self.dtype.bitsize() / 8
+    }
+
+    /// Returns the matrix of `shape` that begins at element `first`.
+    pub fn slice(&self, first: usize, shape: [usize; 2]) -> Self {
+        let offset = (first * self.dtype.bitsize() / 8) as u64;
+        Self {
+            shape: shape.into(),
+            start: self.start + offset,
+            label: self.label.wrapping_add(offset),
+            ..self.clone()
+        }
+    }
+
+    /// Reads the bytes of some rows of a matrix.
+    pub fn read_rows(&self, rows: &Range<usize>) -> io::Result<Vec<u8>> {
+        let row_bytes = self.bytes() / self.shape[0];
+        let mut bytes = vec![0; rows.len() * row_bytes];
+        self.read(rows.start * row_bytes, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// Tells whether `other` has the same type, shape and bytes.
     pub fn equals(&self, other: &Self) -> io::Result<bool> {
         const CHUNK_BYTES: usize = 1 << 20;
         if (self.dtype, &self.shape) != (other.dtype, &other.shape) {
             return Ok(false);
         }
-        let (mut ours, mut theirs) = (vec![0; CHUNK_BYTES], vec![0; CHUNK_BYTES]);
+        let mut ours = vec![0; CHUNK_BYTES];
+        let mut theirs = vec![0; CHUNK_BYTES];
         for offset in (0..self.bytes()).step_by(CHUNK_BYTES) {
             let len = CHUNK_BYTES.min(self.bytes() - offset);
             self.read(offset, &mut ours[..len])?;
@@ -65,7 +90,7 @@ impl Stored {
         Ok(true)
     }
 
-    /// Its type, if devices can read that as it is.
+    /// Returns the tensor's type, if devices can read that as it is.
     pub fn element(&self) -> Option<Element> {
         match self.dtype {
             Dtype::F32 => Some(Element::F32),
@@ -76,7 +101,7 @@ impl Stored {
         }
     }
 
-    /// The start of a complaint about its type.
+    /// Returns the start of a complaint about the tensor's type.
     pub fn describe_type(&self, name: &str) -> String {
         format!("tensor {name} in {} has the type {}", self.path().display(), self.dtype)
     }

@@ -9,13 +9,13 @@ use twox_hash::XxHash3_64;
 
 use super::Checkpoint;
 
-/// Each is a seek, so a checkpoint with many more is sampled.
+/// Each tensor costs a seek, so a checkpoint with many more than this is sampled.
 const SAMPLED_TENSORS: usize = 1024;
 const SAMPLE_BYTES: usize = 64;
 
 impl Checkpoint {
-    /// Of `config`, the tensors' names and sizes, and their first bytes. Call it before taking any.
-    /// A conversion stores it, so it has to stay the same from one release to the next.
+    /// Hashes `config`, the tensors' names and sizes, and their first bytes. Call it before taking any.
+    /// A conversion stores the hash, so it has to stay the same from one release to the next.
     pub fn fingerprint(&self, config: &str, advancing: impl Fn()) -> Result<u64> {
         let mut hasher = blake3::Hasher::new();
         hasher.update(config.as_bytes());
@@ -33,7 +33,7 @@ impl Checkpoint {
         Ok(u64::from_le_bytes(*hasher.finalize().as_bytes().first_chunk().expect("a hash has 32 bytes")))
     }
 
-    /// It goes on growing as the tensors that were taken are read.
+    /// The digest goes on growing as the tensors that were taken are read.
     pub fn digest(&self) -> Digest {
         self.digest.clone()
     }

@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 use pypto_kernels::Storage;
 use safetensors::Dtype;
 
+use super::tensor::bad_values;
 use super::{Checkpoint, Stored};
 
 pub struct Indices {
@@ -27,7 +28,7 @@ impl Checkpoint {
 }
 
 impl Indices {
-    /// A device uses them without looking, so each is checked here.
+    /// A device uses the indices without looking, so each is checked here.
     pub fn read_below(&self, limit: usize) -> io::Result<Vec<u32>> {
         let mut bytes = vec![0; self.stored.bytes()];
         self.stored.read(0, &mut bytes)?;
@@ -36,9 +37,10 @@ impl Indices {
             _ => bytes.as_chunks().0.iter().map(|&value| i32::from_le_bytes(value).into()).collect(),
         };
         if let Some(value) = values.iter().find(|value| !(0..limit as i64).contains(value)) {
-            let (name, place) = (&self.name, self.stored.path().display());
+            let name = &self.name;
+            let place = self.stored.path().display();
             let message = format!("tensor {name} in {place} holds {value}; expected 0 to {}", limit - 1);
-            return Err(super::bad_values(message));
+            return Err(bad_values(message));
         }
         Ok(values.into_iter().map(|value| value as u32).collect())
     }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 const VERSION: u32 = 1;
 
-/// The Python converter leaves one too, of which only `complete` is read.
+/// The Python converter leaves a marker too, of which only `complete` is read.
 #[derive(Deserialize, Serialize)]
 pub struct Marker {
     #[serde(rename = "pypto_serving_format")]

@@ -13,7 +13,7 @@ use pypto_common::refuse;
 use super::Conversion;
 use crate::checkpoint::Marker;
 
-/// One name for whichever file is being written, so that a killed run leaves nothing else behind.
+/// Whichever file is being written has this one name, so that a killed run leaves nothing else behind.
 const PARTIAL: &str = ".pypto-partial";
 
 /// A folder that has been looked at, and not touched.
@@ -129,7 +129,7 @@ impl Claimed {
     }
 }
 
-/// Like `canonicalize`, for a path whose end need not exist.
+/// Does what `canonicalize` does, for a path whose end need not exist.
 fn resolve(path: &Path) -> io::Result<PathBuf> {
     let mut resolved = PathBuf::new();
     for component in std::path::absolute(path)?.components() {

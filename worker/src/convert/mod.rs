@@ -61,7 +61,7 @@ impl Conversion {
             progress(*written, total);
         };
         for shard in pending {
-            folder.write(&shard.name, |file| shard.write(file, &wrote)).map_err(refuse_bad_values)?;
+            refuse_bad_values(folder.write(&shard.name, |file| shard.write(file, &wrote)))?;
         }
         folder.finish()?;
         tracing::info!("Converted {} in {:.1} s", self.output.display(), began.elapsed().as_secs_f64());

@@ -8,21 +8,21 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use pypto_common::files::read_object;
 use pypto_common::shards::INDEX_FILE;
-use pypto_kernels::{Precision, Share};
+use pypto_kernels::WeightFormat;
 use serde_json::{Value, json};
 
 use super::shard::{Recipe, Shard};
-use crate::checkpoint::Checkpoint;
-use crate::deepseek::{Config, Tensors, Weight};
+use crate::checkpoint::{Checkpoint, SCALE_NAMES, Weight};
+use crate::models::deepseek_v4::{Config, all_matrices};
 
 /// Files of these kinds are copied: the tokenizer, its settings and the licence, but no other weights.
 const COPIED_EXTENSIONS: [&str; 7] = ["json", "jinja", "txt", "md", "model", "py", ""];
-/// Several times the largest tokenizer.
+/// This is several times the largest tokenizer.
 const MAX_COPIED_BYTES: u64 = 64 << 20;
 
 pub struct Plan {
     pub shards: Vec<Shard>,
-    /// Names and contents.
+    /// The name and contents of each file that is not a shard.
     pub small_files: Vec<(OsString, Vec<u8>)>,
     pub fingerprint: u64,
 }
@@ -39,34 +39,38 @@ impl Plan {
         );
         let config = Config::parse(&json).with_context(|| path.display().to_string())?;
         let mut checkpoint = Checkpoint::open(input, || ())?;
-        let (fingerprint, all) = (checkpoint.fingerprint(&json.to_string(), || ())?, checkpoint.contents());
-        let tensors = Tensors::take(&mut checkpoint, &config, &config.shape, Share::WHOLE, Precision::Int8)?;
+        let fingerprint = checkpoint.fingerprint(&json.to_string(), || ())?;
+        let all = checkpoint.remaining().clone();
+        let matrices = all_matrices(&mut checkpoint, &config)?;
         ensure!(
-            !tensors.weights().any(|weight| weight.source.is_int8()),
+            !matrices.iter().any(|(weight, _)| weight.is_int8()),
             "{} is W8A8 already, and can be served as it is",
             input.display()
         );
 
-        let changes = |weight: &&Weight| weight.precision == Precision::Int8 || weight.source.has_scales();
-        let changed: HashMap<_, _> =
-            tensors.weights().filter(changes).map(|weight| (&*weight.source.name, weight)).collect();
+        let changed: HashMap<_, _> = matrices
+            .iter()
+            .filter(|(weight, format)| *format == WeightFormat::Int8 || weight.is_quantized())
+            .map(|(weight, format)| (&*weight.name, (weight, *format)))
+            .collect();
         let mut shards: BTreeMap<OsString, Vec<_>> = BTreeMap::new();
         for (name, stored) in all {
-            let weight = name.strip_suffix(".scale").map(|module| format!("{module}.weight"));
-            if weight.is_some_and(|weight| changed.contains_key(&*weight)) {
+            // The scales of a matrix that changes are made anew, or not needed.
+            let module = name.rsplit_once('.').filter(|(_, end)| SCALE_NAMES.contains(end));
+            if module.is_some_and(|(module, _)| changed.contains_key(&*format!("{module}.weight"))) {
                 continue;
             }
             let file = stored.path().file_name().context("a shard has no name")?.to_owned();
             let recipe = match changed.get(&*name) {
-                Some(weight) if weight.precision == Precision::Int8 => Recipe::Int8(weight.source.clone()),
-                Some(weight) => Recipe::Bfloat16(weight.source.clone()),
+                Some(&(weight, WeightFormat::Int8)) => Recipe::Int8(weight.clone()),
+                Some(&(weight, _)) => Recipe::Bfloat16(weight.clone()),
                 None => Recipe::Copy(stored),
             };
             shards.entry(file).or_default().push((name, recipe));
         }
         let shards: Vec<_> = shards.into_iter().map(|(name, tensors)| Shard::new(name, tensors)).collect();
 
-        json["quantization_config"] = quantization_config(&tensors);
+        json["quantization_config"] = quantization_config(&matrices);
         let mut small_files = copied_files(input)?;
         for (name, contents) in [(INDEX_FILE, index(&shards)), ("config.json", json)] {
             small_files.push((name.into(), format!("{contents:#}\n").into()));
@@ -94,7 +98,9 @@ impl Plan {
 fn copied_files(input: &Path) -> Result<Vec<(OsString, Vec<u8>)>> {
     let mut files = Vec::new();
     for entry in fs::read_dir(input).with_context(|| format!("cannot list {}", input.display()))? {
-        let (name, path) = entry.map(|entry| (entry.file_name(), entry.path()))?;
+        let entry = entry?;
+        let name = entry.file_name();
+        let path = entry.path();
         let is_small = COPIED_EXTENSIONS.iter().any(|&kind| path.extension().unwrap_or_default() == kind);
         let is_ours =
             name == INDEX_FILE || name == "config.json" || name.as_encoded_bytes().starts_with(b".");
@@ -118,10 +124,10 @@ fn index(shards: &[Shard]) -> Value {
     json!({"metadata": {"total_size": total}, "weight_map": places.collect::<BTreeMap<_, _>>()})
 }
 
-/// What the format's other readers expect. Our own goes by each tensor's type.
-fn quantization_config(tensors: &Tensors) -> Value {
-    let floats = tensors.weights().filter(|weight| weight.precision == Precision::Bfloat16);
-    let modules = floats.filter_map(|weight| weight.source.name.strip_suffix(".weight"));
+/// Returns what the format's other readers expect. Our own goes by each tensor's type.
+fn quantization_config(matrices: &[(Weight, WeightFormat)]) -> Value {
+    let floats = matrices.iter().filter(|(_, format)| *format == WeightFormat::Bfloat16);
+    let modules = floats.filter_map(|(weight, _)| weight.name.strip_suffix(".weight"));
     let ignored: Vec<_> =
         modules.filter(|module| module.contains(".attn.")).chain(["mtp.0.head", "head"]).collect();
     let scheme = |dynamic: bool, observer: &str, strategy: &str| {

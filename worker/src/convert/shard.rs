@@ -13,33 +13,33 @@ use rayon::prelude::*;
 use safetensors::Dtype;
 use serde_json::{Map, json};
 
-use crate::checkpoint::{Scaled, Stored};
+use crate::checkpoint::{Stored, Weight};
 
-/// Values, or copied bytes, in a piece.
+/// A piece has this many values, or copied bytes.
 const PIECE: usize = 1 << 18;
 
 pub enum Recipe {
     Copy(Stored),
-    Bfloat16(Scaled),
+    Bfloat16(Weight),
     /// This also makes a tensor of scales.
-    Int8(Scaled),
+    Int8(Weight),
 }
 
 struct Entry {
     name: String,
     dtype: Dtype,
     shape: Vec<usize>,
-    /// Within the data.
+    /// The entry's bytes lie between these offsets, counted from the end of the header.
     start: u64,
     end: u64,
 }
 
 pub struct Shard {
     pub name: OsString,
-    /// With its length in front.
+    /// The header, with its length in front.
     header: Vec<u8>,
     entries: Vec<Entry>,
-    /// Each with the entry that it fills, and that of its scales.
+    /// Each recipe comes with the index of the entry that it fills, and of the entry of its scales.
     recipes: Vec<(Recipe, usize, Option<usize>)>,
 }
 
@@ -81,12 +81,14 @@ impl Shard {
         self.header.len() as u64 + self.data_bytes()
     }
 
-    /// Whether an earlier run has left it there, and since then nothing has cut it or replaced its source.
+    /// Tells whether an earlier run has left the shard in `folder`, and since then nothing has cut it or replaced its source.
     pub fn is_in(&self, folder: &Path, input: &Path) -> bool {
         let check = || -> io::Result<bool> {
-            let (mut file, mut header) = (File::open(folder.join(&self.name))?, vec![0; self.header.len()]);
+            let mut file = File::open(folder.join(&self.name))?;
+            let mut header = vec![0; self.header.len()];
             file.read_exact(&mut header)?;
-            let (made, source) = (file.metadata()?, input.join(&self.name).metadata()?);
+            let made = file.metadata()?;
+            let source = input.join(&self.name).metadata()?;
             Ok(header == self.header
                 && made.len() == self.bytes()
                 && made.modified()? >= source.modified()?)
@@ -135,7 +137,8 @@ impl Shard {
 fn lay_out(entries: &mut [Entry]) -> Vec<u8> {
     let mut order: Vec<_> = entries.iter_mut().collect();
     order.sort_by_key(|entry| std::cmp::Reverse(entry.dtype.bitsize()));
-    let (mut header, mut end) = (Map::from_iter([("__metadata__".into(), json!({"format": "pt"}))]), 0);
+    let mut header = Map::from_iter([("__metadata__".into(), json!({"format": "pt"}))]);
+    let mut end = 0;
     for entry in order {
         entry.start = end;
         end += (entry.shape.iter().product::<usize>() * entry.dtype.bitsize() / 8) as u64;

@@ -14,12 +14,12 @@ use super::Executor;
 
 pub struct Idle {
     step_time: Duration,
-    /// Its `cached_tokens` is each one's cursor.
+    /// Each admission's `cached_tokens` serves as its cursor.
     sequences: HashMap<u64, Admission>,
 }
 
 impl Idle {
-    /// Its limits are those of a large card, unless the request has others.
+    /// The limits are those of a large card, unless the request has others.
     pub fn new(request: &LoadRequest, step_time: Duration) -> Result<(Self, Description)> {
         #[derive(Deserialize)]
         struct Config {
@@ -49,7 +49,9 @@ impl Idle {
 impl Executor for Idle {
     fn step(&mut self, step: Step) -> Result<StepResult> {
         let due = Instant::now() + self.step_time;
-        step.released.iter().for_each(|id| _ = self.sequences.remove(id));
+        for id in &step.released {
+            self.sequences.remove(id);
+        }
         self.sequences.extend(step.admitted.into_iter().map(|admission| (admission.sequence, admission)));
         let mut results = Vec::with_capacity(step.work.len());
         for work in step.work {

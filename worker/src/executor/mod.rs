@@ -1,22 +1,26 @@
 //! The seam between the protocol and whatever computes: an executor turns a step into tokens.
+//!
+//! The [`Runner`] keeps the sequences, samples and speculates. Beneath it a [`Forward`] computes logits, either with a
+//! model's [`operators`] on a device or with compiled [`pypto`] programs.
 
-mod draft;
+mod forward;
 mod idle;
-mod ngram;
-mod offload;
-mod on_device;
-mod predict;
+pub mod operators;
+pub mod pypto;
+mod runner;
+mod sample;
 mod sequence;
 mod sequences;
-#[cfg(test)]
-mod tests;
+mod speculative;
+mod stopwatch;
+mod warmup;
 
 use pypto_proto::{Step, StepResult};
 
+pub use self::forward::Forward;
 pub use self::idle::Idle;
-pub use self::on_device::{Model, OnDevice};
-pub use self::predict::choose;
-pub use self::sequences::Sequences;
+pub use self::runner::Runner;
+pub use self::warmup::Warmup;
 
 pub trait Executor {
     /// An error means that the worker cannot go on. One sequence's failure is part of the result.

@@ -1,24 +1,23 @@
 //! What a worker knows about an admitted sequence. Every id from the router is checked here,
 //! because a device may use it as an index without looking.
 
-use std::ops::{Range, RangeInclusive};
+use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
-use pypto_kernels::{Span, Want};
+use pypto_kernels::ops::device::{Span, Want};
 use pypto_proto::{Admission, Description, Work};
 
-use super::ngram;
 use crate::sampler::{Chooser, Sampler};
 
 pub struct Sequence {
-    /// Those that are `known`, and then any guesses at the next.
+    /// The first `known` tokens are settled, and any after them are drafts.
     tokens: Vec<u32>,
     known: usize,
     /// How many known tokens the cache holds, once the step that has begun is done.
     computed: usize,
     /// The prompt positions whose log-probabilities are to be reported.
     scored: Range<usize>,
-    /// A page table for each cache group.
+    /// The sequence's page table in each cache group.
     pages: Vec<Vec<u32>>,
     pub chooser: Chooser,
     pub adapter_slot: Option<usize>,
@@ -29,7 +28,8 @@ impl Sequence {
         let Admission { tokens, prompt_tokens, cached_tokens, score_from, sampling, adapter_slot, .. } =
             admission;
         let sampling = sampling.context("it has no sampling settings")?;
-        let (prompt_len, computed) = (prompt_tokens as usize, cached_tokens as usize);
+        let prompt_len = prompt_tokens as usize;
+        let computed = cached_tokens as usize;
         ensure!(prompt_len <= tokens.len() && computed < tokens.len(), "its counts exceed its tokens");
         let biased = sampling.logit_bias.iter().map(|entry| &entry.token);
         let listed = sampling.bad_words.iter().flat_map(|word| &word.tokens).chain(&sampling.allowed_tokens);
@@ -73,10 +73,11 @@ impl Sequence {
         Ok(())
     }
 
-    /// Takes its next `count` tokens and up to `drafts` guesses. Returns their positions, and how many guesses.
+    /// Takes the next `count` tokens and up to `drafts` drafts. Returns their positions, and how many are drafts.
     pub fn begin(&mut self, count: usize, drafts: usize) -> (Range<usize>, usize) {
         self.tokens.truncate(self.known + drafts);
-        let (start, drafts) = (self.computed, self.tokens.len() - self.known);
+        let start = self.computed;
+        let drafts = self.tokens.len() - self.known;
         self.computed += count;
         (start..self.computed + drafts, drafts)
     }
@@ -93,12 +94,12 @@ impl Sequence {
         self.computed
     }
 
-    /// Whether the distribution of the token at `position` is needed, to score or to sample it.
-    pub fn needs(&self, position: usize) -> bool {
+    /// Tells whether the token at `position` is to be scored or sampled.
+    pub fn needs_logits_for(&self, position: usize) -> bool {
         position >= self.known || self.scored.contains(&position)
     }
 
-    /// How much of that distribution.
+    /// Returns how much of the logits that takes.
     pub fn want(&self, position: usize) -> Want {
         if position < self.known { Want::All } else { self.chooser.want() }
     }
@@ -107,7 +108,7 @@ impl Sequence {
         self.tokens[..self.known].get(position).copied()
     }
 
-    /// Adds a sampled token. If it was guessed, it has been run already, unless it ends the sequence.
+    /// Adds a sampled token. If it was drafted, it has been run already, unless it ends the sequence.
     pub fn push(&mut self, token: u32) {
         if self.tokens.get(self.known) == Some(&token) && !self.chooser.stops_at(token) {
             self.computed += 1;
@@ -120,7 +121,7 @@ impl Sequence {
     }
 
     /// A sequence that has run its last token and got no new one sits the step out. Its next step runs that token
-    /// again, which writes the same cache entries, as after a wrong draft.
+    /// again, which writes the same cache entries, as after a rejected draft.
     pub fn end_step(&mut self) {
         if self.computed == self.known {
             self.computed -= 1;
@@ -128,27 +129,27 @@ impl Sequence {
         }
     }
 
-    /// Whether only its last token is left to run.
+    /// Tells whether only the last token is left to run.
     pub fn is_decoding(&self) -> bool {
         self.computed + 1 == self.known
     }
 
-    pub fn guess(&mut self, token: u32) {
+    pub fn push_draft(&mut self, token: u32) {
         self.tokens.push(token);
     }
 
-    pub fn look_up(&mut self, matching: RangeInclusive<usize>, count: usize) {
-        let guesses = ngram::look_up(&self.tokens, matching, count);
-        self.tokens.extend(guesses);
+    /// Returns the known tokens, and then any drafts.
+    pub fn tokens(&self) -> &[u32] {
+        &self.tokens
     }
 
-    /// The token after each of `positions`. Any will do after a wrong guess.
+    /// Returns the token after each of `positions`. Any will do after a rejected draft.
     pub fn tokens_after(&self, positions: &Range<usize>) -> Vec<u32> {
         positions.clone().map(|position| self.token(position + 1).unwrap_or(0)).collect()
     }
 
-    /// The draft layer's row for it, which lies one position earlier.
-    pub fn last_guess(&self) -> Span<'_> {
+    /// Returns the draft layer's row for the last draft, which lies one position before that draft.
+    pub fn last_draft(&self) -> Span<'_> {
         let last = self.tokens.len() - 1;
         Span { position: last - 1, ..self.span(&(last..last + 1)) }
     }

@@ -1,7 +1,7 @@
 //! The sequences that the router has admitted, kept in step with its messages.
 
 use std::collections::HashMap;
-use std::ops::{Index, IndexMut};
+use std::ops::{Index, IndexMut, Range};
 
 use anyhow::{Context, Result, ensure};
 use pypto_proto::{Description, Step, Work};
@@ -9,7 +9,15 @@ use pypto_proto::{Description, Step, Work};
 use super::sequence::Sequence;
 use crate::sampler::Sampler;
 
-/// Indexed by the ids in work that [`Self::apply`] has returned.
+/// One sequence's rows in a step.
+pub struct Chunk {
+    pub sequence: u64,
+    pub positions: Range<usize>,
+    /// This many of the last positions hold drafts.
+    pub drafts: usize,
+}
+
+/// The sequences can be indexed by the ids in any work that [`Self::apply`] has returned.
 #[derive(Default)]
 pub struct Sequences(HashMap<u64, Sequence>);
 
@@ -22,7 +30,8 @@ impl Sequences {
         for admission in step.admitted {
             let id = admission.sequence;
             if !admission.request_id.is_empty() {
-                let (tokens, cached) = (admission.tokens.len(), admission.cached_tokens);
+                let tokens = admission.tokens.len();
+                let cached = admission.cached_tokens;
                 tracing::info!(
                     request_id = admission.request_id,
                     "Admitted as sequence {id}, with {tokens} tokens, {cached} cached"
@@ -41,11 +50,6 @@ impl Sequences {
         ensure!(tokens <= limits.max_step_tokens.into(), "a step of {tokens} tokens is over the limit");
         sampler.begin_step(step.work.iter().map(|work| &self[work.sequence].chooser));
         Ok(step.work)
-    }
-
-    #[cfg(test)]
-    pub fn ids(&self) -> Vec<u64> {
-        self.0.keys().copied().collect()
     }
 }
 

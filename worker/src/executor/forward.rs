@@ -1,0 +1,74 @@
+//! What the runner needs of whatever computes logits.
+
+use anyhow::{Result, bail};
+use pypto_kernels::ops::device::{Logits, Span, Want};
+use pypto_proto::{KernelTiming, SleepState, Step, Work};
+
+/// Which of a step's passes a batch is for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stage {
+    /// The model itself runs.
+    Target,
+    /// The model's draft layer runs. A step's draft passes are numbered from 1.
+    Draft(usize),
+}
+
+/// The input of one pass. Its rows are the tokens of its spans, in order.
+#[derive(Default)]
+pub struct ForwardBatch<'a> {
+    pub spans: Vec<Span<'a>>,
+    /// The logits of these rows will be read.
+    pub wanted: Vec<usize>,
+    /// The LoRA slot of each row. Draft passes have none.
+    pub adapter_slots: Vec<Option<usize>>,
+    /// With DP attention, this is the most rows that any rank has in the pass.
+    pub dp_rows: Option<usize>,
+}
+
+pub trait Forward {
+    /// Divides a step's work, by index, into batches that run one after another.
+    fn micro_batches(&self, work: &[Work]) -> Vec<Vec<usize>> {
+        vec![Vec::from_iter(0..work.len())]
+    }
+    fn forward(&mut self, stage: Stage, batch: &ForwardBatch) -> Result<()>;
+    /// Calls `read` with the index and logits of each wanted row of the last pass, in order.
+    fn read_logits(&mut self, wants: &[Want], read: &mut dyn FnMut(usize, Logits)) -> Result<()>;
+
+    /// Among tensor-parallel ranks, the first answers the router.
+    fn is_first_rank(&self) -> bool {
+        true
+    }
+    /// If not every rank gets the logits, the first one samples and broadcasts the tokens.
+    fn every_rank_samples(&self) -> bool {
+        true
+    }
+    /// Gives every tensor-parallel rank the first one's `tokens`.
+    fn broadcast(&mut self, _tokens: &mut [u32]) -> Result<()> {
+        Ok(())
+    }
+
+    /// Takes in what a step brings besides its sequences: its deadline, adapters and page copies.
+    fn begin_step(&mut self, _step: &mut Step) -> Result<()> {
+        Ok(())
+    }
+    /// Waits for the passes that are still queued.
+    fn finish(&mut self) -> Result<()> {
+        Ok(())
+    }
+    /// Waits for the step's page copies.
+    fn end_step(&mut self) -> Result<()> {
+        Ok(())
+    }
+    fn set_sleep_state(&mut self, _wanted: SleepState) -> Result<()> {
+        bail!("this back end cannot sleep")
+    }
+
+    /// Has the device note the time at which it gets here in its queue.
+    fn mark_time(&mut self) -> Result<()> {
+        Ok(())
+    }
+    /// After [`Self::finish`], this adds the device's own time to the `kernels` between the marks.
+    fn add_device_times(&mut self, _kernels: &mut [KernelTiming]) -> Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,126 @@
+//! The usual executor: it turns a step into batches for a forward pass, and their logits into tokens.
+
+use anyhow::Result;
+use pypto_proto::kernel_timing::Kernel;
+use pypto_proto::{Description, DpPadding, Speculation, Step, StepResult, Work, WorkResult};
+
+use super::Executor;
+use super::forward::{Forward, ForwardBatch, Stage};
+use super::sample::{Prediction, sample_batch};
+use super::sequences::{Chunk, Sequences};
+use super::speculative::{self, FinishedBatch, Proposer};
+use super::stopwatch::Stopwatch;
+use crate::sampler::Sampler;
+
+pub struct Runner<F> {
+    pub forward: F,
+    pub description: Description,
+    sequences: Sequences,
+    sampler: Sampler,
+    proposer: Option<Box<dyn Proposer>>,
+}
+
+impl<F: Forward> Runner<F> {
+    pub fn new(
+        forward: F,
+        description: Description,
+        sampler: Sampler,
+        speculation: Option<Speculation>,
+    ) -> Self {
+        let proposer = speculation.map(speculative::proposer);
+        Self { forward, description, sequences: Sequences::default(), sampler, proposer }
+    }
+
+    /// Returns the position of a sequence's first draft, and its drafts.
+    #[cfg(test)]
+    pub fn drafts(&self, id: u64) -> (usize, &[u32]) {
+        let first = self.sequences[id].computed() + 1;
+        (first, &self.sequences[id].tokens()[first..])
+    }
+
+    /// Returns a result for each of the step's work items, in their order.
+    fn compute(&mut self, step: Step, stopwatch: &mut Stopwatch) -> Result<Vec<WorkResult>> {
+        let dp_padding = step.dp_padding;
+        let work = self.sequences.apply(step, &self.description, &mut self.sampler)?;
+        // A DP rank without work still runs the model, as long as another rank needs its experts.
+        if work.is_empty() && dp_padding.is_none_or(|padding| padding.tokens == 0) {
+            return Ok(Vec::new());
+        }
+        stopwatch.mark(&mut self.forward)?;
+        let mut results = vec![WorkResult::default(); work.len()];
+        for indices in self.forward.micro_batches(&work) {
+            let chunks: Vec<_> = indices.iter().map(|&index| self.begin(&work[index])).collect();
+            for (index, result) in indices.into_iter().zip(self.run(&chunks, dp_padding, stopwatch)?) {
+                results[index] = result;
+            }
+        }
+        self.forward.finish()?;
+        Ok(if self.forward.is_first_rank() { results } else { Vec::new() })
+    }
+
+    fn begin(&mut self, work: &Work) -> Chunk {
+        let sequence = &mut self.sequences[work.sequence];
+        let allowed_drafts = work.drafts as usize;
+        if let Some(proposer) = self.proposer.as_mut().filter(|_| allowed_drafts > 0) {
+            proposer.before_step(sequence, allowed_drafts);
+        }
+        let (positions, drafts) = sequence.begin(work.tokens as usize, allowed_drafts);
+        Chunk { sequence: work.sequence, positions, drafts }
+    }
+
+    fn run(
+        &mut self,
+        chunks: &[Chunk],
+        dp_padding: Option<DpPadding>,
+        stopwatch: &mut Stopwatch,
+    ) -> Result<Vec<WorkResult>> {
+        let Self { forward, sequences, sampler, description, proposer } = self;
+        let (mut batch, predictions) = build_batch(sequences, chunks);
+        batch.dp_rows = dp_padding.map(|padding| padding.tokens as usize);
+        forward.forward(Stage::Target, &batch)?;
+        stopwatch.lap(forward, Kernel::Forward)?;
+
+        let results =
+            sample_batch(forward, sampler, sequences, chunks, &predictions, description.max_drafts)?;
+        stopwatch.lap(forward, Kernel::Sample)?;
+
+        if let Some(proposer) = proposer {
+            proposer.after_step(FinishedBatch { forward, sequences, chunks, dp_padding, stopwatch })?;
+        }
+        Ok(results)
+    }
+}
+
+/// Returns the batch that runs `chunks`, and what each of its wanted rows predicts.
+fn build_batch<'a>(sequences: &'a Sequences, chunks: &[Chunk]) -> (ForwardBatch<'a>, Vec<Prediction>) {
+    let mut batch = ForwardBatch::default();
+    let mut predictions = Vec::new();
+    for (index, chunk) in chunks.iter().enumerate() {
+        let sequence = &sequences[chunk.sequence];
+        for position in chunk.positions.clone() {
+            let next = position + 1;
+            if sequence.needs_logits_for(next) {
+                batch.wanted.push(batch.adapter_slots.len());
+                predictions.push(Prediction { chunk: index, position: next, want: sequence.want(next) });
+            }
+            batch.adapter_slots.push(sequence.adapter_slot);
+        }
+        batch.spans.push(sequence.span(&chunk.positions));
+    }
+    (batch, predictions)
+}
+
+impl<F: Forward> Executor for Runner<F> {
+    fn step(&mut self, mut step: Step) -> Result<StepResult> {
+        let mut stopwatch = Stopwatch::start(step.timed());
+        self.forward.begin_step(&mut step)?;
+        if let Some(wanted) = step.sleep_state {
+            self.sequences = Sequences::default();
+            self.forward.set_sleep_state(wanted)?;
+            return Ok(StepResult { sleep_state_changed: true, ..StepResult::default() });
+        }
+        let results = self.compute(step, &mut stopwatch)?;
+        self.forward.end_step()?;
+        Ok(StepResult { results, timing: stopwatch.stop(&mut self.forward)?, sleep_state_changed: false })
+    }
+}

@@ -1,0 +1,80 @@
+//! A linear layer, with the updates of LoRA adapters. Several matrices with one input may run as one product.
+
+use std::io;
+
+use anyhow::Result;
+use pypto_kernels::ops::{Device, Lora};
+use pypto_kernels::{Matrix, WeightFormat};
+
+use super::{Loader, Pass, WeightSource};
+use crate::checkpoint::Weight;
+
+pub struct LinearWeights {
+    /// The outputs of the parts lie side by side.
+    pub parts: Vec<Weight>,
+    pub format: WeightFormat,
+    /// The layer's index among those that adapters may update.
+    lora_site: Option<usize>,
+}
+
+impl LinearWeights {
+    /// Makes a layer that adapters may update, in the format that suits its parts.
+    pub fn adaptable(source: &mut WeightSource, parts: Vec<Weight>) -> Self {
+        let mut layer = Self::new(source, source.format_for(&parts), parts);
+        if source.has_lora {
+            let sites = &mut source.inventory.lora_sites;
+            layer.lora_site = Some(sites.len());
+            sites.push(layer.parts.clone());
+        }
+        layer
+    }
+
+    pub fn new(source: &mut WeightSource, format: WeightFormat, parts: Vec<Weight>) -> Self {
+        source.inventory.matrices.extend(parts.iter().map(|part| (part.clone(), format)));
+        Self { parts, format, lora_site: None }
+    }
+
+    pub fn is_adaptable(&self) -> bool {
+        self.lora_site.is_some()
+    }
+
+    /// Returns the memory that the layer takes on the device.
+    pub fn bytes(&self) -> u64 {
+        self.parts.iter().map(Weight::elements).sum::<u64>() * self.format.bytes() as u64
+    }
+
+    pub fn matrices(&self) -> io::Result<Vec<Matrix>> {
+        self.parts.iter().map(Weight::matrix).collect()
+    }
+
+    /// Returns the matrix of a layer that has only one part.
+    pub fn matrix(&self) -> io::Result<Matrix> {
+        self.parts[0].matrix()
+    }
+
+    pub fn load<D: Device>(&self, loader: &mut Loader<D>) -> Result<Linear<D>> {
+        let base = loader.device.load_linear(&self.matrices()?, self.format)?;
+        (loader.loaded)(self.bytes());
+        Ok(Linear { base, lora_site: self.lora_site })
+    }
+}
+
+pub struct Linear<D: Device> {
+    pub base: D::Linear,
+    lora_site: Option<usize>,
+}
+
+impl<D: Lora> Linear<D> {
+    pub fn forward(
+        &self,
+        pass: &mut Pass<D>,
+        input: &D::Rows,
+        out: &mut D::Rows,
+    ) -> pypto_kernels::Result<()> {
+        pass.device.linear(&self.base, input, out)?;
+        if let (Some(adapters), Some(site)) = (&pass.adapters, self.lora_site) {
+            adapters.add_updates(pass.device, site, input, out)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,23 @@
+//! What layers need during one forward pass.
+
+use pypto_kernels::ops::Lora;
+use pypto_kernels::ops::lora::Among;
+
+use super::lora::Adapters;
+
+pub struct Pass<'a, D: Lora> {
+    pub device: &'a mut D,
+    pub batch: &'a D::Batch,
+    /// A model has adapters only with `--enable-lora`.
+    pub adapters: Option<&'a mut Adapters<D>>,
+}
+
+impl<D: Lora> Pass<'_, D> {
+    /// Says which of the batch's rows the linear layers will have from here on.
+    pub fn select_rows(&mut self, among: Among) -> pypto_kernels::Result<()> {
+        match &mut self.adapters {
+            Some(adapters) => adapters.select(self.device, self.batch, among),
+            None => Ok(()),
+        }
+    }
+}

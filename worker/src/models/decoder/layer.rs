@@ -1,0 +1,129 @@
+//! One layer of a decoder.
+
+use anyhow::Result;
+use pypto_kernels::ops::Backend;
+use pypto_kernels::ops::lora::Among;
+
+use super::config::Config;
+use crate::layers::attention::{AttentionBuffers, AttentionWeights, SelfAttention};
+use crate::layers::kv_cache::LayerCache;
+use crate::layers::mlp::{Mlp, MlpBuffers, MlpWeights};
+use crate::layers::moe::{MoeLayer, MoeWeights};
+use crate::layers::norm::NormWeights;
+use crate::layers::{Loader, Pass, WeightSource};
+
+pub struct LayerWeights {
+    pub attention_norm: NormWeights,
+    pub attention: AttentionWeights,
+    pub feed_forward_norm: NormWeights,
+    pub feed_forward: FeedForwardWeights,
+}
+
+pub enum FeedForwardWeights {
+    Mlp(MlpWeights),
+    Moe(Box<MoeWeights>),
+}
+
+impl LayerWeights {
+    pub(super) fn take(source: &mut WeightSource, config: &Config, index: usize) -> Result<Self> {
+        let module = |name| format!("model.layers.{index}.{name}");
+        let norm = |source: &mut WeightSource, name| {
+            NormWeights::take(source, &module(name), config.hidden, config.epsilon)
+        };
+        Ok(Self {
+            attention: AttentionWeights::take(source, &module("self_attn"), &config.attention)?,
+            feed_forward: match config.moe.as_ref().filter(|_| config.layers[index].is_moe) {
+                Some(spec) => FeedForwardWeights::Moe(MoeWeights::take(source, &module("mlp"), spec)?.into()),
+                None => FeedForwardWeights::Mlp(MlpWeights::take(source, &module("mlp"), &config.mlp)?),
+            },
+            attention_norm: norm(source, "input_layernorm")?,
+            feed_forward_norm: norm(source, "post_attention_layernorm")?,
+        })
+    }
+
+    /// Tells whether quantizing has moved part of the weights' range into the norms before them.
+    pub(super) fn is_smoothed(&self) -> bool {
+        self.attention_norm.bias.is_some() || self.feed_forward_norm.bias.is_some()
+    }
+
+    pub(super) fn load<D: Backend>(&self, loader: &mut Loader<D>) -> Result<Layer<D>> {
+        Ok(Layer {
+            attention_norm: self.attention_norm.load(loader)?,
+            attention: self.attention.load(loader)?,
+            feed_forward_norm: self.feed_forward_norm.load(loader)?,
+            feed_forward: match &self.feed_forward {
+                FeedForwardWeights::Mlp(mlp) => FeedForward::Mlp(mlp.load(loader)?),
+                FeedForwardWeights::Moe(moe) => FeedForward::Moe(moe.load(loader)?),
+            },
+        })
+    }
+}
+
+/// The activations of the largest step, which all layers use in turn.
+pub struct Buffers<D: Backend> {
+    pub residual: D::Rows,
+    pub normed: D::Rows,
+    /// A sublayer's output waits here until the next norm adds it to the residual.
+    pub delta: D::Rows,
+    pub attention: AttentionBuffers<D>,
+    mlp: Option<MlpBuffers<D>>,
+    moe: Option<D::MoeWorkspace>,
+}
+
+impl<D: Backend> Buffers<D> {
+    pub fn new(device: &mut D, config: &Config, has_lora: bool, step_tokens: usize) -> Result<Self> {
+        Ok(Self {
+            residual: device.new_rows(step_tokens, config.hidden)?,
+            normed: device.new_rows(step_tokens, config.hidden)?,
+            delta: device.new_rows(step_tokens, config.hidden)?,
+            attention: AttentionBuffers::new(device, &config.attention, step_tokens)?,
+            mlp: config
+                .has_mlp()
+                .then(|| MlpBuffers::new(device, &config.mlp, has_lora, step_tokens))
+                .transpose()?,
+            moe: config.moe.as_ref().map(|spec| device.new_moe_workspace(spec, step_tokens)).transpose()?,
+        })
+    }
+}
+
+pub struct Layer<D: Backend> {
+    attention_norm: D::Norm,
+    attention: SelfAttention<D>,
+    feed_forward_norm: D::Norm,
+    feed_forward: FeedForward<D>,
+}
+
+enum FeedForward<D: Backend> {
+    Mlp(Mlp<D>),
+    Moe(MoeLayer<D>),
+}
+
+impl<D: Backend> Layer<D> {
+    pub fn is_moe(&self) -> bool {
+        matches!(self.feed_forward, FeedForward::Moe(_))
+    }
+
+    /// Leaves the layer's output in `residual` and `delta`, for the rows that `among` names.
+    pub fn forward(
+        &self,
+        pass: &mut Pass<D>,
+        buffers: &mut Buffers<D>,
+        cache: LayerCache<D>,
+        is_first: bool,
+        among: Among,
+    ) -> pypto_kernels::Result<()> {
+        const MADE: &str = "each kind of layer that the config has gets its buffers";
+        let Buffers { residual, normed, delta, attention, mlp, moe } = buffers;
+        pass.device.add_norm(&self.attention_norm, residual, (!is_first).then_some(delta), normed)?;
+        self.attention.forward(pass, attention, cache, normed, among, delta)?;
+        if among == Among::Wanted {
+            pass.device.keep_wanted(residual, pass.batch)?;
+        }
+
+        pass.device.add_norm(&self.feed_forward_norm, residual, Some(delta), normed)?;
+        match &self.feed_forward {
+            FeedForward::Mlp(layer) => layer.forward(pass, mlp.as_mut().expect(MADE), normed, delta),
+            FeedForward::Moe(layer) => layer.forward(pass, moe.as_mut().expect(MADE), normed, delta),
+        }
+    }
+}

@@ -1,0 +1,30 @@
+//! What is known of a model before it meets a device.
+
+use std::fmt;
+
+use pypto_kernels::WeightFormat;
+use pypto_proto::Module;
+
+#[derive(Clone, Default)]
+pub struct ModelInfo {
+    pub family: &'static str,
+    pub layers: usize,
+    pub vocab: usize,
+    pub max_positions: usize,
+    pub has_experts: bool,
+    /// The model's kernels may require one page size.
+    pub page_tokens: Option<u32>,
+    /// The weights take this much memory on this rank.
+    pub weight_bytes: u64,
+    pub formats: Vec<WeightFormat>,
+    /// LoRA adapters may update these modules.
+    pub modules: Vec<Module>,
+}
+
+impl fmt::Display for ModelInfo {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let formats: Vec<_> =
+            self.formats.iter().map(|format| format!("{format:?}").to_lowercase()).collect();
+        write!(out, "{}, {} layers, to run in {}", self.family, self.layers, formats.join(" and "))
+    }
+}

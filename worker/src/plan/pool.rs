@@ -1,0 +1,62 @@
+//! The pages of one cache group, on the device and in the host tier.
+
+use anyhow::{Result, ensure};
+use pypto_common::log::Bytes;
+use pypto_proto::{CacheGroup, LoadRequest};
+
+#[derive(Clone, Copy)]
+pub struct CachePool {
+    pub group: CacheGroup,
+    pub page_bytes: u64,
+    pub sizing: Sizing,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Sizing {
+    /// The model has chosen the number of pages.
+    Fixed,
+    /// The elastic pools share the memory that is left, with equal numbers of pages up to each one's limit.
+    /// A model's first pool is elastic, and has no limit.
+    Elastic { most_pages: u32 },
+}
+
+impl CachePool {
+    /// Returns the pool as it is when the first pool has this many `pages`.
+    pub fn beside(mut self, pages: u32) -> Self {
+        if let Sizing::Elastic { most_pages } = self.sizing {
+            self.group.pages = pages.min(most_pages);
+        }
+        self
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.page_bytes.saturating_mul(self.group.pages.into())
+    }
+}
+
+/// Gives each group host pages for the same number of prefixes' ends, since a hit needs its share of all groups.
+pub fn size_host_tier(request: &LoadRequest, pools: &mut [CachePool]) -> Result<()> {
+    let bytes = request.host_cache_bytes;
+    if bytes == 0 {
+        return Ok(());
+    }
+    let free = request.placement.as_ref().map_or(u64::MAX, |placement| placement.memory_bytes);
+    ensure!(
+        bytes < free,
+        "--host-cache-bytes gives a rank {}, but it has only {}",
+        Bytes(bytes),
+        Bytes(free)
+    );
+    let spacing = pools.iter().map(|pool| pool.group.page_tokens).max().unwrap_or(1);
+    let pages = |CachePool { group, .. }: &CachePool| {
+        u64::from(group.window_tokens.unwrap_or(spacing).min(spacing).div_ceil(group.page_tokens))
+    };
+    // A window of one token reads no earlier page.
+    let least = pools.iter().map(|pool| pages(pool) * pool.page_bytes).sum::<u64>().max(1);
+    ensure!(bytes >= least, "--host-cache-bytes gives a rank {bytes} bytes, but one page takes {least}");
+    for pool in pools {
+        pool.group.host_pages = (bytes / least * pages(pool)).try_into().unwrap_or(u32::MAX);
+        pool.group.page_bytes = pool.page_bytes;
+    }
+    Ok(())
+}

@@ -1,0 +1,147 @@
+//! The start of any model on any device.
+//!
+//! The ranks of a group load apart, rendezvous, and from then on do everything alike.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use pypto_common::{OrRefuse, refuse};
+use pypto_kernels::Error;
+use pypto_kernels::ops::Backend;
+use pypto_kernels::ops::device::Want;
+use pypto_kernels::ops::runtime::{DecodeLimits, MemoryKind};
+
+use super::start::Start;
+use crate::executor::operators::OperatorForward;
+use crate::executor::{Runner, Warmup};
+use crate::layers::Loader;
+use crate::models::{Load, Prepared};
+use crate::plan::{DeviceProfile, Limits, Memory, Plan, size_host_tier};
+
+pub fn start<D: Backend>(start: &Start, device: D) -> Result<Runner<OperatorForward<D>>> {
+    match load_and_warm_up(start, device) {
+        Err(error) if matches!(error.downcast_ref(), Some(Error::OutOfDeviceMemory(_))) => {
+            refuse!(
+                "{error:#}; a lower --max-num-batched-tokens, --max-num-seqs or --npu-memory-utilization needs less"
+            )
+        }
+        outcome => outcome,
+    }
+}
+
+/// Settles the limits and shares out the memory, without reading any weights.
+pub fn prepare<'a, D: Backend>(start: &'a Start, device: &mut D) -> Result<(Plan, Load<'a, D>)> {
+    let request = start.request;
+    let model = start.model.info();
+    tracing::info!("Model: {model}");
+    let profile = DeviceProfile { memory: D::MEMORY, defaults: device.defaults()? };
+    let limits = Limits::new(request, &model, profile).or_refuse()?;
+
+    // On a card, free memory falls as scratch is taken.
+    let mut free_bytes = device.free_bytes()?;
+    let Prepared { mut pools, load } = start.model.loader().prepare(device, &limits).or_refuse()?;
+    size_host_tier(request, &mut pools).or_refuse()?;
+    if D::MEMORY == MemoryKind::Host {
+        free_bytes -= request.host_cache_bytes;
+    }
+    let memory = Memory { free_bytes, scratch_bytes: device.scratch_bytes() };
+    let mut plan = Plan { model, device: profile, limits, memory, pools };
+    plan.size_cache(request).or_refuse()?;
+    Ok((plan, load))
+}
+
+fn load_and_warm_up<D: Backend>(start: &Start, mut device: D) -> Result<Runner<OperatorForward<D>>> {
+    tracing::info!("Back end: {}; executor: device", device.describe());
+    let (mut plan, load) = prepare(start, &mut device)?;
+    let threads = start.request.placement.as_ref().map_or(1, |placement| placement.threads as usize);
+    let model = start.load_weights(&plan, |loaded| {
+        load(&mut Loader { device: &mut device, threads, loaded }, &plan.limits)
+    })?;
+    let mut forward = OperatorForward::new(device, model, plan.model.vocab);
+
+    join_group(start, &mut forward.device)?;
+    match D::MEMORY {
+        MemoryKind::Host => forward.allocate_cache(&plan.pools).or_refuse()?,
+        MemoryKind::Dedicated => {
+            forward = profile_memory(start, forward, &mut plan)?;
+            forward.allocate_cache(&plan.pools)?;
+            forward.device.finish()?;
+        }
+    }
+    let mut runner = start.runner(forward, &plan);
+    warm_up_decode(start, &mut runner)?;
+    runner.forward.open_host_tier().or_refuse()?;
+    start.log_lowered_length(&plan);
+    Ok(runner)
+}
+
+fn join_group(start: &Start, device: &mut impl Backend) -> Result<()> {
+    let shard = start.options.ep_shard;
+    if shard.ranks > 1 {
+        // HCCL gives up two minutes after its root info is made, so that waits for the slowest rank's weights.
+        (start.router.rendezvous)(Vec::new())?;
+        let root_info = if shard.is_first() { device.root_info()? } else { Vec::new() };
+        device.join(&(start.router.rendezvous)(root_info)?)?;
+        start.advancing();
+    }
+    device.set_deadline(Instant::now() + Duration::from_millis(start.request.start_timeout_ms));
+    Ok(())
+}
+
+/// Runs the largest steps with a small cache, and gives the cache in `plan` whatever memory they have left.
+fn profile_memory<D: Backend>(
+    start: &Start,
+    mut forward: OperatorForward<D>,
+    plan: &mut Plan,
+) -> Result<OperatorForward<D>> {
+    // Cards differ in what they have free, and the least holds for all.
+    plan.set_pages(forward.device.all_reduce_min(plan.pages())?);
+
+    let began = Instant::now();
+    let mut small = plan.clone();
+    small.set_pages(plan.pages().min(Warmup::pages(&plan.limits)));
+    forward.allocate_cache(&small.pools)?;
+    let mut runner = start.runner(forward, &small);
+    start.warm_up(&mut runner, |warmup| warmup.largest_steps(D::LOGIT_ROWS as u32, Want::MAX_BEST as u32))?;
+    let mut forward = runner.forward;
+
+    if start.request.pinned_pages.is_none() {
+        for pool in &mut small.pools {
+            pool.group.pages = 1;
+        }
+        forward.allocate_cache(&small.pools)?;
+        let accounted = forward.device.free_bytes()? + plan.model.weight_bytes;
+        plan.memory.scratch_bytes = plan.memory.free_bytes.saturating_sub(accounted);
+        plan.size_cache(start.request).or_refuse()?;
+        plan.set_pages(forward.device.all_reduce_min(plan.pages())?);
+        tracing::info!("Measured the largest steps in {:.2} s: {plan}", began.elapsed().as_secs_f64());
+    }
+    Ok(forward)
+}
+
+/// Runs the decode steps that the device wants to capture as graphs, or else one token.
+fn warm_up_decode<D: Backend>(start: &Start, runner: &mut Runner<OperatorForward<D>>) -> Result<()> {
+    let began = Instant::now();
+    let description = &runner.description;
+    let sizes = runner.forward.device.start_capturing(DecodeLimits {
+        sequences: description.max_sequences as usize,
+        span_tokens: 1 + description.max_drafts as usize,
+        step_tokens: description.max_step_tokens as usize,
+        sequence_tokens: description.max_sequence_tokens as usize,
+    });
+    start.warm_up(runner, |warmup| {
+        for &sequences in &sizes {
+            // The first step is captured, and the second is a replay, which has needs of its own.
+            warmup.decode(sequences as u32)?;
+            warmup.decode(sequences as u32)?;
+        }
+        warmup.decode(1)
+    })?;
+    if !sizes.is_empty() {
+        tracing::info!(
+            "Prepared decode steps of {sizes:?} sequences in {:.2} s",
+            began.elapsed().as_secs_f64()
+        );
+    }
+    Ok(())
+}

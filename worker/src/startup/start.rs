@@ -1,0 +1,136 @@
+//! What the start of every back end has in common.
+
+use std::cell::Cell;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use pypto_common::OrRefuse;
+use pypto_common::grammar::Vocabulary;
+use pypto_kernels::cpu::{Isa, SharedMemory};
+use pypto_proto::{AdapterLimits, Description, LoadRequest, Progress};
+
+use crate::checkpoint::refuse_bad_values;
+use crate::executor::{Forward, Runner, Warmup};
+use crate::models::{self, CheckedModel, Identity, LoadOptions};
+use crate::plan::Plan;
+use crate::sampler::Sampler;
+
+/// What a start needs of the router.
+pub struct RouterLink<'a> {
+    /// The vocabulary stays empty until a step brings the tokens.
+    pub vocabulary: Arc<Vocabulary>,
+    pub report: &'a dyn Fn(Progress),
+    /// This waits for the group's other ranks, and returns the root info if one of them has brought it.
+    pub rendezvous: &'a dyn Fn(Vec<u8>) -> Result<Vec<u8>>,
+    /// Ranks on the CPU run their collectives over this memory.
+    pub shared_memory: Option<SharedMemory>,
+}
+
+impl RouterLink<'_> {
+    /// Stands in for the router where nobody is listening.
+    pub(super) fn absent() -> Self {
+        Self { vocabulary: Arc::default(), report: &drop, rendezvous: &Ok, shared_memory: None }
+    }
+}
+
+/// A start whose checkpoint has passed its checks.
+pub struct Start<'a> {
+    pub request: &'a LoadRequest,
+    pub router: &'a RouterLink<'a>,
+    pub options: LoadOptions,
+    pub model: CheckedModel,
+    pub isa: Isa,
+    identity: Identity,
+    progress: Cell<Progress>,
+}
+
+impl<'a> Start<'a> {
+    pub fn check(request: &'a LoadRequest, router: &'a RouterLink<'a>) -> Result<Self> {
+        let options = LoadOptions::new(request);
+        let advancing = || (router.report)(Progress::default());
+        let (model, identity) =
+            models::find(Path::new(&request.model_dir), &options, &advancing).or_refuse()?;
+        let isa = match &request.cpu_kernels {
+            Some(name) => Isa::named(name).context("--cpu-kernels").or_refuse()?,
+            None => Isa::best(),
+        };
+        Ok(Self { request, router, options, model, isa, identity, progress: Cell::default() })
+    }
+
+    /// Tells the router that the start is still advancing.
+    pub fn advancing(&self) {
+        (self.router.report)(self.progress.get());
+    }
+
+    /// Calls `load` with a function that takes the size of each part of the weights, once that is loaded.
+    pub fn load_weights<T>(
+        &self,
+        plan: &Plan,
+        load: impl FnOnce(&mut dyn FnMut(u64)) -> Result<T>,
+    ) -> Result<T> {
+        tracing::info!("Memory: {plan}");
+        let began = Instant::now();
+        let mut progress = Progress { done_bytes: 0, total_bytes: plan.model.weight_bytes };
+        let mut loaded = |bytes| {
+            progress.done_bytes += bytes;
+            self.progress.set(progress);
+            self.advancing();
+        };
+        loaded(0);
+        let model = refuse_bad_values(load(&mut loaded))?;
+        tracing::info!("Loaded the weights in {:.2} s", began.elapsed().as_secs_f64());
+        Ok(model)
+    }
+
+    /// Makes a runner that describes itself by `plan`. The weights must have been read.
+    pub fn runner<F: Forward>(&self, forward: F, plan: &Plan) -> Runner<F> {
+        let grammar_vocabulary = forward.is_first_rank().then(|| Arc::clone(&self.router.vocabulary));
+        let sampler = Sampler::new(self.isa, plan.model.vocab).with_grammars(grammar_vocabulary);
+        Runner::new(forward, self.describe(plan), sampler, self.request.speculation)
+    }
+
+    pub fn warm_up<F: Forward>(
+        &self,
+        runner: &mut Runner<F>,
+        steps: impl FnOnce(&mut Warmup) -> Result<()>,
+    ) -> Result<()> {
+        steps(&mut Warmup {
+            description: runner.description.clone(),
+            executor: runner,
+            timeout_ms: self.request.start_timeout_ms,
+            advancing: &|| self.advancing(),
+        })
+    }
+
+    pub fn log_lowered_length(&self, plan: &Plan) {
+        let from = plan.model.max_positions;
+        let to = plan.limits.sequence_tokens as usize;
+        if self.request.max_sequence_tokens.is_none() && to < from {
+            tracing::info!("Lowered --max-model-len from {from} to {to}, which is what fits");
+        }
+    }
+
+    fn describe(&self, Plan { model, limits, pools, .. }: &Plan) -> Description {
+        let dp_group = self.request.group.as_ref().filter(|group| group.dp_attention);
+        Description {
+            fingerprint: self.identity.fingerprint,
+            digest: self.identity.digest.value(),
+            vocab_size: model.vocab as u32,
+            max_sequence_tokens: limits.sequence_tokens,
+            max_sequences: limits.sequences,
+            max_step_tokens: limits.step_tokens,
+            cache_groups: pools.iter().map(|pool| pool.group).collect(),
+            max_drafts: self.request.speculation.map_or(0, |speculation| speculation.drafts),
+            caches_next_token: self.options.draft_passes > 0,
+            dp_ranks: dp_group.map_or(0, |group| group.ranks),
+            adapters: self.request.adapters.clone().map(|asked| AdapterLimits {
+                dtype: self.request.dtype,
+                modules: model.modules.clone(),
+                ..asked
+            }),
+            ..Description::default()
+        }
+    }
+}
