@@ -1,19 +1,17 @@
 //! The report on a model: its checkpoint, and what each rank's memory would hold. No weights are read.
 
-use std::os::fd::AsRawFd;
-
 use anyhow::Result;
-use nix::sys::memfd::{MFdFlags, memfd_create};
 use pypto_common::log::Bytes;
 use pypto_proto::LoadRequest;
 use tracing::subscriber::{NoSubscriber, with_default};
 
 use super::report::Report;
-use crate::startup::{self, Plan};
+use crate::plan::{ModelInfo, Plan};
+use crate::startup;
 
-/// Fails as the server would. Returns the model's family.
-pub fn plan(report: &Report, ranks: &[LoadRequest]) -> Result<Option<String>> {
-    let mut family = None;
+/// Plans each of `ranks`, and fails as the server would.
+pub fn plan(report: &Report, ranks: &[LoadRequest]) -> Result<Option<ModelInfo>> {
+    let mut model = None;
     for (rank, request) in ranks.iter().enumerate() {
         let name = match request.placement.as_ref().and_then(|placement| placement.card) {
             Some(card) => format!("rank {rank}, card {card}"),
@@ -29,7 +27,7 @@ pub fn plan(report: &Report, ranks: &[LoadRequest]) -> Result<Option<String>> {
         let plan = plan.inspect_err(|error| report.fact(&name, format!("FAILED: {error:#}")))?;
         if rank == 0 {
             let limits = &plan.limits;
-            report.fact("checkpoint", &plan.outline);
+            report.fact("checkpoint", &plan.model);
             report.fact(
                 "limits",
                 format!(
@@ -38,18 +36,15 @@ pub fn plan(report: &Report, ranks: &[LoadRequest]) -> Result<Option<String>> {
                 ),
             );
         }
-        report.fact(name, format!("fits in {}: {plan}", Bytes(plan.memory.free)));
-        family = Some(plan.outline.family);
+        report.fact(name, format!("fits in {}: {plan}", Bytes(plan.memory.free_bytes)));
+        model = Some(plan.model);
     }
-    Ok(family)
+    Ok(model)
 }
 
-/// The rank's peers never come, which a plan does not notice.
+/// Plans a rank without binding this process to its NUMA node.
 fn plan_alone(request: &LoadRequest) -> Result<Plan> {
-    let (mut request, memory) = (request.clone(), memfd_create(c"pypto-plan", MFdFlags::MFD_CLOEXEC)?);
-    if let Some(group) = &mut request.group {
-        group.shared_memory = format!("/proc/self/fd/{}", memory.as_raw_fd());
-    }
+    let mut request = request.clone();
     if let Some(placement) = &mut request.placement {
         placement.node = None;
     }
