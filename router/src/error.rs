@@ -1,4 +1,4 @@
-//! Why a request was not served.
+//! The reasons why a request was not served.
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum RequestError {
@@ -36,7 +36,7 @@ pub enum RequestError {
         "this request keeps crashing or hanging the model's workers, so it was stopped; do not retry it unchanged"
     )]
     KillsWorkers,
-    /// Its grammar compiled, but went over a limit or into a dead end later.
+    /// The request's grammar compiled, but went over a limit or into a dead end later.
     #[error("{0}")]
     Grammar(String),
     /// The server is starting, stopping or has given up on its workers.
@@ -47,7 +47,7 @@ pub enum RequestError {
 }
 
 impl RequestError {
-    /// For an API that has another name for a field.
+    /// Renames the field that the error blames, for an API that calls the field `theirs` and not `ours`.
     pub fn renaming(self, ours: &str, theirs: &'static str) -> Self {
         match self {
             Self::Invalid { field, problem } if field == ours => invalid(theirs, problem),
@@ -59,6 +59,7 @@ impl RequestError {
     }
 }
 
+/// Returns the error for a request whose `field` has a bad value.
 pub fn invalid(field: impl Into<String>, problem: impl Into<String>) -> RequestError {
     RequestError::Invalid { field: field.into(), problem: problem.into() }
 }

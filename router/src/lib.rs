@@ -1,33 +1,46 @@
-//! The router process. It never loads weights or a device library.
+//! The router process, which never loads weights or a device library.
 //!
 //! A request goes one way, and its tokens come back the same way:
 //!
 //! ```text
-//! http or offline → request (chat, structure, text) → engine → scheduler → supervisor → the ranks
+//! http or offline → api → request → engine → scheduler → supervisor → the ranks
+//! ```
+//!
+//! A module imports only from the rows below its own:
+//!
+//! ```text
+//! server, offline, listener        the commands
+//! http                             connections, guards and routes
+//! api, launch                      each API's shapes; loading, running and stopping a model
+//! engine                           the queue, the steps, and each request's stream of text
+//! request, supervisor              preprocessing; the worker processes
+//! lora                             the loaded adapters
+//! model_source                     the model's folder, or its download
+//! chat, monitoring                 chat templates and tool parsers; health and metrics
+//! structured_output, scheduler     grammars; batching and the KV cache's pages
+//! budget, text, profile            the memory for clients; the tokenizer; traces
+//! error, runtime                   why a request fails; the async runtime
 //! ```
 
+mod api;
 mod budget;
 mod chat;
 mod engine;
 mod error;
-mod health;
 mod http;
 mod launch;
+mod listener;
 mod lora;
-mod metrics;
+mod model_source;
+mod monitoring;
 mod offline;
-mod probes;
 mod profile;
-mod progress;
-mod rank_metrics;
 mod request;
+mod runtime;
 mod scheduler;
 mod server;
-mod sleep;
-mod structure;
+mod structured_output;
 mod supervisor;
-mod systemd;
-mod terminal;
 #[cfg(test)]
 mod testing;
 mod text;
@@ -35,14 +48,15 @@ mod text;
 pub use chat::{CallSyntax, ChatSettings};
 pub use engine::EngineSettings;
 pub use http::ApiSettings;
-pub use launch::{ModelNames, Settings, Source, TextSettings, check_text_files};
+pub use launch::{Settings, TextSettings, check_text_files};
+pub use listener::{ListenerSettings, listen};
 pub use lora::LoraSettings;
-pub use offline::{generate_batch, generate_prompts};
-pub use probes::probe;
+pub use model_source::{ModelNames, Source};
+pub use monitoring::grpc_health::probe;
+pub use monitoring::progress::{Progress, Unit};
+pub use offline::{generate_batch, generate_prompts, with_loopback_server};
 pub use profile::{Levels, ProfileSettings, TraceOutput};
-pub use progress::{Progress, Unit};
 pub use request::GenerateConfig;
 pub use scheduler::{Chunking, Policy};
 pub use server::{ServerSettings, serve};
-pub use supervisor::{Address, ListenerSettings, RankSettings, TlsFiles, Workers, listen};
-pub use terminal::{Session, chat_with_model, chat_with_server};
+pub use supervisor::{Address, RankSettings, RemoteWorkers, TlsFiles};

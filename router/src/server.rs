@@ -1,4 +1,4 @@
-//! The server's life: listen, load, serve, drain.
+//! The server's lifecycle: it listens, loads the model, serves and drains.
 
 use std::io::ErrorKind;
 use std::sync::Arc;
@@ -11,16 +11,18 @@ use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep_until};
 
-use crate::budget::return_freed_memory;
-use crate::health::{Board, Health, Phase};
-use crate::http::{self, Api, ApiSettings, ConnectionLimits};
-use crate::launch::{Fallback, Launch, Settings, Signals, block_on};
-use crate::metrics::Metrics;
-use crate::{probes, profile, systemd};
+use crate::budget::allocator::return_freed_memory;
+use crate::http::{self, ApiSettings, AppState, ConnectionLimits};
+use crate::launch::{Fallback, Launch, Settings};
+use crate::monitoring::health::{Health, HealthWatch, Phase};
+use crate::monitoring::metrics::Metrics;
+use crate::monitoring::{grpc_health, systemd};
+use crate::profile;
+use crate::runtime::{Signals, block_on};
 
 /// The least time that clients get to read their last bytes.
-const FAREWELL: Duration = Duration::from_millis(500);
-/// Connections cannot have these descriptors, which are for logs, adapters and starting ranks again.
+const MIN_FLUSH_TIME: Duration = Duration::from_millis(500);
+/// Connections may not take these file descriptors, which are kept for logs, adapters and restarts of ranks.
 const SPARE_DESCRIPTORS: usize = 64;
 const SPARE_DESCRIPTORS_PER_RANK: usize = 16;
 
@@ -40,23 +42,25 @@ pub fn serve(mut settings: Settings, server: ServerSettings) -> Result<()> {
         refuse!("--grpc-port and --port are both {}", server.port);
     }
     let spare = SPARE_DESCRIPTORS + SPARE_DESCRIPTORS_PER_RANK * settings.ranks.devices().len();
-    let descriptors = raise_descriptor_limit()?.saturating_sub(spare + probes::MOST_CONNECTIONS);
+    let descriptors = raise_descriptor_limit()?.saturating_sub(spare + grpc_health::MAX_CONNECTIONS);
     block_on(async {
-        let (mut signals, board) = (Signals::listen()?, Health::board(settings.ranks.devices()));
+        let mut signals = Signals::listen()?;
+        let health = Health::watch(settings.ranks.devices());
         let metrics =
-            Metrics::new(&server.metrics_prefix, &server.api.model.listed, settings.ranks.lane_count());
-        let metrics = Arc::new(metrics.with_ranks(&server.metrics_prefix, board.clone()));
-        let (has_key, client_timeout) = (server.api.key.is_some(), server.api.client_timeout);
-        let api = Api::new(server.api, board.clone(), Arc::clone(&metrics));
+            Metrics::new(&server.metrics_prefix, &server.api.model.listed, settings.ranks.dp_ranks());
+        let metrics = Arc::new(metrics.with_ranks(&server.metrics_prefix, health.clone()));
+        let has_key = server.api.key.is_some();
+        let client_timeout = server.api.client_timeout;
+        let app = AppState::new(server.api, health.clone(), Arc::clone(&metrics));
 
         let listener = listen(&server.host, "--port", server.port).await?;
         let address = listener.local_addr()?;
         if let Some(port) = server.grpc_port {
             let listener = listen(&server.host, "--grpc-port", port).await?;
             tracing::info!("gRPC health on {}", listener.local_addr()?);
-            in_background("gRPC health has stopped", probes::serve(listener, board.clone()));
+            in_background("gRPC health has stopped", grpc_health::serve(listener, health.clone()));
         }
-        let watched = Arc::clone(&api);
+        let watched = Arc::clone(&app);
         let alive = move || {
             let service = watched.loaded_service().cloned();
             async {
@@ -65,7 +69,7 @@ pub fn serve(mut settings: Settings, server: ServerSettings) -> Result<()> {
                 }
             }
         };
-        in_background("Cannot notify systemd", systemd::notify(board.clone(), alive));
+        in_background("Cannot notify systemd", systemd::notify(health.clone(), alive));
         tracing::info!("Listening on http://{address}");
         if !address.ip().is_loopback() && !has_key {
             tracing::warn!(
@@ -73,23 +77,24 @@ pub fn serve(mut settings: Settings, server: ServerSettings) -> Result<()> {
             );
         }
         let (close, closing) = oneshot::channel::<()>();
-        let limits = ConnectionLimits { descriptors, budget: Arc::clone(api.budget()), client_timeout };
-        if limits.most_connections() < settings.engine.max_queued {
+        let limits = ConnectionLimits { descriptors, budget: Arc::clone(app.budget()), client_timeout };
+        if limits.max_connections() < settings.engine.max_queued {
             tracing::warn!(
                 "Connections past {} will get a 429; raise the limit on open files or --request-memory-mib",
-                limits.most_connections()
+                limits.max_connections()
             );
         }
-        tokio::spawn(return_freed_memory(Arc::clone(api.budget())));
-        let http = tokio::spawn(http::serve(listener, Arc::clone(&api).routes(&settings), limits, closing));
+        tokio::spawn(return_freed_memory(Arc::clone(app.budget())));
+        let http =
+            tokio::spawn(http::serve(listener, http::router(Arc::clone(&app), &settings), limits, closing));
 
-        let launch = Launch::begin(settings, Fallback::Checkpoint, board.clone(), metrics);
-        let (outcome, deadline) = run(launch, &api, &board, &mut signals, server.drain_timeout).await;
+        let launch = Launch::begin(settings, Fallback::Checkpoint, health.clone(), metrics);
+        let (outcome, deadline) = run(launch, &app, &health, &mut signals, server.drain_timeout).await;
         drop(close);
         tokio::select! {
             _ = http => {}
             _ = signals.next() => {}
-            () = sleep_until(deadline.max(Instant::now() + FAREWELL)) => {}
+            () = sleep_until(deadline.max(Instant::now() + MIN_FLUSH_TIME)) => {}
         }
         let traced = profile::stop().await;
         outcome.and(traced.map(drop))
@@ -99,13 +104,13 @@ pub fn serve(mut settings: Settings, server: ServerSettings) -> Result<()> {
 /// Returns once the ranks have gone, with the time until which clients may go on reading.
 async fn run(
     mut launch: Launch,
-    api: &Api,
-    board: &Board,
+    app: &AppState,
+    health: &HealthWatch,
     signals: &mut Signals,
     drain_timeout: Duration,
 ) -> (Result<()>, Instant) {
     let began = Instant::now();
-    let enter = |phase| board.send_modify(|health| health.phase = phase);
+    let enter = |phase| health.send_modify(|health| health.phase = phase);
     // A signal to the whole group may also kill a rank that has only just started. The signal comes first.
     let service = tokio::select! {
         biased;
@@ -118,7 +123,7 @@ async fn run(
         service = launch.loaded() => service,
     };
     let Some(service) = service else { return (launch.ended().await, began) };
-    api.set_service(Arc::clone(&service));
+    app.set_service(Arc::clone(&service));
     enter(Phase::Open);
     tracing::info!("Application startup complete in {:.2} s", began.elapsed().as_secs_f64());
 
@@ -150,8 +155,10 @@ fn in_background(on_failure: &'static str, work: impl Future<Output = Result<()>
     tokio::spawn(async move { work.await.inspect_err(|error| tracing::warn!("{on_failure}: {error:#}")) });
 }
 
-/// Returns the new limit. With the usual one of 1024, connections would be refused long before the queue was full.
+/// Raises the limit on open files, and returns the new limit. With the usual limit of 1024, connections would be
+/// refused long before the queue was full.
 fn raise_descriptor_limit() -> Result<usize> {
-    let (usual, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    Ok(setrlimit(Resource::RLIMIT_NOFILE, most, most).map_or(usual, |()| most) as usize)
+    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    let is_raised = setrlimit(Resource::RLIMIT_NOFILE, hard, hard).is_ok();
+    Ok(if is_raised { hard } else { soft } as usize)
 }

@@ -1,6 +1,9 @@
-//! How much memory JSON takes as a tree, which can be a hundred times its text.
+//! Estimates the memory that JSON takes as a tree, which can be a hundred times its text.
 
 use serde_json::Value;
+
+/// A conversation is copied when it is read, when it is normalised, when it is escaped and for its template.
+pub const TREE_COPIES: usize = 4;
 
 /// A list or an object has room for four entries to begin with, and for up to twice its length later.
 const ITEM_BYTES: usize = 2 * size_of::<Value>();
@@ -8,9 +11,11 @@ const KEY_BYTES: usize = 2 * (size_of::<String>() + 2 * size_of::<usize>()) + AL
 const CONTAINER_BYTES: usize = 2 * ITEM_BYTES + 2 * KEY_BYTES;
 const ALLOCATION_BYTES: usize = 32;
 
-/// The most that parsing `text` takes. The text need not be valid.
+/// Returns the most memory that parsing `text` takes. The text need not be valid.
 pub fn parsing_bytes(text: &[u8]) -> usize {
-    let (mut total, mut in_string, mut is_escaped) = (2 * text.len(), false, false);
+    let mut total = 2 * text.len();
+    let mut in_string = false;
+    let mut is_escaped = false;
     for &byte in text {
         match byte {
             _ if is_escaped => is_escaped = false,
@@ -26,7 +31,8 @@ pub fn parsing_bytes(text: &[u8]) -> usize {
     total
 }
 
-/// What a copy of `value` takes. A string that holds JSON, as a call's arguments do, counts as if it were parsed.
+/// Returns the memory that a copy of `value` takes. A string that holds JSON, as a call's arguments do, counts as if it
+/// were parsed.
 pub fn tree_bytes(value: &Value) -> usize {
     fn inside(value: &Value, key: &str) -> usize {
         match value {

@@ -3,7 +3,7 @@
 //!
 //! The more an [`Account`] holds, the sooner it is refused, so there is always room for a small request.
 
-mod allocator;
+pub mod allocator;
 mod estimate;
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
@@ -11,12 +11,12 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use tokio::sync::OwnedSemaphorePermit;
 
-pub use self::allocator::return_freed_memory;
-pub use self::estimate::{parsing_bytes, tree_bytes};
+pub use self::estimate::{TREE_COPIES, parsing_bytes, tree_bytes};
 use crate::error::RequestError;
 
-/// An account that holds up to this many bytes may fill the budget to this many sixteenths. Any other has twelve.
+/// Pairs of an account's size in bytes and the sixteenths of the budget that an account up to that size may fill.
 const CEILINGS: [(usize, usize); 2] = [(128 << 10, 15), (16 << 20, 14)];
+/// The sixteenths of the budget that any larger account may fill.
 const LOWEST_CEILING: usize = 12;
 /// An answer that has begun may use all of the budget, up to this size. So newcomers are refused before work is lost.
 const FAVOURED_ANSWER_BYTES: usize = 4 << 20;
@@ -28,7 +28,7 @@ pub struct Budget {
     released: AtomicUsize,
 }
 
-/// What one call holds. The default is for offline work, and is never refused.
+/// The memory that one API call holds. The default account is for offline work, and is never refused.
 #[derive(Clone, Default)]
 pub struct Account(Option<Arc<Ledger>>);
 
@@ -37,13 +37,13 @@ struct Ledger {
     is_for_an_answer: bool,
     held: AtomicUsize,
     has_lost_its_client: AtomicBool,
-    turn: Mutex<Option<OwnedSemaphorePermit>>,
+    permit: Mutex<Option<OwnedSemaphorePermit>>,
 }
 
 /// Bytes that are charged to an account until this is dropped.
 #[derive(Default)]
 #[must_use]
-pub struct Hold {
+pub struct Reservation {
     account: Account,
     bytes: usize,
 }
@@ -57,18 +57,18 @@ impl Budget {
         self.open_account(false)
     }
 
+    /// Opens the account for an answer, which may use more of the budget than a request may.
     pub fn answer_account(self: &Arc<Self>) -> Account {
         self.open_account(true)
     }
 
     fn open_account(self: &Arc<Self>, is_for_an_answer: bool) -> Account {
-        let (held, has_lost_its_client, turn) = Default::default();
         Account(Some(Arc::new(Ledger {
             budget: Arc::clone(self),
             is_for_an_answer,
-            held,
-            has_lost_its_client,
-            turn,
+            held: AtomicUsize::new(0),
+            has_lost_its_client: AtomicBool::new(false),
+            permit: Mutex::new(None),
         })))
     }
 
@@ -84,7 +84,8 @@ impl Budget {
         self.used.load(Relaxed)
     }
 
-    /// While this holds, clients that keep memory and make no progress are dropped.
+    /// Returns whether over half of the budget is in use. Clients that keep memory and make no progress are then
+    /// dropped.
     pub fn is_tight(&self) -> bool {
         self.used() > self.capacity() / 2
     }
@@ -100,13 +101,15 @@ impl Budget {
 }
 
 impl Account {
-    /// It fails too if the client has gone, so each costly stage of a request begins with it.
-    pub fn hold(&self, bytes: usize) -> Result<Hold, RequestError> {
-        self.keep(bytes).map(|()| Hold { account: self.clone(), bytes })
+    /// Charges `bytes` until the reservation is dropped. The charge also fails if the client has gone, so each costly
+    /// stage of a request begins with one.
+    pub fn reserve(&self, bytes: usize) -> Result<Reservation, RequestError> {
+        self.charge(bytes)?;
+        Ok(Reservation { account: self.clone(), bytes })
     }
 
     /// Charges `bytes` for as long as the account lives.
-    pub fn keep(&self, bytes: usize) -> Result<(), RequestError> {
+    pub fn charge(&self, bytes: usize) -> Result<(), RequestError> {
         self.check_client()?;
         let Some(Ledger { budget, is_for_an_answer, held, .. }) = self.0.as_deref() else { return Ok(()) };
         let needed = held.load(Relaxed).saturating_add(bytes);
@@ -128,37 +131,40 @@ impl Account {
     }
 
     pub fn check_client(&self) -> Result<(), RequestError> {
-        match self.0.as_ref().is_some_and(|ledger| ledger.has_lost_its_client.load(Relaxed)) {
-            true => Err(RequestError::Failed("the client has gone".into())),
-            false => Ok(()),
+        if self.0.as_ref().is_some_and(|ledger| ledger.has_lost_its_client.load(Relaxed)) {
+            Err(RequestError::Failed("the client has gone".into()))
+        } else {
+            Ok(())
         }
     }
 
     pub fn lose_client(&self) {
-        self.0.iter().for_each(|ledger| ledger.has_lost_its_client.store(true, Relaxed));
-    }
-
-    /// `turn` is its leave to work on a blocking thread.
-    pub fn begin_turn(&self, turn: OwnedSemaphorePermit) {
-        self.set_turn(Some(turn));
-    }
-
-    /// It has done its work, or is about to wait for something else.
-    pub fn end_turn(&self) {
-        self.set_turn(None);
-    }
-
-    fn set_turn(&self, turn: Option<OwnedSemaphorePermit>) {
         if let Some(ledger) = &self.0 {
-            *ledger.turn.lock().unwrap_or_else(PoisonError::into_inner) = turn;
+            ledger.has_lost_its_client.store(true, Relaxed);
+        }
+    }
+
+    /// Keeps the `permit` that lets the call work on a blocking thread.
+    pub fn hold_permit(&self, permit: OwnedSemaphorePermit) {
+        self.set_permit(Some(permit));
+    }
+
+    /// Gives the permit back, because the call has done its work or is about to wait for something else.
+    pub fn release_permit(&self) {
+        self.set_permit(None);
+    }
+
+    fn set_permit(&self, permit: Option<OwnedSemaphorePermit>) {
+        if let Some(ledger) = &self.0 {
+            *ledger.permit.lock().unwrap_or_else(PoisonError::into_inner) = permit;
         }
     }
 }
 
-impl Hold {
-    /// Charges what it lacks of `bytes`.
+impl Reservation {
+    /// Grows the reservation to at least `bytes`.
     pub fn grow_to(&mut self, bytes: usize) -> Result<(), RequestError> {
-        self.account.keep(bytes.saturating_sub(self.bytes))?;
+        self.account.charge(bytes.saturating_sub(self.bytes))?;
         self.bytes = self.bytes.max(bytes);
         Ok(())
     }
@@ -172,9 +178,11 @@ impl Ledger {
     }
 }
 
-impl Drop for Hold {
+impl Drop for Reservation {
     fn drop(&mut self) {
-        self.account.0.iter().for_each(|ledger| ledger.release(self.bytes));
+        if let Some(ledger) = &self.account.0 {
+            ledger.release(self.bytes);
+        }
     }
 }
 
@@ -193,13 +201,13 @@ mod tests {
     #[test]
     fn large_accounts_leave_room_for_small_ones_and_everything_comes_back() {
         let budget = Budget::new(80 * MIB);
-        assert!(matches!(budget.account().keep(61 * MIB), Err(RequestError::TooLarge { .. })));
+        assert!(matches!(budget.account().charge(61 * MIB), Err(RequestError::TooLarge { .. })));
         let large = budget.account();
-        large.keep(60 * MIB).unwrap();
-        assert!(matches!(budget.account().keep(17 * MIB), Err(RequestError::OutOfMemory)));
-        let medium = budget.account().hold(10 * MIB).unwrap();
-        assert!(budget.account().keep(2 * MIB).is_err() && budget.account().keep(MIB / 8).is_ok());
-        assert!(budget.answer_account().keep(2 * MIB).is_ok());
+        large.charge(60 * MIB).unwrap();
+        assert!(matches!(budget.account().charge(17 * MIB), Err(RequestError::OutOfMemory)));
+        let medium = budget.account().reserve(10 * MIB).unwrap();
+        assert!(budget.account().charge(2 * MIB).is_err() && budget.account().charge(MIB / 8).is_ok());
+        assert!(budget.answer_account().charge(2 * MIB).is_ok());
         drop((large, medium));
         assert_eq!(budget.used(), 0);
     }

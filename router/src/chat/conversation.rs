@@ -9,7 +9,7 @@ use crate::text::parse_json;
 
 #[derive(Clone)]
 pub struct Conversation {
-    /// They are in OpenAI's shape, with `content` always a string and the arguments of calls parsed.
+    /// The messages in OpenAI's shape, with `content` always a string and the arguments of calls parsed.
     pub messages: Vec<Value>,
     pub tools: Tools,
     pub ending: Ending,
@@ -20,16 +20,16 @@ pub struct Conversation {
 /// Where the prompt leaves the model.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Ending {
-    /// At the start of a new assistant message.
+    /// The prompt ends at the start of a new assistant message.
     NewTurn,
-    /// Inside the last message.
+    /// The prompt ends inside the last message.
     Continue,
-    /// After the last message.
+    /// The prompt ends after the last message.
     Closed,
 }
 
 impl Conversation {
-    /// APIs have a call's arguments as JSON text, and templates expect the object. Text that is no
+    /// Parses a call's arguments, which APIs have as JSON text and templates expect as an object. Text that is no
     /// object, as after a call that was cut short, stays text.
     pub fn arguments(sent: Value) -> Value {
         match sent.as_str().map(str::trim) {
@@ -48,18 +48,20 @@ impl Conversation {
         }
     }
 
-    /// Most prompts show no call ids, so a model matches results to calls by their order. Results change
-    /// places among themselves, and the user's own words stay where they are.
+    /// Puts tool results in the order of their calls. Most prompts show no call ids, so a model matches results to
+    /// calls by their order. The user's own words stay where they are.
     pub(super) fn order_results(&mut self) {
         for turn in self.messages.chunk_by_mut(|_, next| next["role"] != "assistant") {
             let ids = calls(&turn[0]).iter().enumerate().rev();
-            let ranks: HashMap<_, _> =
-                ids.filter_map(|(rank, call)| Some((call["id"].as_str()?.to_owned(), rank))).collect();
-            let rank = |message: &Value| ranks.get(message["tool_call_id"].as_str()?).copied();
-            let places: Vec<_> = (0..turn.len()).filter(|&place| rank(&turn[place]).is_some()).collect();
+            let orders: HashMap<_, _> =
+                ids.filter_map(|(order, call)| Some((call["id"].as_str()?.to_owned(), order))).collect();
+            let order = |message: &Value| orders.get(message["tool_call_id"].as_str()?).copied();
+            let places: Vec<_> = (0..turn.len()).filter(|&place| order(&turn[place]).is_some()).collect();
             let mut results: Vec<_> = places.iter().map(|&place| turn[place].take()).collect();
-            results.sort_by_key(rank);
-            places.into_iter().zip(results).for_each(|(place, result)| turn[place] = result);
+            results.sort_by_key(order);
+            for (place, result) in places.into_iter().zip(results) {
+                turn[place] = result;
+            }
         }
     }
 }
@@ -76,7 +78,8 @@ pub(super) fn paragraphs(first: &str, second: &str) -> String {
     [first, second].into_iter().filter(|text| !text.is_empty()).collect::<Vec<_>>().join("\n\n")
 }
 
-/// Tags have no escapes, so a text's own closing tag is spoilt, or it could pass for more markup.
+/// Puts `text` between two tags. Tags have no escapes, so a closing tag inside the text is spoilt, or it could pass for
+/// more markup.
 pub(super) fn enclose(opening: &str, text: &str, closing: &str) -> String {
     let tag = closing.trim();
     format!("{opening}{}{closing}", text.replace(tag, &tag.replace('/', "\\/")))

@@ -5,9 +5,9 @@ use std::sync::LazyLock;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::calls::{DSML, PastCall};
 use super::conversation::{Conversation, Ending, calls, content, enclose};
 use super::python::dumps;
+use super::tool_parsers::{DSML, HistoryCall};
 
 const BEGIN: &str = "<｜begin▁of▁sentence｜>";
 pub const END: &str = "<｜end▁of▁sentence｜>";
@@ -17,30 +17,30 @@ const REMINDER: &str = "<｜latest_reminder｜>";
 pub const ROLE_MARKERS: [&str; 5] = [BEGIN, END, USER, ASSISTANT, REMINDER];
 
 #[derive(Deserialize)]
-struct Texts {
+struct PromptTexts {
     tools_before_schemas: String,
     tools_after_schemas: String,
     response_format_before_schema: String,
     reasoning_effort_max: String,
 }
 
-static TEXTS: LazyLock<Texts> = LazyLock::new(|| {
+static TEXTS: LazyLock<PromptTexts> = LazyLock::new(|| {
     serde_json::from_str(include_str!("deepseek_v4.json")).expect("the file has every text")
 });
 
-enum Turn<'a> {
+enum PromptTurn<'a> {
     System(String),
     Developer(String),
-    /// Adjacent user and tool messages.
+    /// A run of adjacent user and tool messages.
     User(Vec<String>),
     Reminder(&'a str),
     Assistant {
         reasoning: &'a str,
-        said: String,
+        written: String,
     },
 }
 
-impl Turn<'_> {
+impl PromptTurn<'_> {
     fn asks(&self) -> bool {
         matches!(self, Self::User(_) | Self::Developer(_))
     }
@@ -56,29 +56,30 @@ pub fn render(conversation: &Conversation, schema: Option<&Value>) -> String {
         || conversation.messages.iter().any(|each| !tools_of(each).is_empty());
 
     let turns = turns(conversation, schema);
-    let last_question = turns.iter().rposition(Turn::asks).unwrap_or(0);
+    let last_question = turns.iter().rposition(PromptTurn::asks).unwrap_or(0);
 
     let mut prompt = String::from(BEGIN);
     if thinking && effort == Some("max") {
         prompt += &TEXTS.reasoning_effort_max;
     }
     for (index, turn) in turns.iter().enumerate() {
-        let (thinks, next) = (thinking && (keeps_all || index >= last_question), turns.get(index + 1));
+        let thinks = thinking && (keeps_all || index >= last_question);
+        let next = turns.get(index + 1);
         match turn {
-            Turn::System(text) => prompt += text,
-            Turn::Developer(text) => prompt.extend([USER, text]),
-            Turn::User(parts) => prompt.extend([USER, &parts.join("\n\n")]),
-            Turn::Reminder(text) => prompt.extend([REMINDER, text]),
-            Turn::Assistant { reasoning, said } => {
+            PromptTurn::System(text) => prompt += text,
+            PromptTurn::Developer(text) => prompt.extend([USER, text]),
+            PromptTurn::User(parts) => prompt.extend([USER, &parts.join("\n\n")]),
+            PromptTurn::Reminder(text) => prompt.extend([REMINDER, text]),
+            PromptTurn::Assistant { reasoning, written } => {
                 if thinks {
                     prompt.extend([*reasoning, "</think>"]);
                 }
                 let is_open = next.is_none() && conversation.ending == Ending::Continue;
-                prompt.extend([said.as_str(), if is_open { "" } else { END }]);
+                prompt.extend([written.as_str(), if is_open { "" } else { END }]);
             }
         }
         let is_answered = match next {
-            Some(next) => matches!(next, Turn::Assistant { .. } | Turn::Reminder(_)),
+            Some(next) => matches!(next, PromptTurn::Assistant { .. } | PromptTurn::Reminder(_)),
             None => conversation.ending == Ending::NewTurn,
         };
         if turn.asks() && is_answered {
@@ -88,43 +89,45 @@ pub fn render(conversation: &Conversation, schema: Option<&Value>) -> String {
     prompt
 }
 
-fn turns<'a>(conversation: &'a Conversation, schema: Option<&Value>) -> Vec<Turn<'a>> {
+fn turns<'a>(conversation: &'a Conversation, schema: Option<&Value>) -> Vec<PromptTurn<'a>> {
     let mut turns = Vec::new();
     let Conversation { messages, tools, .. } = conversation;
     // The request's own tools and format go on a leading system message.
     if messages.first().is_none_or(|first| first["role"] != "system") {
-        turns.push(Turn::System(instructions(&Value::Null, &tools.shown, schema)));
+        turns.push(PromptTurn::System(instructions(&Value::Null, &tools.shown, schema)));
     }
     for (index, message) in messages.iter().enumerate() {
-        let (role, content) = (text(&message["role"]), content(message));
+        let role = text(&message["role"]);
+        let content = content(message);
         let turn = match role {
-            "system" if index == 0 => Turn::System(instructions(message, &tools.shown, schema)),
-            // Agents put reminders there. As a turn of its own, it would leave the question without an answer's marker.
-            "system" if turns.last().is_some_and(Turn::asks) => {
-                Turn::User(vec![instructions(message, &[], None)])
+            "system" if index == 0 => PromptTurn::System(instructions(message, &tools.shown, schema)),
+            // Agents put reminders in a system message after the question. As a turn of its own, that would leave the
+            // question without an answer's marker.
+            "system" if turns.last().is_some_and(PromptTurn::asks) => {
+                PromptTurn::User(vec![instructions(message, &[], None)])
             }
-            "system" => Turn::System(instructions(message, &[], None)),
-            "developer" => Turn::Developer(instructions(message, &[], None)),
-            "latest_reminder" => Turn::Reminder(content),
+            "system" => PromptTurn::System(instructions(message, &[], None)),
+            "developer" => PromptTurn::Developer(instructions(message, &[], None)),
+            "latest_reminder" => PromptTurn::Reminder(content),
             "assistant" => {
-                let said = match calls(message) {
+                let written = match calls(message) {
                     [] => content.into(),
-                    calls => format!("{content}\n\n{}", (DSML.write)(&PastCall::all(calls))),
+                    calls => format!("{content}\n\n{}", (DSML.write)(&HistoryCall::all(calls))),
                 };
-                Turn::Assistant { reasoning: text(&message["reasoning_content"]), said }
+                PromptTurn::Assistant { reasoning: text(&message["reasoning_content"]), written }
             }
-            "tool" => Turn::User(vec![enclose("<tool_result>", content, "</tool_result>")]),
-            _ => Turn::User(vec![content.into()]),
+            "tool" => PromptTurn::User(vec![enclose("<tool_result>", content, "</tool_result>")]),
+            _ => PromptTurn::User(vec![content.into()]),
         };
         match (turns.last_mut(), turn) {
-            (Some(Turn::User(parts)), Turn::User(more)) => parts.extend(more),
+            (Some(PromptTurn::User(parts)), PromptTurn::User(more)) => parts.extend(more),
             (_, turn) => turns.push(turn),
         }
     }
     turns
 }
 
-/// A message's content, tools and format. Those of the request win over its own.
+/// Returns a message's content, tools and format. The request's tools and format win over the message's own.
 fn instructions(message: &Value, tools: &[Value], schema: Option<&Value>) -> String {
     let mut out = content(message).to_owned();
     let tools = if tools.is_empty() { tools_of(message) } else { tools };

@@ -4,28 +4,27 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::calls::{CallSyntax, DSML, HERMES};
 use super::conversation::{Conversation, Ending, calls, content};
 use super::deepseek;
+use super::layout::{Layout, THINKING_TOKENS, Thinking};
 use super::template::ChatTemplate;
-use super::tools::Tool;
+use super::tool_parsers::{CallSyntax, DSML, HERMES};
 use crate::error::{RequestError, invalid};
 use crate::text::{Tokenizer, TurnMarkers};
-
-const THINKING_TOKENS: [&str; 2] = ["<think>", "</think>"];
 
 /// The operator's overrides of what the checkpoint suggests.
 #[derive(Default)]
 pub struct ChatSettings {
     /// The source of a Jinja template.
     pub template: Option<String>,
-    /// Treat it as DeepSeek V4, and pass over any template that it has.
+    /// Whether to treat the checkpoint as DeepSeek V4, and pass over any template that it has.
     pub is_deepseek: bool,
     pub calls: Option<&'static CallSyntax>,
-    /// Look for thinking, and whether newlines pad it.
+    /// If this is set, the output is parsed for thinking, and the value says whether newlines pad the thinking.
     pub padded_thinking: Option<bool>,
 }
 
+/// The way in which a conversation is rendered into a prompt.
 pub enum Prompter {
     Template(Box<ChatTemplate>),
     DeepSeek,
@@ -34,13 +33,13 @@ pub enum Prompter {
 }
 
 impl Prompter {
-    /// For a checkpoint that has no tokenizer config to name it.
+    /// DeepSeek's end token, for a checkpoint that has no tokenizer config to name it.
     pub const DEEPSEEK_END: &str = deepseek::END;
 }
 
 pub struct Dialect {
     pub prompter: Prompter,
-    /// An error says why requests with tools are refused.
+    /// The syntax of the model's tool calls, or the reason why requests with tools are refused.
     pub calls: Result<&'static CallSyntax, String>,
     thinks: bool,
     /// Whether newlines around the thinking belong to its markup.
@@ -48,44 +47,8 @@ pub struct Dialect {
     turn_markers: TurnMarkers,
 }
 
-/// Where the prompt leaves the model's thinking.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum Thinking {
-    /// The output is all answer.
-    #[default]
-    Never,
-    /// The prompt has closed it. Some models open it again all the same.
-    Off,
-    /// The output may start with `<think>`.
-    Optional,
-    /// The output starts inside it.
-    Begun,
-}
-
-/// What the output of one request can hold. Its grammar and its parser both follow this.
-#[derive(Clone, Debug, Default)]
-pub struct Layout {
-    pub thinking: Thinking,
-    pub padded: bool,
-    /// The server may close the thinking for the model.
-    pub has_thinking_budget: bool,
-    /// The syntax is absent when no tool may be called.
-    pub calls: Option<&'static CallSyntax>,
-    pub tools: Arc<[Tool]>,
-    pub most_calls: Option<usize>,
-    /// The answer has a format of its own, inside which markup means nothing.
-    pub formatted: bool,
-}
-
-impl Layout {
-    /// Whether the parser must see this token, even if the tokenizer calls it special.
-    pub fn is_markup(&self, token: &str) -> bool {
-        THINKING_TOKENS.contains(&token) || self.calls.is_some_and(|syntax| syntax.tokens.contains(&token))
-    }
-}
-
 impl Dialect {
-    /// `is_deepseek` holds for that family, whether or not it is prompted by a template.
+    /// Works out the dialect. `is_deepseek` holds for that family, whether or not a template prompts it.
     pub fn new(
         prompter: Prompter,
         tokenizer: &Tokenizer,
@@ -108,8 +71,8 @@ impl Dialect {
         let thinks = mentions("</think>") || tokenizer.id("</think>").is_some();
 
         // Tokenizers do not call every role marker special, so the added tokens that prompts hold count too.
-        let (sample, markup) =
-            (template.map(|template| template.sample()).unwrap_or_default(), Self::markup_tokens());
+        let sample = template.map(|template| template.sample()).unwrap_or_default();
+        let markup = Self::markup_tokens();
         let is_markup = |token: &str| markup.iter().any(|known| known == token);
         let marks_a_role = |token: &str| {
             let is_in_prompts = token.starts_with(['<', '[']) && (sample.contains(token) || mentions(token));
@@ -126,13 +89,13 @@ impl Dialect {
         }
     }
 
-    /// The tokens with which any model marks its thinking and its calls.
+    /// Returns the tokens with which any model marks its thinking and its calls.
     pub fn markup_tokens() -> Vec<String> {
         let of_calls = CallSyntax::all().flat_map(|syntax| syntax.tokens);
         THINKING_TOKENS.iter().chain(of_calls).map(|&token| token.into()).collect()
     }
 
-    /// The prompt, in which the turn markers of the request's own texts are escaped. `schema` is the one that
+    /// Returns the prompt, in which the turn markers of the request's own texts are escaped. `schema` is the one that
     /// the answer must match. Only DeepSeek has a place for it in the prompt.
     pub fn render(
         &self,
@@ -147,14 +110,17 @@ impl Dialect {
         if let (Err(problem), false) = (&self.calls, conversation.tools.callable.is_empty()) {
             return Err(invalid("tools", problem));
         }
-        let (mut conversation, mut schema) = (conversation.clone(), schema.cloned());
+        let mut conversation = conversation.clone();
+        let mut schema = schema.cloned();
         conversation.order_results();
         for message in &mut conversation.messages {
             let may_hold_markup = message["role"] != "user" && message["role"] != "tool";
             self.turn_markers.escape(message, may_hold_markup);
         }
         let others = conversation.tools.shown.iter_mut().chain(conversation.variables.values_mut());
-        others.chain(&mut schema).for_each(|value| self.turn_markers.escape(value, false));
+        for value in others.chain(&mut schema) {
+            self.turn_markers.escape(value, false);
+        }
         match &self.prompter {
             Prompter::Template(template) => {
                 template.render(conversation, self.calls.as_ref().unwrap_or(&&HERMES))
@@ -181,7 +147,7 @@ impl Dialect {
             has_thinking_budget: false,
             calls,
             tools: Arc::clone(&tools.callable),
-            most_calls: tools.most_calls,
+            max_calls: tools.max_calls,
             formatted,
         }
     }
@@ -195,7 +161,7 @@ impl Dialect {
         }
     }
 
-    /// The text with which the model would close its thinking.
+    /// Returns the text with which the model would close its thinking.
     pub fn end_of_thinking(&self) -> &'static str {
         if self.padded { "\n</think>\n\n" } else { "</think>" }
     }

@@ -1,15 +1,13 @@
 //! Values as Python writes them. The `tojson` filter of transformers is `json.dumps`, while Jinja's own
 //! sorts keys and escapes HTML, and either would change the prompt.
 
-use std::fmt::Write;
-
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, ErrorKind};
 use serde_json::Value;
 
 use crate::text::ESCAPE;
 
-struct Style {
+struct JsonStyle {
     ensure_ascii: bool,
     sort_keys: bool,
     indent: Option<String>,
@@ -17,15 +15,18 @@ struct Style {
     key_separator: String,
 }
 
-/// `json.dumps(value, ensure_ascii=False)`.
+/// Returns what Python's `json.dumps(value, ensure_ascii=False)` does.
 pub fn dumps(value: &Value) -> String {
-    let (item_separator, key_separator, mut out) = (", ".into(), ": ".into(), String::new());
-    let style = Style { ensure_ascii: false, sort_keys: false, indent: None, item_separator, key_separator };
+    let item_separator = ", ".into();
+    let key_separator = ": ".into();
+    let mut out = String::new();
+    let style =
+        JsonStyle { ensure_ascii: false, sort_keys: false, indent: None, item_separator, key_separator };
     style.value(value, 0, &mut out);
     out
 }
 
-/// `str(value)`, which differs from Jinja's own text only in the exponents of floats.
+/// Returns Python's `str(value)`, which differs from Jinja's own text only in the exponents of floats.
 pub fn string(value: &minijinja::Value) -> String {
     let repr = |item: &minijinja::Value| item.as_str().map_or_else(|| string(item), quote);
     let entry = |key| format!("{}: {}", repr(&key), repr(&value.get_item(&key).unwrap_or_default()));
@@ -41,7 +42,7 @@ pub fn string(value: &minijinja::Value) -> String {
     }
 }
 
-/// `repr(text)`.
+/// Returns Python's `repr(text)`.
 fn quote(text: &str) -> String {
     let mark = if text.contains('\'') && !text.contains('"') { '"' } else { '\'' };
     let written = text.chars().map(|character| match character {
@@ -67,7 +68,7 @@ pub fn tojson(
     let separators = options.get::<Option<Vec<String>>>("separators")?.unwrap_or_else(usual);
     let [item_separator, key_separator] =
         separators.try_into().map_err(|_| invalid("expected two separators".into()))?;
-    let style = Style {
+    let style = JsonStyle {
         ensure_ascii: ensure_ascii.or(options.get("ensure_ascii")?).unwrap_or(false),
         sort_keys: options.get::<Option<bool>>("sort_keys")?.unwrap_or(false),
         indent,
@@ -85,7 +86,7 @@ pub fn tojson(
     Ok(out)
 }
 
-impl Style {
+impl JsonStyle {
     fn value(&self, value: &Value, depth: usize, out: &mut String) {
         match value {
             Value::Array(items) => {
@@ -128,7 +129,9 @@ impl Style {
     fn string(&self, text: &str, out: &mut String) {
         for character in Value::from(text).to_string().chars() {
             if self.ensure_ascii && character > '~' && character != ESCAPE {
-                character.encode_utf16(&mut [0; 2]).iter().for_each(|unit| _ = write!(out, "\\u{unit:04x}"));
+                for unit in character.encode_utf16(&mut [0; 2]) {
+                    *out += &format!("\\u{unit:04x}");
+                }
             } else {
                 out.push(character);
             }
@@ -136,7 +139,7 @@ impl Style {
     }
 }
 
-/// Python turns to an exponent where Rust does, but gives it a sign and two digits.
+/// Writes a float. Python turns to an exponent where Rust does, but gives the exponent a sign and two digits.
 fn float(value: f64) -> String {
     let text = format!("{value:?}");
     match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {

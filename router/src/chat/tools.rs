@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde_json::{Map, Value, json};
 
 use crate::error::{RequestError, brief, invalid};
-use crate::structure::{MAX_TEXT_BYTES, parts};
+use crate::structured_output::{MAX_TEXT_BYTES, parts};
 
 const MAX_TOOLS: usize = 1024;
 const MAX_NAME_BYTES: usize = 256;
@@ -14,10 +14,10 @@ const MAX_NAME_BYTES: usize = 256;
 #[derive(Clone, Debug)]
 pub struct Tool {
     pub name: String,
-    /// The JSON schema of its arguments, or null.
+    /// The JSON schema of the tool's arguments, or null.
     pub parameters: Value,
     pub strict: bool,
-    /// What the input of a custom tool must match.
+    /// The grammar or pattern that the input of a custom tool must match.
     pub format: Option<InputFormat>,
 }
 
@@ -37,16 +37,16 @@ pub enum ToolChoice {
 
 #[derive(Clone, Default)]
 pub struct Tools {
-    /// What the prompt lists, in the shape of OpenAI's chat API.
+    /// The tools that the prompt lists, in the shape of OpenAI's chat API.
     pub shown: Vec<Value>,
     pub callable: Arc<[Tool]>,
     pub required: bool,
     /// The answer ends after this many calls.
-    pub most_calls: Option<usize>,
+    pub max_calls: Option<usize>,
 }
 
 impl Tools {
-    /// `shown` holds the JSON of each of `tools`.
+    /// Checks `tools`, and applies the request's tool choice. `shown` holds the JSON of each tool.
     pub fn new(
         shown: Vec<Value>,
         mut tools: Vec<Tool>,
@@ -77,7 +77,7 @@ impl Tools {
         if required && tools.is_empty() {
             return Err(invalid("tool_choice", "it requires a call, but there are no tools"));
         }
-        Ok(Self { shown, callable: tools.into(), required, most_calls: (!parallel).then_some(1) })
+        Ok(Self { shown, callable: tools.into(), required, max_calls: (!parallel).then_some(1) })
     }
 
     /// Applies `max_tool_calls`.
@@ -87,32 +87,38 @@ impl Tools {
                 Err(invalid("max_tool_calls", "it is 0, but tool_choice requires a call"))
             }
             Some(0) => Ok(Self::default()),
-            _ => Ok(Self { most_calls: self.most_calls.or(calls), ..self }),
+            _ => Ok(Self { max_calls: self.max_calls.or(calls), ..self }),
         }
     }
 
-    /// Whether the model cannot be left to write what it likes.
+    /// Returns whether the model's calls must be constrained by a grammar.
     pub fn need_a_grammar(&self) -> bool {
         let restricted = (1..self.shown.len()).contains(&self.callable.len());
         self.required || restricted || self.callable.iter().any(|tool| tool.strict)
     }
 }
 
-/// The one of `names` that is `name`, or else the only one that is `name` inside a namespace.
+/// Returns the one of `names` that is `name`, or else the only one that is `name` inside a namespace.
 pub fn full_name<'a>(names: impl Iterator<Item = &'a str> + Clone, name: &str) -> Option<&'a str> {
     let mut inside = names.clone().filter(|full| full.strip_suffix(name).is_some_and(|it| it.ends_with('.')));
     names.into_iter().find(|full| *full == name).or_else(|| inside.next().filter(|_| inside.next().is_none()))
 }
 
+/// Returns the tool that a model means by `name`. Models often leave out the namespace of a name such as `files.read`.
+pub fn find_tool<'a>(tools: &'a [Tool], name: &str) -> Option<&'a Tool> {
+    let name = full_name(tools.iter().map(|tool| tool.name.as_str()), name)?;
+    tools.iter().find(|tool| tool.name == name)
+}
+
 impl Tool {
-    /// The one parameter of a custom tool. Models are trained on functions, so it is offered as one.
+    /// The one parameter of a custom tool. Models are trained on functions, so a custom tool is offered as a function.
     pub const INPUT: &str = "input";
 
     pub fn function(name: String, parameters: Option<Value>, strict: Option<bool>) -> Self {
         Self { name, parameters: parameters.unwrap_or_default(), strict: strict == Some(true), format: None }
     }
 
-    /// A tool that takes free text.
+    /// Returns a tool that takes free text.
     pub fn custom(name: String, format: Option<InputFormat>) -> Self {
         let description = match &format {
             None => "The tool's whole input, as plain text.".into(),
@@ -127,7 +133,7 @@ impl Tool {
         Self { name, parameters, strict: format.is_some(), format }
     }
 
-    /// The names of its parameters, in the schema's order.
+    /// Returns the names of the tool's parameters, in the schema's order.
     pub(super) fn parameter_names(&self) -> impl Iterator<Item = &String> {
         self.properties().as_object().into_iter().flat_map(Map::keys)
     }
@@ -136,12 +142,12 @@ impl Tool {
         &parts::resolve(&self.parameters, &self.parameters)["properties"]
     }
 
-    /// The schema of an argument, whether or not it is listed.
+    /// Returns the schema of an argument, whether or not it is listed.
     pub(super) fn parameter(&self, name: &str) -> &Value {
         parts::property(parts::resolve(&self.parameters, &self.parameters), name)
     }
 
-    /// The JSON to show for a tool that came through another API than chat.
+    /// Returns the JSON to show for a tool that came through another API than chat.
     pub fn shown(&self, description: Option<String>) -> Value {
         let mut function =
             json!({"name": self.name, "description": description, "parameters": self.parameters});

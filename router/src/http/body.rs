@@ -1,4 +1,4 @@
-//! Takes in a JSON body within the limits, and works on it off the async threads.
+//! Receives a JSON body within the limits, and works on it off the async threads.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,90 +6,64 @@ use std::time::Duration;
 use axum::body::{Body, HttpBody};
 use axum::http::StatusCode;
 use futures_util::StreamExt;
-use serde::Deserialize;
-use serde_json::Value;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::time::{Instant, timeout_at};
-use utoipa::ToSchema;
 
-use super::Api;
+use serde_json::Value;
+
+use tokio::time::{Instant, timeout_at};
+
 use super::connection::WHOLE_TIMEOUTS;
-use super::error::ApiError;
-use crate::budget::{Account, Hold, parsing_bytes, tree_bytes};
+use super::state::AppState;
+use crate::api::input::fields::{MAX_BODY_BYTES, ModelField, fields};
+use crate::api::output::error::ApiError;
+use crate::budget::{Account, Reservation, TREE_COPIES, parsing_bytes, tree_bytes};
 use crate::error::RequestError;
 use crate::launch::Service;
-use crate::request::fields;
 use crate::text::parse_json;
 
-pub const MAX_BODY_BYTES: usize = 16 << 20;
-/// A conversation is copied when it is read, when it is normalised, when it is escaped and for its template.
-pub const TREE_COPIES: usize = 4;
-/// Bodies of up to this many bytes are worked on this many at a time, so that larger ones never hold up smaller.
-const TURNS: [(usize, usize); 3] = [(16 << 10, 8), (256 << 10, 4), (MAX_BODY_BYTES, 2)];
 const LARGE_BODY_BYTES: usize = 128 << 10;
-/// While memory is tight, a body that has been coming for this long gives way.
-const PATIENCE_WHEN_TIGHT: Duration = Duration::from_secs(2);
+/// While memory is tight, a body that has been arriving for this long is refused.
+const TIMEOUT_WHEN_TIGHT: Duration = Duration::from_secs(2);
 
-pub struct Turns([Arc<Semaphore>; 3]);
+/// Tells the blocking thread that the client has hung up. The handler is then dropped, but the thread cannot be.
+struct DisconnectGuard(Account);
 
-impl Default for Turns {
-    fn default() -> Self {
-        Self(TURNS.map(|(_, count)| Arc::new(Semaphore::new(count))))
-    }
-}
-
-impl Turns {
-    async fn wait(&self, body_bytes: usize) -> OwnedSemaphorePermit {
-        let size = TURNS.partition_point(|&(most, _)| most < body_bytes);
-        Arc::clone(&self.0[size]).acquire_owned().await.expect("nothing closes the semaphore")
-    }
-}
-
-/// A handler is dropped when its client hangs up. This tells the blocking thread, which cannot be.
-struct WhileConnected(Account);
-
-impl Drop for WhileConnected {
+impl Drop for DisconnectGuard {
     fn drop(&mut self) {
         self.0.lose_client();
     }
 }
 
-#[derive(Deserialize, ToSchema)]
-pub struct ModelField {
-    /// The served model's name, an adapter's, or nothing.
-    pub model: Option<String>,
-}
-
-impl Api {
-    /// Calls `work` on a blocking thread, with a body that is an object and names no other model. What it charges to
-    /// its account is released when it returns.
+impl AppState {
+    /// Calls `work` on a blocking thread, with a body that is an object and names no other model. Whatever `work`
+    /// charges to its account is released when it returns.
     pub(super) async fn with_json<T: Send + 'static>(
         self: Arc<Self>,
         body: Body,
         work: impl FnOnce(&Self, &Arc<Service>, &Value, &Account) -> Result<T, RequestError> + Send + 'static,
     ) -> Result<T, ApiError> {
         let account = self.budget.account();
-        let ((bytes, received), service) = (self.receive(body, &account).await?, self.service()?);
-        account.begin_turn(self.turns.wait(bytes.len()).await);
-        let _connected = WhileConnected(account.clone());
+        let (bytes, received) = self.receive(body, &account).await?;
+        let service = self.service()?;
+        account.hold_permit(self.parse_permits.acquire(bytes.len()).await);
+        let _connected = DisconnectGuard(account.clone());
         let read = move || {
-            let parsing = account.hold(parsing_bytes(&bytes))?;
+            let parsing = account.reserve(parsing_bytes(&bytes))?;
             let body = parse_json(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
                 .map_err(|error| RequestError::Malformed(format!("the body is not JSON: {error}")))?;
             drop((bytes, received));
             // A completion's prompt is read straight into its text or its tokens.
             let prompt = tree_bytes(&body["prompt"]);
-            account.keep(prompt / 2 + TREE_COPIES * (tree_bytes(&body) - prompt))?;
+            account.charge(prompt / 2 + TREE_COPIES * (tree_bytes(&body) - prompt))?;
             self.check_model(&fields::<ModelField>(&body)?.model.unwrap_or_default())?;
             let outcome = work(&self, &service, &body, &account);
             drop((body, parsing));
-            account.end_turn();
+            account.release_permit();
             outcome
         };
         Ok(off_thread(read).await??)
     }
 
-    async fn receive(&self, body: Body, account: &Account) -> Result<(Vec<u8>, Hold), ApiError> {
+    async fn receive(&self, body: Body, account: &Account) -> Result<(Vec<u8>, Reservation), ApiError> {
         let too_large = || {
             ApiError::new(
                 StatusCode::PAYLOAD_TOO_LARGE,
@@ -99,15 +73,17 @@ impl Api {
         if body.size_hint().lower() > MAX_BODY_BYTES as u64 {
             return Err(too_large());
         }
-        let (pause, began) = (self.settings.client_timeout, Instant::now());
+        let pause = self.settings.client_timeout;
+        let began = Instant::now();
         // A body that says that it is large is charged as one at once, or a flood of them could take the room of small ones.
-        let mut hold = account.hold(2 * LARGE_BODY_BYTES.min(body.size_hint().lower() as usize))?;
-        let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
+        let mut reservation = account.reserve(2 * LARGE_BODY_BYTES.min(body.size_hint().lower() as usize))?;
+        let mut chunks = body.into_data_stream();
+        let mut bytes = Vec::new();
         let mut last_chunk = began;
         loop {
             let due = (last_chunk + pause).min(began + pause * WHOLE_TIMEOUTS);
-            match timeout_at(due.min(Instant::now() + PATIENCE_WHEN_TIGHT / 2), chunks.next()).await {
-                Ok(None) => return Ok((bytes, hold)),
+            match timeout_at(due.min(Instant::now() + TIMEOUT_WHEN_TIGHT / 2), chunks.next()).await {
+                Ok(None) => return Ok((bytes, reservation)),
                 Ok(Some(chunk)) => {
                     let chunk = chunk
                         .map_err(|error| RequestError::Malformed(format!("the body broke off: {error}")))?;
@@ -115,8 +91,8 @@ impl Api {
                         return Err(too_large());
                     }
                     bytes.reserve(chunk.len());
-                    // The smaller buffers that it has outgrown may stay in the heap as holes.
-                    hold.grow_to(2 * bytes.capacity())?;
+                    // The smaller buffers that the body has outgrown may stay in the heap as holes.
+                    reservation.grow_to(2 * bytes.capacity())?;
                     bytes.extend_from_slice(&chunk);
                     last_chunk = Instant::now();
                 }
@@ -128,7 +104,7 @@ impl Api {
                 }
                 Err(_) => {}
             }
-            if began.elapsed() > PATIENCE_WHEN_TIGHT && self.budget.is_tight() {
+            if began.elapsed() > TIMEOUT_WHEN_TIGHT && self.budget.is_tight() {
                 return Err(RequestError::OutOfMemory.into());
             }
         }

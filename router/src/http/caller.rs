@@ -6,10 +6,10 @@ use axum::extract::{ConnectInfo, Request};
 use axum::http::header;
 use axum::http::uri::Authority;
 
-/// A proxy on this machine makes every client a loopback peer, and adds one of these.
+/// A proxy on this machine makes every client a loopback peer, and adds one of these headers.
 const PROXY_HEADERS: [&str; 5] = ["forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-real-ip"];
 
-/// Whether a program on this machine has sent the request straight to the server.
+/// Returns whether a program on this machine has sent the request straight to the server.
 pub fn is_local(request: &Request) -> bool {
     let peer = request.extensions().get::<ConnectInfo<SocketAddr>>();
     peer.is_some_and(|peer| peer.ip().to_canonical().is_loopback())
@@ -17,7 +17,7 @@ pub fn is_local(request: &Request) -> bool {
         && !names_foreign_host(request, &[])
 }
 
-/// Whether the request calls the server by a name that somebody else's DNS could have pointed at it.
+/// Returns whether the request calls the server by a name that somebody else's DNS could have pointed at it.
 pub fn names_foreign_host(request: &Request, allowed: &[String]) -> bool {
     let is_own = |authority: Authority| {
         let host = authority.host().trim_end_matches('.').to_ascii_lowercase();

@@ -1,6 +1,7 @@
 //! Accepts connections within the limits of descriptors and memory, and ends those whose client keeps the server waiting.
 //!
-//! A few connections past the limits are served once and briefly. A probe is then answered, and anything else gets a 429.
+//! A few surplus connections, past the limits, are served once and briefly. A health probe is then answered, and
+//! anything else gets a 429.
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
@@ -20,38 +21,39 @@ use tokio::sync::{Semaphore, watch};
 use tokio::time::timeout;
 use tower::ServiceExt;
 
-use super::socket::{CONNECTION_BYTES, Head, Socket};
-use crate::budget::{Budget, Hold};
+use super::socket::{CONNECTION_BYTES, HeadCounter, Socket};
+use crate::budget::{Budget, Reservation};
 
 /// A whole body, or a pause in reading the answer, may take this many client timeouts.
 pub const WHOLE_TIMEOUTS: u32 = 10;
 const MAX_HEADER_BYTES: usize = 64 << 10;
+/// How long a closed connection goes on reading what its client still sends.
 const LINGER: Duration = Duration::from_secs(5);
 const SURPLUS_CONNECTIONS: usize = 32;
 /// A surplus connection has this long to send its request, and as long to read the answer.
-const SURPLUS_PATIENCE: Duration = Duration::from_millis(500);
+const SURPLUS_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub struct ConnectionLimits {
-    /// How many descriptors all connections together may have.
+    /// The most file descriptors that all connections together may have.
     pub descriptors: usize,
     pub budget: Arc<Budget>,
     pub client_timeout: Duration,
 }
 
-/// A request has this if its connection is past the limits.
+/// The extension that marks a request whose connection is past the limits.
 #[derive(Clone)]
 pub struct Surplus;
 
 struct Connection {
     stream: TcpStream,
     peer: SocketAddr,
-    /// A surplus connection has none.
-    hold: Option<Hold>,
+    /// The connection's share of the memory budget. A surplus connection has no share.
+    reservation: Option<Reservation>,
 }
 
 impl ConnectionLimits {
-    /// Connections that do nothing cannot make memory tight.
-    pub fn most_connections(&self) -> usize {
+    /// Returns the limit on connections, which is low enough that idle connections cannot make memory tight.
+    pub fn max_connections(&self) -> usize {
         self.descriptors
             .saturating_sub(SURPLUS_CONNECTIONS)
             .min(self.budget.capacity() / 3 / CONNECTION_BYTES)
@@ -66,31 +68,34 @@ pub async fn serve(
     limits: ConnectionLimits,
     closing: impl Future,
 ) {
-    let (close, mut closing) = (watch::Sender::new(()), pin!(closing));
-    let [usual, surplus] =
-        [limits.most_connections(), SURPLUS_CONNECTIONS].map(|count| Arc::new(Semaphore::new(count)));
+    let close = watch::Sender::new(());
+    let mut closing = pin!(closing);
+    let [regular, surplus] =
+        [limits.max_connections(), SURPLUS_CONNECTIONS].map(|count| Arc::new(Semaphore::new(count)));
     let limits = Arc::new(limits);
     loop {
         let accept = async {
             let (stream, peer) = Listener::accept(&mut listener).await;
-            let admitted = Arc::clone(&usual)
+            let admitted = Arc::clone(&regular)
                 .try_acquire_owned()
                 .ok()
-                .zip(limits.budget.account().hold(CONNECTION_BYTES).ok());
-            let (place, hold) = match admitted {
-                Some((place, hold)) => (Some(place), Some(hold)),
+                .zip(limits.budget.account().reserve(CONNECTION_BYTES).ok());
+            let (permit, reservation) = match admitted {
+                Some((permit, reservation)) => (Some(permit), Some(reservation)),
                 None => (Arc::clone(&surplus).acquire_owned().await.ok(), None),
             };
-            (Connection { stream, peer, hold }, place)
+            (Connection { stream, peer, reservation }, permit)
         };
-        let (connection, place) = tokio::select! {
+        let (connection, permit) = tokio::select! {
             accepted = accept => accepted,
             _ = &mut closing => break,
         };
-        let (routes, limits, close) = (routes.clone(), Arc::clone(&limits), close.subscribe());
+        let routes = routes.clone();
+        let limits = Arc::clone(&limits);
+        let close = close.subscribe();
         tokio::spawn(async move {
-            connection.converse(routes, &limits, close).await;
-            drop(place);
+            connection.serve(routes, &limits, close).await;
+            drop(permit);
         });
     }
     drop(listener);
@@ -99,13 +104,15 @@ pub async fn serve(
 }
 
 impl Connection {
-    async fn converse(mut self, routes: Router, limits: &ConnectionLimits, mut close: watch::Receiver<()>) {
+    async fn serve(mut self, routes: Router, limits: &ConnectionLimits, mut close: watch::Receiver<()>) {
         // Tokens are small writes, and none should wait for the next.
         let _ = self.stream.set_nodelay(true);
-        let (is_surplus, head) = (self.hold.is_none(), Arc::<Head>::default());
-        let (reading, writing, linger) = match is_surplus {
-            true => (SURPLUS_PATIENCE, SURPLUS_PATIENCE, SURPLUS_PATIENCE / 10),
-            false => (limits.client_timeout, limits.client_timeout * WHOLE_TIMEOUTS, LINGER),
+        let is_surplus = self.reservation.is_none();
+        let head = Arc::<HeadCounter>::default();
+        let (reading, writing, linger) = if is_surplus {
+            (SURPLUS_TIMEOUT, SURPLUS_TIMEOUT, SURPLUS_TIMEOUT / 10)
+        } else {
+            (limits.client_timeout, limits.client_timeout * WHOLE_TIMEOUTS, LINGER)
         };
         let service = service_fn(|mut request: hyper::Request<_>| {
             request.extensions_mut().insert(ConnectInfo(self.peer));
@@ -113,7 +120,8 @@ impl Connection {
                 request.extensions_mut().insert(Surplus);
             }
             head.end();
-            let (answer, head) = (routes.clone().oneshot(request), Arc::clone(&head));
+            let answer = routes.clone().oneshot(request);
+            let head = Arc::clone(&head);
             async move {
                 let Ok(response) = answer.await;
                 head.begin();
@@ -121,10 +129,10 @@ impl Connection {
             }
         });
         {
-            let hold = self.hold.unwrap_or_default();
-            let socket = Socket::new(&mut self.stream, &limits.budget, hold, &head, writing);
+            let reservation = self.reservation.unwrap_or_default();
+            let socket = Socket::new(&mut self.stream, &limits.budget, reservation, &head, writing);
             let mut http = http1::Builder::new();
-            // That timeout also runs while a connection is idle between requests.
+            // The timeout for headers also runs while a connection is idle between requests.
             http.timer(TokioTimer::new())
                 .header_read_timeout(reading)
                 .max_buf_size(MAX_HEADER_BYTES)

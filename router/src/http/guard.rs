@@ -1,4 +1,5 @@
-//! What every request passes before it is routed: its id, and the checks of its origin, host, key and peer.
+//! The checks that every request passes before it is routed: its origin, host, key and peer. The request gets its id
+//! here too.
 
 use std::sync::Arc;
 
@@ -8,9 +9,10 @@ use axum::http::{Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 
+use super::caller;
 use super::connection::Surplus;
-use super::error::ApiError;
-use super::{Api, caller};
+use super::state::AppState;
+use crate::api::output::error::ApiError;
 
 const MAX_ID_BYTES: usize = 128;
 /// The routes that change the server for all its clients.
@@ -24,20 +26,20 @@ const ADMIN_ROUTES: [&str; 8] = [
     "/v1/unload_lora_adapter",
     "/v1/pin_lora_adapter",
 ];
-/// These tell nothing but whether the server is up.
+/// The routes that tell nothing but whether the server is up.
 const PROBE_ROUTES: [&str; 2] = ["/health", "/health/live"];
 
 /// The client's `X-Request-Id`, or a random one.
 #[derive(Clone)]
 pub struct CallId(pub String);
 
-/// Whether probes and scrapers reach `path` without the key.
+/// Returns whether probes and scrapers reach `path` without the key.
 pub fn is_open(path: &str) -> bool {
     matches!(path.split('/').nth(1), Some("health" | "metrics"))
 }
 
-pub async fn guard(State(api): State<Arc<Api>>, mut request: Request, next: Next) -> Response {
-    // It goes into logs and answers, so only a plain word is taken.
+pub async fn guard(State(app): State<Arc<AppState>>, mut request: Request, next: Next) -> Response {
+    // The id goes into logs and responses, so only a plain word is taken.
     let is_plain =
         |id: &&str| (1..=MAX_ID_BYTES).contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_graphic());
     let given = request.headers().get("x-request-id").and_then(|id| id.to_str().ok()).filter(is_plain);
@@ -47,7 +49,7 @@ pub async fn guard(State(api): State<Arc<Api>>, mut request: Request, next: Next
 
     let is_anthropic = request.uri().path().starts_with("/v1/messages");
     let origin = request.headers().get(header::ORIGIN).cloned();
-    let allowed_origin = origin.clone().filter(|origin| api.allows(origin));
+    let allowed_origin = origin.clone().filter(|origin| app.allows(origin));
     // A browser names the page in every request that can act, even in those that it does not ask leave for.
     let is_foreign = origin.is_some() && allowed_origin.is_none();
     let mut response = if is_foreign && ![Method::GET, Method::HEAD].contains(request.method()) {
@@ -55,7 +57,7 @@ pub async fn guard(State(api): State<Arc<Api>>, mut request: Request, next: Next
         ApiError::new(StatusCode::FORBIDDEN, message.into()).into_response()
     } else if allowed_origin.is_some() && request.method() == Method::OPTIONS {
         preflight(request.headers())
-    } else if let Err((status, message)) = api.admit(&request) {
+    } else if let Err((status, message)) = app.admit(&request) {
         ApiError::new(status, message.into()).into_response()
     } else if request.extensions().get::<Surplus>().is_some() && !is_open(request.uri().path()) {
         let message = "the server has as many connections as it can take; try again shortly";
@@ -70,7 +72,7 @@ pub async fn guard(State(api): State<Arc<Api>>, mut request: Request, next: Next
     }
     let headers = response.headers_mut();
     headers.insert("x-request-id", id_header);
-    if !api.settings.allowed_origins.is_empty() {
+    if !app.settings.allowed_origins.is_empty() {
         headers.insert(header::VARY, HeaderValue::from_static("origin"));
     }
     if let Some(origin) = allowed_origin {
@@ -93,9 +95,10 @@ fn preflight(request: &HeaderMap) -> Response {
         .into_response()
 }
 
-impl Api {
+impl AppState {
     fn admit(&self, request: &Request) -> Result<(), (StatusCode, &'static str)> {
-        let (path, allowed) = (request.uri().path(), self.settings.allowed_hosts.as_ref());
+        let path = request.uri().path();
+        let allowed = self.settings.allowed_hosts.as_ref();
         let is_foreign = allowed.is_some_and(|allowed| caller::names_foreign_host(request, allowed));
         // Under a foreign name, the caller may be a web page that has used DNS rebinding.
         let needs_no_key = if is_foreign { PROBE_ROUTES.contains(&path) } else { is_open(path) };

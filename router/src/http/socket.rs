@@ -10,20 +10,21 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, Sleep, sleep};
 
-use crate::budget::{Budget, Hold};
+use crate::budget::{Budget, Reservation};
 
-/// This allows for a connection's task and its two buffers.
+/// An estimate of the memory of a connection's task and its two buffers.
 pub const CONNECTION_BYTES: usize = 32 << 10;
 /// hyper enlarges its buffer whenever a read fills it. Reads of this size never do.
 const READ_BYTES: usize = (8 << 10) - 1;
-/// While memory is tight, a client that has read nothing for this long gives way.
-const PATIENCE_WHEN_TIGHT: Duration = Duration::from_secs(5);
+/// While memory is tight, a client that has read nothing for this long is disconnected.
+const WRITE_TIMEOUT_WHEN_TIGHT: Duration = Duration::from_secs(5);
 
-/// How much has been read of the next request's head. It has no count while a handler accounts for what is read.
+/// The bytes that have been read of the next request's head. Nothing is counted while a handler accounts for what is
+/// read.
 #[derive(Default)]
-pub struct Head(AtomicUsize);
+pub struct HeadCounter(AtomicUsize);
 
-impl Head {
+impl HeadCounter {
     const IN_BODY: usize = usize::MAX;
 
     pub fn end(&self) {
@@ -34,7 +35,8 @@ impl Head {
         self.0.store(0, Ordering::Relaxed);
     }
 
-    /// Returns the size of the buffer that the head has outgrown the usual one for, or 0.
+    /// Counts `read` more bytes. Returns the size of the larger buffer that the head now needs, or 0 if the usual one
+    /// is enough.
     fn add(&self, read: usize) -> usize {
         let bytes = self.0.load(Ordering::Relaxed).saturating_add(read);
         self.0.store(bytes, Ordering::Relaxed);
@@ -45,11 +47,11 @@ impl Head {
 pub struct Socket<'a> {
     stream: &'a mut TcpStream,
     budget: &'a Budget,
-    hold: Hold,
-    head: &'a Head,
+    reservation: Reservation,
+    head: &'a HeadCounter,
     /// The longest that a write may wait for the client to make room.
-    patience: Duration,
-    /// When the client stopped reading, and the timer for the next look at it.
+    write_timeout: Duration,
+    /// The time at which the client stopped reading, and the timer for the next check.
     stalled: Option<(Instant, Pin<Box<Sleep>>)>,
 }
 
@@ -57,11 +59,11 @@ impl<'a> Socket<'a> {
     pub fn new(
         stream: &'a mut TcpStream,
         budget: &'a Budget,
-        hold: Hold,
-        head: &'a Head,
-        patience: Duration,
+        reservation: Reservation,
+        head: &'a HeadCounter,
+        write_timeout: Duration,
     ) -> Self {
-        Self { stream, budget, hold, head, patience, stalled: None }
+        Self { stream, budget, reservation, head, write_timeout, stalled: None }
     }
 }
 
@@ -76,7 +78,7 @@ impl AsyncRead for Socket<'_> {
         let read = part.filled().len();
         buffer.advance(read);
         let needed = CONNECTION_BYTES + self.head.add(read);
-        Poll::Ready(self.hold.grow_to(needed).map_err(io::Error::other))
+        Poll::Ready(self.reservation.grow_to(needed).map_err(io::Error::other))
     }
 }
 
@@ -95,19 +97,20 @@ impl AsyncWrite for Socket<'_> {
             self.stalled = None;
             return written;
         }
-        let (patience, budget) = (self.patience, self.budget);
-        let interval = patience.min(PATIENCE_WHEN_TIGHT);
+        let write_timeout = self.write_timeout;
+        let budget = self.budget;
+        let interval = write_timeout.min(WRITE_TIMEOUT_WHEN_TIGHT);
         let (since, timer) = self.stalled.get_or_insert_with(|| (Instant::now(), Box::pin(sleep(interval))));
         loop {
             ready!(timer.as_mut().poll(context));
-            if since.elapsed() >= patience || budget.is_tight() {
+            if since.elapsed() >= write_timeout || budget.is_tight() {
                 return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
             }
             timer.as_mut().reset(Instant::now() + interval);
         }
     }
 
-    /// With this, hyper queues an answer's own bytes, and makes no copy that no account would hold.
+    /// With vectored writes, hyper queues a response's own bytes, and makes no copy that no account would pay for.
     fn is_write_vectored(&self) -> bool {
         true
     }

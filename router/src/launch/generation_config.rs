@@ -1,4 +1,4 @@
-//! generation_config.json. Each key that would change an answer in transformers is honoured or refused.
+//! Reads generation_config.json. Each key that would change an answer in transformers is honoured or refused.
 
 use std::path::Path;
 
@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 
 use crate::request::{CheckpointRules, Options, Stop};
 
-/// transformers wrote this into every config that it saved, and reads it as no setting.
+/// transformers wrote this `max_length` into every config that it saved, and reads the value as no setting.
 const PLACEHOLDER_MAX_LENGTH: u64 = 20;
 
 /// The keys that are not implemented, each with the number at which it does nothing.
@@ -35,7 +35,7 @@ const UNSUPPORTED: [(&str, f64); 25] = [
     ("sequence_bias", 0.0),
     ("token_healing", 0.0),
     ("watermarking_config", 0.0),
-    // These act only on sampling, which any request may switch on.
+    // The remaining keys act only on sampling, which any request may switch on.
     ("epsilon_cutoff", 0.0),
     ("eta_cutoff", 0.0),
     ("top_h", f64::NAN),
@@ -44,12 +44,12 @@ const UNSUPPORTED: [(&str, f64); 25] = [
 
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected a token id or a list of them")]
-pub enum Ids {
+pub enum TokenIds {
     One(i64),
     Many(Vec<i64>),
 }
 
-impl Ids {
+impl TokenIds {
     pub fn list(&self) -> impl Iterator<Item = u32> {
         let ids = match self {
             Self::One(id) => std::slice::from_ref(id),
@@ -61,12 +61,12 @@ impl Ids {
 
 #[derive(Deserialize)]
 pub struct EndTokens {
-    pub eos_token_id: Option<Ids>,
+    pub eos_token_id: Option<TokenIds>,
 }
 
 #[derive(Default, Deserialize)]
 pub struct GenerationConfig {
-    eos_token_id: Option<Ids>,
+    eos_token_id: Option<TokenIds>,
     do_sample: Option<bool>,
     temperature: Option<f64>,
     top_k: Option<i64>,
@@ -86,12 +86,12 @@ pub struct GenerationConfig {
 }
 
 impl GenerationConfig {
-    /// Older checkpoints have no such file, and keep the same keys in config.json. A file that `is_set_aside`
-    /// gives only its end tokens, without which no answer would end.
-    pub fn read(dir: &Path, is_set_aside: bool) -> Result<Self> {
+    /// Reads generation_config.json, or config.json in an older checkpoint that has the same keys there. A file that
+    /// `is_ignored` gives only its end tokens, without which no answer would end.
+    pub fn read(dir: &Path, is_ignored: bool) -> Result<Self> {
         let path = Some(dir.join("generation_config.json")).filter(|path| is_present(path));
         let path = path.unwrap_or_else(|| dir.join("config.json"));
-        if is_set_aside {
+        if is_ignored {
             return Ok(Self { eos_token_id: read_json::<EndTokens>(&path)?.eos_token_id, ..Self::default() });
         }
         let config: Self = read_json(&path)?;
@@ -100,7 +100,7 @@ impl GenerationConfig {
     }
 
     fn check(&self) -> Result<()> {
-        const WAY_OUT: &str = "`--generation-config vllm` sets the file aside";
+        const ADVICE: &str = "`--generation-config vllm` sets the file aside";
         let acts = |&&(key, neutral): &&(&str, f64)| match self.others.get(key) {
             None | Some(Value::Null | Value::Bool(false)) => false,
             Some(Value::Array(items)) => !items.is_empty(),
@@ -109,19 +109,19 @@ impl GenerationConfig {
         let keys: Vec<_> = UNSUPPORTED.iter().filter(acts).map(|&(key, _)| key).collect();
         if !keys.is_empty() {
             bail!(
-                "this server does not support {}, which would change the answers; {WAY_OUT}",
+                "this server does not support {}, which would change the answers; {ADVICE}",
                 keys.join(", ")
             );
         }
         if self.max_new_tokens == Some(0) {
-            bail!("max_new_tokens: expected at least 1; {WAY_OUT}");
+            bail!("max_new_tokens: expected at least 1; {ADVICE}");
         }
         let all = Options { stop: self.stop_strings.clone(), ..self.sampling().or(&self.lengths()) };
         Ok(all.check()?)
     }
 
     pub fn end_tokens(&self) -> impl Iterator<Item = u32> {
-        self.eos_token_id.iter().flat_map(Ids::list)
+        self.eos_token_id.iter().flat_map(TokenIds::list)
     }
 
     pub fn sampling(&self) -> Options {
@@ -141,7 +141,7 @@ impl GenerationConfig {
         Options { max_tokens: self.max_new_tokens, min_tokens: self.min_new_tokens, ..Options::default() }
     }
 
-    /// The model cannot write a token past its `vocab` anyway.
+    /// Returns the rules for every answer. Bad words outside `vocab` are left out, since the model cannot write them.
     pub fn rules(&self, vocab: u32) -> CheckpointRules {
         // transformers does not let a bad word forbid the end.
         let is_end = |word: &[u32]| self.end_tokens().any(|end| word == [end]);

@@ -1,11 +1,8 @@
-//! The life of a loaded model, shared by the server and offline generation: find it, read its text
-//! side while the ranks load its weights, run the engine, and at the end stop every rank.
+//! The lifecycle of a loaded model, shared by the server and offline generation. A launch finds the model, reads its
+//! tokenizer while the ranks load its weights, runs the engine, and at the end stops every rank.
 
 mod generation_config;
-#[cfg(feature = "hub")]
-mod hub;
-mod signals;
-mod source;
+pub mod sleep;
 mod text_files;
 
 use std::path::{Path, PathBuf};
@@ -15,48 +12,46 @@ use std::time::Instant;
 use anyhow::{Result, anyhow};
 use futures_util::future::{join, join_all, try_join_all};
 use pypto_common::OrRefuse;
-use pypto_grammar::Vocabulary;
+use pypto_common::grammar::Vocabulary;
 use pypto_proto::{Description, LoadRequest};
 use tokio::sync::{Barrier, oneshot};
 use tokio::task::JoinHandle;
 
-pub use self::signals::Signals;
-pub use self::source::{ModelNames, Source};
+use self::sleep::{SleepController, SleepHandle};
 use self::text_files::TextFiles;
 pub use self::text_files::TextSettings;
 use crate::chat::{Dialect, Prompter};
 use crate::engine::{Engine, EngineSettings};
 use crate::error::RequestError;
-use crate::health::{Board, Phase, RankState};
 use crate::lora::{Adapters, LoraSettings};
-use crate::metrics::Metrics;
-use crate::progress::{Progress, Unit};
-use crate::request::{Intake, Options, Seeds};
-use crate::sleep::{Keeper, Sleep};
-use crate::structure::GrammarChecks;
+use crate::model_source::Source;
+use crate::monitoring::health::{HealthWatch, Phase, RankState};
+use crate::monitoring::metrics::Metrics;
+use crate::monitoring::progress::{Progress, Unit};
+use crate::request::{Options, Preprocessor, Seeds};
+use crate::structured_output::GrammarChecks;
 use crate::supervisor::{RankSettings, Replica, check_alike};
 
-/// There is one for each turn at reading a body, and for each request that may wait for its grammar.
-const BLOCKING_THREADS: usize = 448;
-const ASYNC_THREADS: usize = 4;
-
+/// Everything that the flags say about loading and running a model.
 pub struct Settings {
     pub source: Source,
-    /// Says whether a worker could load the model whose config is in a folder, before it is downloaded.
+    /// A check, before the weights are downloaded, of whether a worker could load the model whose config is in a
+    /// folder.
     pub check_config: fn(&Path) -> Result<()>,
-    /// What is the same for all ranks, except `model_dir`, which comes from `source`.
+    /// The part of the load request that all ranks share, except `model_dir`, which comes from `source`.
     pub worker: LoadRequest,
     pub ranks: RankSettings,
     pub engine: EngineSettings,
+    /// The operator's default sampling parameters.
     pub defaults: Options,
-    /// What the seeds of requests without one are drawn from.
+    /// The seed from which requests that have none draw theirs.
     pub seed: Option<u64>,
     pub text: TextSettings,
     pub lora: LoraSettings,
 }
 
 impl Settings {
-    /// What is the same for all ranks, for the model in `dir`.
+    /// Returns the load request that all ranks share, for the model in `dir`.
     pub fn request(&self, dir: &Path) -> Result<LoadRequest> {
         let model_dir =
             dir.to_str().ok_or_else(|| anyhow!("the path {} is not UTF-8", dir.display())).or_refuse()?;
@@ -64,25 +59,26 @@ impl Settings {
     }
 }
 
-/// What decides the sampling settings that neither a request nor a flag gives.
+/// The source of the sampling parameters that neither a request nor a flag gives.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Fallback {
+    /// The checkpoint's generation_config.json decides.
     Checkpoint,
-    /// Answers are also of a bounded length, since no client can hang up.
+    /// Decoding is greedy, and answers have a bounded length, since no client can hang up.
     Greedy,
 }
 
 /// A loaded model, as its callers use it.
 pub struct Service {
-    /// This is the folder that the model was loaded from.
+    /// The folder that the model was loaded from.
     pub dir: PathBuf,
-    pub intake: Intake,
+    pub preprocessor: Preprocessor,
     pub engine: Engine,
-    /// Absent without `--enable-sleep-mode`.
-    pub sleep: Option<Sleep>,
+    /// The handle for sleep and wake-up, which exists only with `--enable-sleep-mode`.
+    pub sleep: Option<SleepHandle>,
 }
 
-/// The task that owns the ranks and drives the engine. Its methods may be cancelled.
+/// The task that owns the ranks and drives the engine. The async methods are safe to cancel.
 pub struct Launch {
     task: JoinHandle<Result<()>>,
     service: oneshot::Receiver<Arc<Service>>,
@@ -90,16 +86,17 @@ pub struct Launch {
 }
 
 impl Launch {
-    pub fn begin(settings: Settings, fallback: Fallback, board: Board, metrics: Arc<Metrics>) -> Self {
-        let ((loaded, service), (stop, stopped)) = (oneshot::channel(), oneshot::channel());
+    pub fn begin(settings: Settings, fallback: Fallback, health: HealthWatch, metrics: Arc<Metrics>) -> Self {
+        let (loaded, service) = oneshot::channel();
+        let (stop, stopped) = oneshot::channel();
         let task = tokio::spawn(async move {
-            let mut replicas = settings.ranks.replicas(&board)?;
+            let mut replicas = settings.ranks.replicas(&health)?;
             let outcome = tokio::select! {
-                outcome = run(settings, fallback, &mut replicas, &board, metrics, loaded) => outcome,
+                outcome = run(settings, fallback, &mut replicas, &health, metrics, loaded) => outcome,
                 _ = stopped => Ok(()),
             };
             if let Err(error) = &outcome {
-                board.send_modify(|health| health.phase = Phase::Failed(format!("{error:#}")));
+                health.send_modify(|health| health.phase = Phase::Failed(format!("{error:#}")));
             }
             join_all(replicas.iter_mut().map(|replica| replica.stop(RankState::Stopped))).await;
             outcome
@@ -112,8 +109,8 @@ impl Launch {
         (&mut self.service).await.ok()
     }
 
-    /// Waits until the engine has drained, been stopped or failed. By then every request has been
-    /// answered and every rank has gone. Once it has returned, it must not be called again.
+    /// Waits until the engine has drained, been stopped or failed. By then every request has been answered and every
+    /// rank has exited. This method must not be called again after it has returned.
     pub async fn ended(&mut self) -> Result<()> {
         (&mut self.task).await?
     }
@@ -125,23 +122,11 @@ impl Launch {
     }
 }
 
-pub fn block_on(work: impl Future<Output = Result<()>>) -> Result<()> {
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let runtime = tokio::runtime::Builder::new_multi_thread()
-        .worker_threads(cores.div_ceil(2).min(ASYNC_THREADS))
-        .max_blocking_threads(BLOCKING_THREADS)
-        .enable_all()
-        .build()?;
-    let outcome = runtime.block_on(work);
-    runtime.shutdown_background();
-    outcome
-}
-
 async fn run(
     settings: Settings,
     fallback: Fallback,
     replicas: &mut [Replica],
-    board: &Board,
+    health: &HealthWatch,
     metrics: Arc<Metrics>,
     loaded: oneshot::Sender<Arc<Service>>,
 ) -> Result<()> {
@@ -151,36 +136,48 @@ async fn run(
     let all_started = Barrier::new(replicas.len());
     let starts = try_join_all(replicas.iter_mut().map(|replica| replica.start(&request, &all_started)));
     let (groups, files, ()) =
-        tokio::try_join!(starts, read_text_files(dir.clone(), settings.text), show_progress(board))?;
+        tokio::try_join!(starts, read_text_files(dir.clone(), settings.text), show_progress(health))?;
     check_alike(replicas, &groups)?;
 
     let descriptions: Vec<_> = groups.iter().map(|group| &group.description).collect();
     let shortest = descriptions.iter().min_by_key(|description| description.max_sequence_tokens);
-    let mut intake =
-        intake(files, settings.defaults, settings.seed, fallback, shortest.expect("there is a replica"));
-    if let Some(limits) = intake.worker.adapters.clone() {
-        let (lora, names) = (settings.lora, settings.source.names());
-        intake.adapters =
+    let mut preprocessor = build_preprocessor(
+        files,
+        settings.defaults,
+        settings.seed,
+        fallback,
+        shortest.expect("there is a replica"),
+    );
+    if let Some(limits) = preprocessor.worker.adapters.clone() {
+        let lora = settings.lora;
+        let names = settings.source.names();
+        preprocessor.adapters =
             Some(tokio::task::spawn_blocking(|| Adapters::new(lora, names, limits)).await?.or_refuse()?);
     }
-    let (engine, mut driver) =
-        Engine::new(settings.engine, &descriptions, Arc::clone(&intake.tokenizer), Arc::clone(&metrics));
-    let (keeper, sleep, orders) = Keeper::new(replicas.len(), engine.door(), board.clone(), metrics);
-    let vocabulary = Arc::clone(&intake.vocabulary);
-    let supervisors = replicas.iter_mut().zip(groups).zip(orders).map(|((replica, group), orders)| {
-        replica.supervise(group, &request, &vocabulary, engine.reporter(), orders)
-    });
+    let (engine, mut driver) = Engine::new(
+        settings.engine,
+        &descriptions,
+        Arc::clone(&preprocessor.tokenizer),
+        Arc::clone(&metrics),
+    );
+    let (sleep_controller, sleep, sleep_commands) =
+        SleepController::new(replicas.len(), engine.admission_gate(), health.clone(), metrics);
+    let vocabulary = Arc::clone(&preprocessor.vocabulary);
+    let supervisors =
+        replicas.iter_mut().zip(groups).zip(sleep_commands).map(|((replica, group), sleep_commands)| {
+            replica.supervise(group, &request, &vocabulary, engine.reporter(), sleep_commands)
+        });
     let supervisors = join_all(supervisors);
     let _ = loaded.send(Arc::new(Service {
         dir: dir.clone(),
-        intake,
+        preprocessor,
         engine,
         sleep: request.may_sleep.then_some(sleep),
     }));
 
     let outcome = tokio::select! {
         outcome = driver.run() => outcome,
-        _ = join(supervisors, keeper.run()) => unreachable!("they never return"),
+        _ = join(supervisors, sleep_controller.run()) => unreachable!("the supervisors never return"),
     };
     if let Err(error) = &outcome {
         driver.fail_all(&RequestError::Unavailable(format!("{error:#}")));
@@ -188,54 +185,58 @@ async fn run(
     outcome
 }
 
-/// Whether the tokenizer and the settings beside it can be used.
+/// Checks that the tokenizer and the settings beside it can be used.
 pub fn check_text_files(dir: &Path, settings: &TextSettings) -> Result<()> {
     TextFiles::read(dir, settings).map(drop)
 }
 
 async fn read_text_files(dir: PathBuf, settings: TextSettings) -> Result<TextFiles> {
     let read = move || {
-        let (began, files) = (Instant::now(), TextFiles::read(&dir, &settings).or_refuse()?);
+        let began = Instant::now();
+        let files = TextFiles::read(&dir, &settings).or_refuse()?;
         tracing::info!("Read the tokenizer in {:.2} s", began.elapsed().as_secs_f64());
         Ok(files)
     };
     tokio::task::spawn_blocking(read).await?
 }
 
-/// Returns when all weights are loaded.
-async fn show_progress(board: &Board) -> Result<()> {
+/// Shows the progress of the load, and returns when all weights are loaded.
+async fn show_progress(health: &HealthWatch) -> Result<()> {
     let mut progress = Progress::new("Loading weights", Unit::Bytes);
     let mut show = |(done, total)| {
         progress.set(done, total);
         done == total
     };
-    board.subscribe().wait_for(|health| health.loaded().is_some_and(&mut show)).await?;
+    health.subscribe().wait_for(|health| health.loaded().is_some_and(&mut show)).await?;
     Ok(())
 }
 
-fn intake(
+fn build_preprocessor(
     files: TextFiles,
     defaults: Options,
     seed: Option<u64>,
     fallback: Fallback,
     worker: &Description,
-) -> Intake {
+) -> Preprocessor {
     if let Prompter::Missing(reason) = &files.dialect.prompter {
         tracing::warn!("Chat requests will be refused: {reason}");
     } else if let Err(reason) = &files.dialect.calls {
         tracing::warn!("Requests with tools will be refused: {reason}");
     }
-    let (defaults, is_served) = (defaults.or(&files.generation.lengths()), fallback == Fallback::Checkpoint);
+    let defaults = defaults.or(&files.generation.lengths());
+    let is_served = fallback == Fallback::Checkpoint;
     tracing::info!(
         "Limits: {} tokens in a sequence, {} sequences, {} tokens in a step",
         worker.max_sequence_tokens,
         worker.max_sequences,
         worker.max_step_tokens,
     );
-    let (tokenizer, vocabulary) = (Arc::new(files.tokenizer), Arc::<Vocabulary>::default());
-    let (source, count) = (Arc::clone(&tokenizer), worker.vocab_size);
+    let tokenizer = Arc::new(files.tokenizer);
+    let vocabulary = Arc::<Vocabulary>::default();
+    let source = Arc::clone(&tokenizer);
+    let count = worker.vocab_size;
     vocabulary.provide(move || source.grammar_tokens(count, &Dialect::markup_tokens()));
-    Intake {
+    Preprocessor {
         tokenizer,
         grammar_checks: GrammarChecks::new(Arc::clone(&vocabulary)),
         vocabulary,
@@ -243,7 +244,7 @@ fn intake(
         defaults: if is_served { defaults.or(&files.generation.sampling()) } else { defaults },
         chat_fills_context: is_served,
         rules: files.generation.rules(worker.vocab_size),
-        // The model cannot produce the others.
+        // The model cannot produce a token outside its vocabulary.
         eos_tokens: files.eos_tokens.into_iter().filter(|&token| token < worker.vocab_size).collect(),
         worker: worker.clone(),
         seeds: Seeds::new(seed),

@@ -8,19 +8,15 @@ use pypto_common::files::{is_present, read_json, read_optional_json, read_text};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::generation_config::{GenerationConfig, Ids};
-use crate::chat::{ChatSettings, ChatTemplate, Dialect, Prompter};
+use super::generation_config::{GenerationConfig, TokenIds};
+use crate::chat::{ChatSettings, ChatTemplate, Dialect, Prompter, TEMPLATE_FILES};
 use crate::text::{Tokenizer, TokenizerFiles};
-
-/// The files in which transformers saves the templates that are used here, by the templates' names.
-pub const TEMPLATE_FILES: [(&str, &str); 2] =
-    [("default", "chat_template.jinja"), ("tool_use", "additional_chat_templates/tool_use.jinja")];
 
 /// How the operator wants the checkpoint's text files to be read.
 #[derive(Default)]
 pub struct TextSettings {
     pub chat: ChatSettings,
-    /// Only the end tokens are taken from generation_config.json.
+    /// Whether only the end tokens are taken from generation_config.json.
     pub ignore_generation_config: bool,
 }
 
@@ -35,7 +31,7 @@ pub struct TextFiles {
 #[derive(Deserialize)]
 struct ModelConfig {
     model_type: Option<String>,
-    eos_token_id: Option<Ids>,
+    eos_token_id: Option<TokenIds>,
 }
 
 #[derive(Default, Deserialize)]
@@ -59,7 +55,8 @@ struct NamedTemplate {
 
 impl TextFiles {
     pub fn read(dir: &Path, settings: &TextSettings) -> Result<Self> {
-        let (chat, model) = (&settings.chat, read_json::<ModelConfig>(&dir.join("config.json"))?);
+        let chat = &settings.chat;
+        let model = read_json::<ModelConfig>(&dir.join("config.json"))?;
         let generation = GenerationConfig::read(dir, settings.ignore_generation_config)?;
         let TokenizerFiles { json, named_tokens } = TokenizerFiles::read(dir)?;
         let tokenizer = Tokenizer::new(&json).map_err(|error| {
@@ -72,7 +69,7 @@ impl TextFiles {
         let named = named_tokens.get("eos_token").and_then(Value::as_str);
         let named =
             named.or(is_deepseek.then_some(Prompter::DEEPSEEK_END)).and_then(|token| tokenizer.id(token));
-        let listed = model.eos_token_id.iter().flat_map(Ids::list).chain(generation.end_tokens());
+        let listed = model.eos_token_id.iter().flat_map(TokenIds::list).chain(generation.end_tokens());
         let eos_tokens = listed.chain(named).collect();
 
         let sources = match &chat.template {
@@ -91,7 +88,7 @@ impl TextFiles {
     }
 }
 
-/// The templates by name. Those in tokenizer_config.json count only where there is no chat_template.jinja.
+/// Returns the chat templates by name. Those in tokenizer_config.json count only where there is no chat_template.jinja.
 fn read_templates(dir: &Path) -> Result<BTreeMap<String, String>> {
     let config: TokenizerConfig = read_optional_json(&dir.join("tokenizer_config.json"))?;
     let mut sources = match config.chat_template.filter(|_| !is_present(&dir.join(TEMPLATE_FILES[0].1))) {

@@ -37,11 +37,11 @@ pub fn with_loopback_server(settings: Settings, client: LoopbackClient) -> Resul
         memory_mib: None,
         log_requests: false,
     };
-    let api = AppState::new(api_settings, health.clone(), Arc::clone(&metrics));
-    let routes = crate::http::router(Arc::clone(&api), &settings);
+    let app = AppState::new(api_settings, health.clone(), Arc::clone(&metrics));
+    let routes = http::router(Arc::clone(&app), &settings);
     let limits = ConnectionLimits {
         descriptors: CONNECTION_DESCRIPTORS,
-        budget: Arc::clone(api.budget()),
+        budget: Arc::clone(app.budget()),
         client_timeout: CLIENT_TIMEOUT,
     };
     block_on(async {
@@ -54,7 +54,7 @@ pub fn with_loopback_server(settings: Settings, client: LoopbackClient) -> Resul
 
         let mut launch = Launch::begin(settings, Fallback::Checkpoint, health.clone(), metrics);
         let Some(service) = launch.loaded().await else { return launch.ended().await };
-        api.set_service(service);
+        app.set_service(service);
         health.send_modify(|health| health.phase = Phase::Open);
         let outcome = tokio::task::spawn_blocking(move || client(address, key)).await;
         launch.stop().await.and(outcome?)

@@ -1,4 +1,4 @@
-//! `--prompt`: answers on standard output, in the format that scripts parse.
+//! Answers each `--prompt` on standard output, in the format that scripts parse.
 //!
 //! Every prompt is checked before any runs, and the first failure cancels the rest.
 
@@ -11,14 +11,14 @@ use anyhow::{Context, Result};
 use futures_util::{StreamExt, stream};
 use pypto_common::{OrRefuse, refuse};
 
-use super::{summary, with_service};
+use super::run::{summary, with_service};
 use crate::engine::{Delta, Engine, Finish};
 use crate::launch::Settings;
-use crate::request::{Ask, Intake, Prepared};
+use crate::request::{ApiRequest, PreparedRequest, Preprocessor};
 
 const SHOWN_TOKEN_IDS: usize = 64;
 
-/// With `stream`, the text is printed as it comes. The output is the same either way.
+/// Continues each of `prompts`. With `stream`, the text is printed as it comes. The output is the same either way.
 pub fn generate_prompts(settings: Settings, prompts: Vec<String>, stream: bool) -> Result<()> {
     if stream && prompts.len() > 1 {
         refuse!("streaming takes one --prompt, not {}", prompts.len());
@@ -28,19 +28,23 @@ pub fn generate_prompts(settings: Settings, prompts: Vec<String>, stream: bool) 
     }
     with_service(settings, async |service| {
         let preparer = Arc::clone(&service);
-        let mut prompts = tokio::task::spawn_blocking(move || prepare(&preparer.intake, prompts)).await??;
-        let (began, mut out) = (Instant::now(), io::stdout());
-        let tokens = match stream {
-            true => print_as_it_comes(&service.engine, prompts.remove(0), &mut out).await?,
-            false => print_in_order(&service.engine, prompts, &mut out).await?,
+        let mut prompts =
+            tokio::task::spawn_blocking(move || prepare(&preparer.preprocessor, prompts)).await??;
+        let began = Instant::now();
+        let mut out = io::stdout();
+        let tokens = if stream {
+            print_streaming(&service.engine, prompts.remove(0), &mut out).await?
+        } else {
+            print_in_order(&service.engine, prompts, &mut out).await?
         };
         Ok(writeln!(out, "{}", summary(tokens, began))?)
     })
 }
 
-fn prepare(intake: &Intake, prompts: Vec<String>) -> Result<Vec<Prepared>> {
-    let prepare =
-        |(index, text)| Ok(intake.prepare(Ask::text(text)).context(name(index)).or_refuse()?.remove(0));
+fn prepare(preprocessor: &Preprocessor, prompts: Vec<String>) -> Result<Vec<PreparedRequest>> {
+    let prepare = |(index, text)| {
+        Ok(preprocessor.prepare(ApiRequest::text(text)).context(name(index)).or_refuse()?.remove(0))
+    };
     prompts.into_iter().enumerate().map(prepare).collect()
 }
 
@@ -49,15 +53,21 @@ fn name(index: usize) -> String {
 }
 
 /// Runs `prompts` together, and returns how many tokens there were.
-async fn print_in_order(engine: &Engine, prompts: Vec<Prepared>, out: &mut impl Write) -> Result<usize> {
+async fn print_in_order(
+    engine: &Engine,
+    prompts: Vec<PreparedRequest>,
+    out: &mut impl Write,
+) -> Result<usize> {
     let count = prompts.len();
-    let answer = async |(index, prompt): (usize, Prepared)| {
+    let answer = async |(index, prompt): (usize, PreparedRequest)| {
         let submitted = engine.submit_when_free(vec![prompt]).next().expect("there is one prompt");
         let answer = async { submitted.await?.collect().await };
         answer.await.map(|mut answers| (index, answers.remove(0))).context(name(index))
     };
     let mut answers = stream::iter(prompts).enumerate().map(answer).buffer_unordered(engine.capacity());
-    let (mut early, mut next, mut tokens) = (BTreeMap::new(), 0, 0);
+    let mut early = BTreeMap::new();
+    let mut next = 0;
+    let mut tokens = 0;
     while let Some(answer) = answers.next().await {
         early.extend([answer?]);
         while let Some(answer) = early.remove(&next) {
@@ -71,9 +81,10 @@ async fn print_in_order(engine: &Engine, prompts: Vec<Prepared>, out: &mut impl 
     Ok(tokens)
 }
 
-/// Returns how many tokens there were.
-async fn print_as_it_comes(engine: &Engine, prompt: Prepared, out: &mut impl Write) -> Result<usize> {
-    let (mut generation, mut answer) = (engine.submit(vec![prompt])?, Delta::default());
+/// Prints the answer as it is generated, and returns how many tokens it had.
+async fn print_streaming(engine: &Engine, prompt: PreparedRequest, out: &mut impl Write) -> Result<usize> {
+    let mut generation = engine.submit(vec![prompt])?;
+    let mut answer = Delta::default();
     print_start(0, 1, out)?;
     while let Some(delta) = generation.next().await.with_context(|| name(0))? {
         write!(out, "{}", delta.text())?;

@@ -1,4 +1,4 @@
-//! `--generate-config`: the operator's defaults for requests.
+//! The operator's defaults for requests, which `--generate-config` gives.
 
 use std::str::FromStr;
 
@@ -19,7 +19,7 @@ pub struct GenerateConfig {
     pub seed: Option<Seed>,
     pub stop: Option<Stop>,
     pub ignore_eos: Option<bool>,
-    /// Print the text of a `--prompt` as it comes.
+    /// Whether the text of a `--prompt` is printed as it comes.
     pub stream: Option<bool>,
 }
 

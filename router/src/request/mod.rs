@@ -1,26 +1,18 @@
-//! From what a client asks for to requests that the engine can trust.
+//! The API-neutral request, and the preprocessing that makes it one that the engine can trust.
 //!
-//! Each API reads its JSON into an [`Ask`]. An [`Intake`] then fills in defaults, renders, tokenizes,
-//! and checks every id and length. Each error names its field.
+//! Each API reads its JSON into an [`ApiRequest`]. The [`Preprocessor`] then fills in defaults, renders the chat
+//! template, tokenizes, and checks every id and length. Each error names its field.
 
-mod ask;
-pub mod chat;
-pub mod completion;
-mod content;
+mod api_request;
 mod defaults;
-pub mod format;
-mod intake;
-pub mod messages;
 mod options;
 mod prepared;
-pub mod responses;
+mod preprocessor;
 mod seeds;
-mod unsupported;
 
-pub use self::ask::{Ask, Prompt, SharedFields, fields};
-pub use self::content::seal_thinking;
+pub use self::api_request::{ApiRequest, Prompt};
 pub use self::defaults::GenerateConfig;
-pub use self::intake::{CheckpointRules, Intake};
 pub use self::options::{Options, Stop, check_token};
-pub use self::prepared::{Echo, Prepared, TextOptions};
+pub use self::prepared::{Echo, PreparedRequest, TextOptions};
+pub use self::preprocessor::{CheckpointRules, Preprocessor};
 pub use self::seeds::Seeds;

@@ -1,5 +1,5 @@
-//! The fields that shape generation. Requests, `--generate-config` and the checkpoint each give
-//! some, and the first of those to give a field decides it.
+//! The sampling parameters, which vLLM calls `SamplingParams`. Requests, `--generate-config` and the checkpoint each
+//! give some, and the first of those to give a field decides it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Debug;
@@ -16,11 +16,11 @@ const MAX_CHOICES: usize = 128;
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
 const MAX_STOP_TOKENS: usize = 1024;
-// Each prompt of a batch gets its own copy of these.
+// Each prompt of a batch gets its own copy of the biases, the bad words and the salt.
 const MAX_BIASES: usize = 4096;
 const MAX_BAD_WORDS_BYTES: usize = 16 << 10;
 const MAX_SALT_BYTES: usize = 1024;
-/// Below this a temperature would overflow the softmax, and means greedy anyway.
+/// A temperature below this value would overflow the softmax, and means greedy decoding anyway.
 const GREEDY_TEMPERATURE: f64 = 1e-5;
 
 #[derive(Clone, Debug, Deserialize, ToSchema)]
@@ -31,7 +31,7 @@ pub enum Stop {
 }
 
 impl Stop {
-    /// It leaves out the empty ones, which is how forms and clients say "none".
+    /// Returns the stop strings, without the empty ones by which forms and clients say "none".
     pub fn list(&self) -> impl Iterator<Item = &String> {
         let stops = match self {
             Self::One(stop) => std::slice::from_ref(stop),
@@ -164,7 +164,7 @@ impl Options {
         Ok(())
     }
 
-    /// `max_tokens`, or else `default`, which gives way to `min_tokens`.
+    /// Returns `max_tokens`, or else `default`, which gives way to `min_tokens`.
     pub fn max_tokens_or(&self, default: u64) -> u64 {
         self.max_tokens.unwrap_or(default.max(self.min_tokens.unwrap_or(0)))
     }
@@ -196,7 +196,7 @@ impl Options {
         self.stop.iter().flat_map(Stop::list)
     }
 
-    /// Without a seed of the request's, each call draws its own.
+    /// Returns the request's own seed, or else draws a new one from `seeds`.
     pub fn seed(&self, seeds: &Seeds) -> u64 {
         match self.seed {
             Some(Seed::Unsigned(seed)) => seed,
@@ -205,7 +205,7 @@ impl Options {
         }
     }
 
-    /// The worker's settings, as far as they need no tokenizer.
+    /// Returns the worker's sampling settings, as far as they need no tokenizer.
     pub fn sampling(&self, vocab: u32, eos_tokens: &[u32], seeds: &Seeds) -> Result<Sampling, RequestError> {
         let mut stop_tokens = if self.ignore_eos == Some(true) { Vec::new() } else { eos_tokens.to_vec() };
         for &token in self.stop_token_ids.iter().flatten() {

@@ -3,30 +3,34 @@
 use std::sync::Arc;
 
 use prost::Message;
+use pypto_proto::AdapterWeights;
 
 use crate::budget::tree_bytes;
 use crate::chat::Layout;
 use crate::scheduler::Request;
 
-/// This allows for a request's job, parser and channels.
+/// An estimate of the memory of a request's job, parser and channels.
 const REQUEST_BYTES: usize = 4 << 10;
 
 /// One choice for one prompt, ready for the engine.
 #[derive(Clone)]
-pub struct Prepared {
+pub struct PreparedRequest {
     pub request: Request,
     pub text: TextOptions,
+    /// The weights of `request.adapter`, which the request keeps even if the adapter is unloaded.
+    pub adapter_weights: Option<Arc<AdapterWeights>>,
 }
 
-impl Prepared {
-    /// The memory of the tools and the stop strings, which all requests of a call share.
+impl PreparedRequest {
+    /// Returns the memory of the tools and the stop strings, which all requests of a call share.
     pub fn shared_bytes(&self) -> usize {
         let tools = self.text.layout.iter().flat_map(|layout| layout.tools.iter());
         // A custom tool has its grammar once in its parameters and once beside them.
         tools.map(|tool| 2 * tree_bytes(&tool.parameters)).chain(self.text.stop.iter().map(String::len)).sum()
     }
 
-    /// The memory that it takes until it ends, without its answer. The engine copies its tokens and settings.
+    /// Returns the memory that the request takes until it ends, without its answer. The engine copies its tokens and
+    /// settings.
     pub fn bytes(&self) -> usize {
         let echo = if let Echo::Text { text, offsets } = &self.text.echo {
             text.len() + size_of_val(&offsets[..])
@@ -39,7 +43,7 @@ impl Prepared {
     }
 }
 
-/// How tokens become the answer.
+/// The settings by which generated tokens become the answer's text.
 #[derive(Clone)]
 pub struct TextOptions {
     pub stop: Arc<[String]>,
@@ -47,15 +51,15 @@ pub struct TextOptions {
     pub skip_special: bool,
     pub echo: Echo,
     pub report_prompt_scores: bool,
-    /// Absent when all of it is text.
+    /// The layout of a chat answer. An answer without one is all plain text.
     pub layout: Option<Layout>,
-    /// A space at the answer's start is the tokenizer's, and no part of the text.
+    /// Whether a space at the answer's start is the tokenizer's, and no part of the text.
     pub strip_first_space: bool,
-    /// The end of the context comes before the `max_tokens` that was asked for.
+    /// Whether the end of the context comes before the `max_tokens` that was asked for.
     pub ends_with_context: bool,
 }
 
-/// What the answer starts with.
+/// The copy of the prompt with which the answer starts.
 #[derive(Clone, Default)]
 pub enum Echo {
     #[default]

@@ -8,7 +8,7 @@ pub struct Seeds {
 }
 
 impl Seeds {
-    /// The same `origin` gives the same series.
+    /// Starts a series of seeds. The same `origin` gives the same series.
     pub fn new(origin: Option<u64>) -> Self {
         Self { origin: origin.unwrap_or_else(rand::random), drawn: AtomicU64::new(0) }
     }
@@ -17,10 +17,10 @@ impl Seeds {
         self.at(self.drawn.fetch_add(1, Ordering::Relaxed))
     }
 
-    /// The seed at a place in the series, whatever has been drawn.
-    pub fn at(&self, place: u64) -> u64 {
-        let place = [self.origin, place].map(u64::to_le_bytes);
-        let hash = blake3::hash(place.as_flattened());
+    /// Returns the seed at a position in the series, whatever has been drawn.
+    pub fn at(&self, position: u64) -> u64 {
+        let position = [self.origin, position].map(u64::to_le_bytes);
+        let hash = blake3::hash(position.as_flattened());
         u64::from_le_bytes(*hash.as_bytes().first_chunk().expect("a hash has 32 bytes"))
     }
 }

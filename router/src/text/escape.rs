@@ -9,7 +9,8 @@ use aho_corasick::AhoCorasick;
 use serde_json::Value;
 use tokenizers::NormalizedString;
 
-/// Unicode keeps this code point for a program's internal use. A text's own is doubled.
+/// The escape character, a code point that Unicode keeps for a program's internal use. Where a text has this character
+/// itself, it is doubled.
 pub const ESCAPE: char = '\u{fdd0}';
 
 pub struct TurnMarkers {
@@ -19,7 +20,7 @@ pub struct TurnMarkers {
 }
 
 impl TurnMarkers {
-    /// Each marker comes with whether it is markup.
+    /// Builds the finder from each marker and whether that marks thinking or a call.
     pub fn new<'a>(markers: impl Iterator<Item = (&'a str, bool)>) -> Self {
         let (texts, is_markup): (Vec<_>, _) = markers.filter(|(text, _)| text.chars().count() > 1).unzip();
         Self { finder: AhoCorasick::new(texts).expect("a vocabulary is far below its limits"), is_markup }

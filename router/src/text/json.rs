@@ -1,8 +1,9 @@
-//! JSON as JavaScript writes it, where a string that was cut may end in half of a surrogate pair.
+//! Parses JSON as JavaScript writes it, where a string that was cut may end in half of a surrogate pair.
 
 use serde_json::Value;
 
-/// A lone surrogate becomes U+FFFD. An agent sends its history with every turn, so a refusal would end its session.
+/// Parses JSON, and reads a lone surrogate as U+FFFD. An agent sends its history with every turn, so a refusal would
+/// end its session.
 pub fn parse_json(bytes: &[u8]) -> serde_json::Result<Value> {
     serde_json::from_slice(bytes).or_else(|_| serde_json::from_slice(&without_lone_surrogates(bytes)))
 }
@@ -13,7 +14,8 @@ fn without_lone_surrogates(bytes: &[u8]) -> Vec<u8> {
         let digits = bytes.get(at..at + UNIT_BYTES)?.strip_prefix(br"\u")?;
         u16::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()
     };
-    let (mut mended, mut at) = (bytes.to_vec(), 0);
+    let mut mended = bytes.to_vec();
+    let mut at = 0;
     while at < bytes.len() {
         at += match unit(at) {
             Some(0xd800..=0xdbff) if matches!(unit(at + UNIT_BYTES), Some(0xdc00..=0xdfff)) => 2 * UNIT_BYTES,

@@ -1,4 +1,4 @@
-//! Between text and tokens.
+//! The conversions between text and tokens: the tokenizer, incremental detokenization and stop strings.
 
 mod escape;
 mod json;
@@ -10,6 +10,6 @@ mod utf8;
 pub use self::escape::{ESCAPE, TurnMarkers};
 pub use self::json::parse_json;
 pub use self::stop::StopFilter;
-pub use self::tokenizer::{Encoded, Tokenizer, Writing};
+pub use self::tokenizer::{EncodeOptions, Encoded, Tokenizer};
 pub use self::tokenizer_files::TokenizerFiles;
 pub use self::utf8::Utf8Stream;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 pub struct StopFilter {
-    /// None is empty.
+    /// The stop strings, of which none is empty.
     stops: Arc<[String]>,
     keep_stop: bool,
     /// The end of the text so far, where it could be the start of a stop string.
@@ -25,7 +25,7 @@ impl StopFilter {
             let start = from + self.held[from..].find(stop)?;
             Some((start + stop.len(), start))
         });
-        // The one that ends first, so the result does not depend on how the text was cut into tokens.
+        // The match that ends first wins, so the result does not depend on how the text was cut into tokens.
         if armed && let Some((end, start)) = matches.min() {
             *out += &self.held[..if self.keep_stop { end } else { start }];
             return Some(self.held[start..end].into());
@@ -39,7 +39,7 @@ impl StopFilter {
         None
     }
 
-    /// At the end of the text, what was held back is no stop string after all.
+    /// Appends to `out` what was held back, which at the end of the text is no stop string after all.
     pub fn flush(&mut self, out: &mut String) {
         out.extend(self.held.drain(..));
     }
@@ -91,7 +91,8 @@ mod tests {
 
     #[test]
     fn text_is_held_no_longer_than_it_must_be() {
-        let (mut filter, mut out) = (filter(&["stop"], false), String::new());
+        let mut filter = filter(&["stop"], false);
+        let mut out = String::new();
         filter.push("a st", true, &mut out);
         assert_eq!(out, "a ");
         filter.push("ar", true, &mut out);
@@ -100,7 +101,8 @@ mod tests {
 
     #[test]
     fn a_match_completed_while_unarmed_does_not_count_later() {
-        let (mut filter, mut out) = (filter(&["ab", "abcd"], false), String::new());
+        let mut filter = filter(&["ab", "abcd"], false);
+        let mut out = String::new();
         assert_eq!([filter.push("ab", false, &mut out), filter.push("xa", true, &mut out)], [None, None]);
         assert_eq!(filter.push("b", true, &mut out).unwrap(), "ab");
         assert_eq!(out, "abx");

@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 
-use pypto_grammar::Vocabulary;
+use pypto_common::grammar::Vocabulary;
 use serde::Deserialize;
 use serde_json::Value;
 use tokenizers::{AddedToken, Decoder, Encoding, Model, OffsetType, PreTokenizer};
@@ -23,44 +23,50 @@ pub struct Encoded {
     pub offsets: Vec<usize>,
 }
 
-/// How a text is to be read.
+/// The options for tokenizing a text.
 #[derive(Clone, Copy, Default)]
-pub struct Writing {
-    /// It is a chat prompt, in which the client's own markers are escaped.
+pub struct EncodeOptions {
+    /// Whether the text is a chat prompt, in which the client's own markers are escaped.
     pub is_escaped: bool,
-    /// The tokenizer adds its own tokens, such as BOS.
+    /// Whether the tokenizer adds its own tokens, such as BOS.
     pub add_special_tokens: bool,
 }
 
 impl Tokenizer {
-    /// `json` is in the format of tokenizer.json.
+    /// Builds a tokenizer from `json`, which is in the format of tokenizer.json.
     pub fn new(json: &Value) -> tokenizers::Result<Self> {
         let mut inner = tokenizers::Tokenizer::deserialize(json)?;
-        // Files saved after training often still have these on.
+        // Files saved after training often still have truncation and padding on.
         inner.with_truncation(None)?.with_padding(None);
         let added = inner.get_added_tokens_decoder().into_iter().collect();
         let byte_level = decode(&inner, &["Ċ"]) == "\n";
         Ok(Self { inner, added, byte_level })
     }
 
-    /// Whether a text surely has more than `limit` tokens. The time that this takes is bounded by `limit`, and the
+    /// Returns whether a text surely has more than `limit` tokens. The time of the check is bounded by `limit`, and its
     /// memory by a constant.
-    pub fn is_far_too_long(&self, text: &str, writing: Writing, limit: usize) -> tokenizers::Result<bool> {
+    pub fn is_far_too_long(
+        &self,
+        text: &str,
+        options: EncodeOptions,
+        limit: usize,
+    ) -> tokenizers::Result<bool> {
         const PIECE_BYTES: usize = 16 << 10;
         // A cut may split a word or a marker into this many more tokens than the whole has.
         const SLACK: usize = 32;
         // A shorter text probably fits, and is not worth encoding twice.
-        let (mut rest, mut tokens) = (if text.len() > 6 * limit { text } else { "" }, 0);
+        let mut rest = if text.len() > 6 * limit { text } else { "" };
+        let mut tokens = 0;
         while rest.len() > PIECE_BYTES && tokens <= limit {
             let piece;
             (piece, rest) = rest.split_at(rest.floor_char_boundary(PIECE_BYTES));
-            tokens += self.encoding(piece, writing, OffsetType::None)?.len().saturating_sub(SLACK);
+            tokens += self.encoding(piece, options, OffsetType::None)?.len().saturating_sub(SLACK);
         }
         Ok(tokens > limit)
     }
 
-    pub fn encode(&self, text: &str, writing: Writing) -> tokenizers::Result<Encoded> {
-        let encoding = self.encoding(text, writing, OffsetType::Char)?;
+    pub fn encode(&self, text: &str, options: EncodeOptions) -> tokenizers::Result<Encoded> {
+        let encoding = self.encoding(text, options, OffsetType::Char)?;
         // A token starts no later than the last one ended, even if its offsets leave out a leading space.
         let mut reached = 0;
         let offsets = encoding.get_offsets().iter().map(|&(start, end)| {
@@ -71,16 +77,21 @@ impl Tokenizer {
         Ok(Encoded { offsets: offsets.collect(), ids: encoding.get_ids().to_vec() })
     }
 
-    /// The tokens of a short text, with none added.
+    /// Returns the tokens of a short text, with none added.
     pub fn ids(&self, text: &str) -> tokenizers::Result<Vec<u32>> {
         Ok(self.inner.encode_fast(text, false)?.get_ids().to_vec())
     }
 
-    /// These are the library's own steps, with the escapes taken out once the added tokens have been found.
-    fn encoding(&self, text: &str, writing: Writing, offsets: OffsetType) -> tokenizers::Result<Encoding> {
+    /// Encodes in the library's own steps, and takes the escapes out once the added tokens have been found.
+    fn encoding(
+        &self,
+        text: &str,
+        options: EncodeOptions,
+        offsets: OffsetType,
+    ) -> tokenizers::Result<Encoding> {
         let mut pieces =
             self.inner.get_added_vocabulary().extract_and_normalize(self.inner.get_normalizer(), text);
-        if writing.is_escaped {
+        if options.is_escaped {
             pieces.normalize(|piece| {
                 unescape(piece);
                 Ok(())
@@ -90,39 +101,39 @@ impl Tokenizer {
             splitter.pre_tokenize(&mut pieces)?;
         }
         pieces.tokenize(|piece| self.inner.get_model().tokenize(piece.get()))?;
-        self.inner.post_process(pieces.into_encoding(None, 0, offsets)?, None, writing.add_special_tokens)
+        self.inner.post_process(pieces.into_encoding(None, 0, offsets)?, None, options.add_special_tokens)
     }
 
     pub fn id(&self, token: &str) -> Option<u32> {
         self.inner.token_to_id(token)
     }
 
-    /// Each comes with whether it is special.
+    /// Returns each added token, with whether it is special.
     pub fn added_tokens(&self) -> impl Iterator<Item = (&str, bool)> {
         self.added.values().map(|token| (token.content.as_str(), token.special))
     }
 
-    /// The text of a token that is special.
+    /// Returns the text of a token that is special.
     pub fn special(&self, id: u32) -> Option<&str> {
         self.added.get(&id).filter(|token| token.special).map(|token| token.content.as_str())
     }
 
-    /// Whether a space before the first word only marks the word's start, as in sentencepiece.
+    /// Returns whether a space before the first word only marks the word's start, as in sentencepiece.
     pub fn strips_first_space(&self) -> bool {
         !self.byte_level && decode(&self.inner, &["▁a"]) == "a"
     }
 
-    /// A token as the vocabulary spells it.
+    /// Returns a token as the vocabulary spells it.
     pub fn spelling(&self, id: u32) -> String {
         self.inner.id_to_token(id).unwrap_or_default()
     }
 
-    /// The text of a whole sequence, with its special tokens.
+    /// Returns the text of a whole sequence, with its special tokens.
     pub fn decode(&self, ids: &[u32]) -> Result<String, String> {
         self.inner.decode(ids, false).map_err(|error| error.to_string())
     }
 
-    /// The bytes of the first `count` tokens, as grammars see them. The `markup` tokens are text to grammars, even
+    /// Returns the bytes of the first `count` tokens, as grammars see them. The `markup` tokens are text to grammars, even
     /// where they are special.
     pub fn grammar_tokens(&self, count: u32, markup: &[String]) -> anyhow::Result<Vec<Vec<u8>>> {
         anyhow::ensure!(
@@ -138,7 +149,7 @@ impl Tokenizer {
         Ok((0..count).map(token).collect())
     }
 
-    /// What a token adds to a text. A model may have more ids than its tokenizer, and those add nothing.
+    /// Returns what a token adds to a text. A model may have more ids than its tokenizer, and those add nothing.
     pub fn bytes(&self, id: u32) -> Vec<u8> {
         if let Some(token) = self.added.get(&id) {
             return token.content.clone().into_bytes();
@@ -167,7 +178,8 @@ fn decode(tokenizer: &tokenizers::Tokenizer, tokens: &[&str]) -> String {
     tokenizer.get_decoder().and_then(|decoder| decoder.decode(owned).ok()).unwrap_or_else(|| tokens.join(" "))
 }
 
-/// Printable Latin-1 bytes stand for themselves. The others, in order, are written from U+0100 on.
+/// Returns the byte that a character of a byte-level vocabulary stands for. Printable Latin-1 bytes stand for
+/// themselves. The others, in order, are written from U+0100 on.
 fn byte_level_byte(character: char) -> Option<u8> {
     match u32::from(character) {
         code @ (0x21..=0x7e | 0xa1..=0xac | 0xae..=0xff) => Some(code as u8),
@@ -190,9 +202,9 @@ mod tests {
     }
 
     fn ids(tokenizer: &Tokenizer, text: &str, limit: usize) -> Option<Vec<u32>> {
-        let writing = Writing { is_escaped: true, add_special_tokens: true };
-        (!tokenizer.is_far_too_long(text, writing, limit).unwrap())
-            .then(|| tokenizer.encode(text, writing).unwrap().ids)
+        let options = EncodeOptions { is_escaped: true, add_special_tokens: true };
+        (!tokenizer.is_far_too_long(text, options, limit).unwrap())
+            .then(|| tokenizer.encode(text, options).unwrap().ids)
     }
 
     #[test]

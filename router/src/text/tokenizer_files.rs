@@ -1,6 +1,6 @@
 //! A checkpoint's tokenizer as transformers builds it, from tokenizer.json and the files beside it.
 //!
-//! Only the router reads these files, once. Whatever the ranks need of them comes from it.
+//! Only the router reads these files, once. Whatever the ranks need of them comes from the router.
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
@@ -17,7 +17,7 @@ const QWEN2_SPLIT: &str = concat!(
 
 /// The keys of tokenizer_config.json, or of special_tokens_map.json, that decide a text's tokens.
 #[derive(Default, Deserialize)]
-struct Config {
+struct TokenizerSettings {
     tokenizer_class: Option<String>,
     legacy: Option<bool>,
     add_prefix_space: Option<bool>,
@@ -40,12 +40,12 @@ impl TokenizerFiles {
         let unusable = || format!("{} is not a usable tokenizer", path.display());
         let mut json: Value = serde_json::from_str(&read_text(&path)?).with_context(unusable)?;
         ensure!(json["model"].is_object(), "{}: it has no model", unusable());
-        let config: Config = read_optional_json(&dir.join("tokenizer_config.json"))?;
+        let config: TokenizerSettings = read_optional_json(&dir.join("tokenizer_config.json"))?;
         ensure!(
             config.split_special_tokens != Some(true),
             "tokenizer_config.json: split_special_tokens is true, so no template could write a special token"
         );
-        let older: Config = read_optional_json(&dir.join("special_tokens_map.json"))?;
+        let older: TokenizerSettings = read_optional_json(&dir.join("special_tokens_map.json"))?;
 
         // The two older files count only in a checkpoint whose config does not list the added tokens.
         let (listed, named_tokens): (_, Map<_, _>) = match config.added_tokens_decoder.clone() {
@@ -62,7 +62,7 @@ impl TokenizerFiles {
     }
 }
 
-impl Config {
+impl TokenizerSettings {
     fn named_tokens(&self) -> impl Iterator<Item = (String, Value)> {
         let extra = self.others.get("extra_special_tokens").and_then(Value::as_object).into_iter().flatten();
         let named = self.others.iter().filter(|(key, _)| key.ends_with("_token")).chain(extra);
@@ -74,7 +74,8 @@ impl Config {
         lists.into_iter().flatten().filter_map(Value::as_array).flatten().filter_map(content)
     }
 
-    /// For these classes, transformers takes only the vocabulary, merges and post-processor from the file.
+    /// Rebuilds the tokenizer of a class for which transformers takes only the vocabulary, merges and post-processor
+    /// from the file.
     fn rebuild(&self, json: &mut Value) {
         let byte_level = |use_regex: bool| {
             let add_prefix_space = self.add_prefix_space.unwrap_or(false);
@@ -94,13 +95,17 @@ impl Config {
             }
             _ => return,
         };
-        let (vocab, merges) = (json["model"]["vocab"].take(), json["model"]["merges"].take());
+        let vocab = json["model"]["vocab"].take();
+        let merges = json["model"]["merges"].take();
         json["model"] = json!({"type": "BPE", "byte_fallback": class == "LlamaTokenizer"});
-        (json["model"]["vocab"], json["model"]["merges"]) = (vocab, merges);
-        (json["normalizer"], json["pre_tokenizer"], json["decoder"]) = (normalizer, pre_tokenizer, decoder);
+        json["model"]["vocab"] = vocab;
+        json["model"]["merges"] = merges;
+        json["normalizer"] = normalizer;
+        json["pre_tokenizer"] = pre_tokenizer;
+        json["decoder"] = decoder;
     }
 
-    /// The normalizer, pre-tokenizer and decoder of Llama 2's class.
+    /// Returns the normalizer, pre-tokenizer and decoder of Llama 2's class.
     fn sentencepiece(&self) -> (Value, Value, Value) {
         let scheme = match (self.add_prefix_space, self.legacy) {
             (Some(false), _) => "never",
@@ -121,12 +126,12 @@ impl Config {
     }
 }
 
-/// A token is given as a string, or as an object with `content`.
+/// Returns the text of a token that is given as a string, or as an object with `content`.
 fn content(token: &Value) -> Option<&str> {
     token.as_str().or(token["content"].as_str()).filter(|content| !content.is_empty())
 }
 
-/// The tokens of added_tokens.json that tokenizer.json lacks.
+/// Returns the tokens of added_tokens.json that tokenizer.json lacks.
 fn older_added_tokens(dir: &Path, json: &Value) -> Result<BTreeMap<u32, Map<String, Value>>> {
     let mut ids: HashMap<String, u32> = read_optional_json(&dir.join("added_tokens.json"))?;
     for known in json["added_tokens"].as_array().into_iter().flatten().filter_map(content) {
@@ -135,8 +140,8 @@ fn older_added_tokens(dir: &Path, json: &Value) -> Result<BTreeMap<u32, Map<Stri
     Ok(ids.into_iter().map(|(token, id)| (id, Map::from_iter([("content".into(), token.into())]))).collect())
 }
 
-/// A `listed` token replaces the file's entry of the same text. A new one takes its id in the vocabulary,
-/// or else the next free id.
+/// Adds tokens to the tokenizer. A `listed` token replaces the file's entry of the same text. A new token takes its id
+/// in the vocabulary, or else the next free id.
 fn add_tokens(json: &mut Value, listed: impl Iterator<Item = Map<String, Value>>, special: &[&str]) {
     let mut tokens = json["added_tokens"].as_array().cloned().unwrap_or_default();
     tokens.retain(Value::is_object);

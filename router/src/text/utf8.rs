@@ -2,12 +2,13 @@
 
 #[derive(Default)]
 pub struct Utf8Stream {
-    /// The start of a character.
+    /// The first bytes of a character that is not complete yet.
     held: Vec<u8>,
 }
 
 impl Utf8Stream {
-    /// Bytes that can never be part of a character become U+FFFD, as they would in the whole text.
+    /// Returns the text that `bytes` complete. Bytes that can never be part of a character become U+FFFD, as they would
+    /// in the whole text.
     pub fn push(&mut self, bytes: &[u8]) -> String {
         self.held.extend(bytes);
         let tail = self.held.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
@@ -18,7 +19,7 @@ impl Utf8Stream {
         text
     }
 
-    /// What stands for a character that the end of the text cut off.
+    /// Returns the replacement for a character that the end of the text cut off, if there is one.
     pub fn finish(&self) -> &'static str {
         if self.held.is_empty() { "" } else { "\u{fffd}" }
     }

@@ -6,7 +6,7 @@ use proptest::sample::select;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::chat::calls::PastCall;
+use crate::chat::tool_parsers::HistoryCall;
 use crate::testing::config;
 
 fn syntax(name: &str) -> &'static CallSyntax {
@@ -35,15 +35,20 @@ fn deepseek() -> Layout {
     Layout { thinking: Thinking::Begun, padded: false, ..layout("deepseek_v4") }
 }
 
-/// The pieces, and whether they hold whole calls.
+/// Returns the pieces, and whether they hold whole calls.
 fn parse(layout: &Layout, tokens: &[&str], cut: bool) -> (Vec<Piece>, bool) {
-    let (mut parser, mut pieces) = (Parser::new(layout.clone()), Vec::new());
+    let mut parser = Parser::new(layout.clone());
+    let mut pieces = Vec::new();
     for token in tokens {
         parser.push(token);
-        parser.take().into_iter().for_each(|piece| push_piece(&mut pieces, piece));
+        for piece in parser.take() {
+            push_piece(&mut pieces, piece);
+        }
     }
     parser.finish(cut);
-    parser.take().into_iter().for_each(|piece| push_piece(&mut pieces, piece));
+    for piece in parser.take() {
+        push_piece(&mut pieces, piece);
+    }
     (pieces, parser.has_calls())
 }
 
@@ -51,7 +56,8 @@ fn cuts(text: &str) -> impl Iterator<Item = (&str, &str)> {
     (0..=text.len()).filter_map(|at| text.split_at_checked(at))
 }
 
-/// `expected` has one string for each piece, after a letter for its kind.
+/// Asserts the pieces of `output` at every split. `expected` has one string for each piece, after a letter for its
+/// kind.
 #[track_caller]
 fn assert_parses(layout: Layout, output: &str, expected: &[&str]) {
     for (start, rest) in cuts(output) {
@@ -65,7 +71,7 @@ fn assert_parses(layout: Layout, output: &str, expected: &[&str]) {
     }
 }
 
-/// The output is one call of `f`, which is whole and has these arguments.
+/// Asserts that the output is one whole call of `f` with these arguments.
 #[track_caller]
 fn assert_calls(layout: Layout, output: &str, arguments: Value) {
     let (pieces, is_whole) = parse(&layout, &[output], false);
@@ -80,7 +86,7 @@ fn assert_calls(layout: Layout, output: &str, arguments: Value) {
 }
 
 fn written(syntax: &CallSyntax, calls: &[(&str, Value)]) -> String {
-    let call = |(name, arguments): &(&str, Value)| PastCall {
+    let call = |(name, arguments): &(&str, Value)| HistoryCall {
         name: (*name).into(),
         arguments: arguments.as_object().unwrap().clone(),
     };
@@ -136,7 +142,7 @@ fn hermes_calls_in_the_shapes_that_models_write() {
     assert_parses(qwen(), &two.replace("</tool_call>", ""), &both);
     assert_parses(qwen(), &two.replace("</tool_call>\n<tool_call>", ""), &both);
     assert_parses(qwen(), &call(r#"[{"name": "f"}, {"name": "g"}]"#), &both);
-    assert_parses(Layout { most_calls: Some(1), ..qwen() }, &two, &["Cf", "A{}"]);
+    assert_parses(Layout { max_calls: Some(1), ..qwen() }, &two, &["Cf", "A{}"]);
     assert_parses(Layout { formatted: true, ..qwen() }, &format!("[{two}"), &[&format!("T[{two}")]);
     assert_parses(qwen(), "<tool_call>{\"name\": \"f\"}\nBye", &["Cf", "A{}", "T\nBye"]);
     assert_parses(qwen(), &call("<function=f></function>"), &["Cf", "A{}"]);
@@ -168,7 +174,8 @@ fn llama_json_needs_its_arguments_right_after_the_name() {
 
 #[test]
 fn llama_near_misses_leave_no_markup() {
-    let (llama, call) = (|| layout("llama3_json"), r#"{"name": "f", "parameters": {"count": 1}}"#);
+    let llama = || layout("llama3_json");
+    let call = r#"{"name": "f", "parameters": {"count": 1}}"#;
     for output in [
         &format!(r#"{{"type": "function", "function": {call}}}"#),
         &format!("```json\n{call}\n```"),
@@ -370,7 +377,7 @@ fn layouts_and_outputs() -> impl Strategy<Value = (Layout, Vec<String>)> {
         |(name, thinking, [padded, one_call, formatted])| Layout {
             thinking,
             padded,
-            most_calls: one_call.then_some(1),
+            max_calls: one_call.then_some(1),
             formatted,
             ..layout(name)
         },

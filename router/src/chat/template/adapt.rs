@@ -6,12 +6,12 @@ use std::mem::take;
 
 use serde_json::{Value, json};
 
-use super::abilities::{Abilities, SystemPlace};
-use crate::chat::calls::{CallSyntax, PastCall};
+use super::capabilities::{Capabilities, SystemPlace};
 use crate::chat::conversation::{Conversation, calls, content, enclose, paragraphs};
 use crate::chat::python::dumps;
+use crate::chat::tool_parsers::{CallSyntax, HistoryCall};
 
-impl Abilities {
+impl Capabilities {
     pub fn adapt(&self, conversation: &mut Conversation, syntax: &CallSyntax) {
         if self.omits_tools {
             conversation.instruct(&describe(&conversation.tools.shown, syntax));
@@ -30,7 +30,8 @@ impl Abilities {
         // is joined to its neighbours.
         let mut joins_next = false;
         for (index, mut message) in messages.into_iter().enumerate() {
-            let (is_system, last) = (message["role"] == "system", conversation.messages.last_mut());
+            let is_system = message["role"] == "system";
+            let last = conversation.messages.last_mut();
             let follows_system = last.as_ref().is_some_and(|last| last["role"] == "system");
             let is_moved = match self.system {
                 _ if message["role"] == "tool" => self.omits_results,
@@ -60,7 +61,7 @@ impl Abilities {
 
     fn adapt_calls(&self, message: &mut Value, syntax: &CallSyntax) {
         if self.omits_calls {
-            let written = (syntax.write)(&PastCall::all(calls(message)));
+            let written = (syntax.write)(&HistoryCall::all(calls(message)));
             message["content"] = paragraphs(content(message), &written).into();
             message.as_object_mut().expect("it has calls").shift_remove("tool_calls");
             return;
@@ -79,7 +80,7 @@ impl Abilities {
     }
 }
 
-/// The place after the system's messages, unless the user speaks there.
+/// Returns the index after the leading system messages, unless the user speaks there.
 pub fn missing_user(messages: &[Value]) -> Option<usize> {
     let place = messages.iter().take_while(|message| message["role"] == "system").count();
     messages.get(place).is_none_or(|first| first["role"] != "user").then_some(place)
@@ -129,6 +130,6 @@ fn describe(tools: &[Value], syntax: &CallSyntax) -> String {
          conversation:\n{}\nIts result comes back between <tool_response> tags. If no function is needed, answer in \
          plain text.",
         listed.join("\n"),
-        (syntax.write)(&PastCall::all(&[example])),
+        (syntax.write)(&HistoryCall::all(&[example])),
     )
 }

@@ -9,22 +9,24 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context, Result};
+use pypto_proto::npu::Backend;
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
-use super::input::Input;
-use crate::launch::{ModelNames, Service, Settings};
+use super::input::BatchInput;
+use crate::launch::{Service, Settings};
+use crate::model_source::ModelNames;
 
 const MODEL_EXTENSIONS: [&str; 3] = ["safetensors", "json", "jinja"];
 const TEMPLATE_FOLDER: &str = "additional_chat_templates";
 
-/// It has a digest of each part, under the name that messages give the part.
+/// A digest of each part of a run's settings, under the name that messages give the part.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Identity(BTreeMap<String, String>);
+pub struct RunIdentity(BTreeMap<String, String>);
 
-impl Identity {
-    /// The parts that are known before the model loads.
-    pub fn new(input: &Input, settings: &Settings, names: &ModelNames) -> Self {
+impl RunIdentity {
+    /// Returns the parts of the identity that are known before the model loads.
+    pub fn new(input: &BatchInput, settings: &Settings, names: &ModelNames) -> Self {
         let Settings { worker, ranks, text, .. } = settings;
         let mut identity = Self::default();
         identity.add("the input", input.digest);
@@ -34,18 +36,26 @@ impl Identity {
         identity.add("--seed", settings.seed.unwrap_or(0));
         identity.add("--max-model-len", worker.max_sequence_tokens);
         identity.add("the precision", (worker.dtype, worker.cache_dtype, worker.quantize));
-        identity.add("--tp or --ep", (ranks.ranks_per_replica, ranks.lanes, worker.expert_parallel));
-        let npu = worker.npu.as_ref().map(|npu| (&npu.weight_format, &npu.unfused));
-        let bundle = worker.pypto.as_ref().map(|pypto| &pypto.bundle);
-        identity.add("the back end", (&worker.cpu_kernels, npu, bundle));
-        let (chat, calls) = (&text.chat, text.chat.calls.map(|syntax| syntax.names[0]));
+        identity.add("--tp or --ep", (ranks.ranks_per_replica, ranks.dp_attention, worker.expert_parallel));
+        let (operators, bundle) = match worker.npu.as_ref().and_then(|npu| npu.backend.as_ref()) {
+            Some(Backend::Operators(operators)) => {
+                (Some((operators.weight_layout, &operators.unfused)), None)
+            }
+            Some(Backend::Programs(programs)) => (None, Some(&programs.bundle)),
+            None => (None, None),
+        };
+        identity.add("the back end", (&worker.cpu_kernels, operators, bundle));
+        let chat = &text.chat;
+        let calls = text.chat.calls.map(|syntax| syntax.names[0]);
         identity.add("the chat format", (&chat.template, chat.is_deepseek, calls, chat.padded_thinking));
         identity
     }
 
-    /// Reads every byte of the model, since a copy of the same weights has other times, and other weights may not.
+    /// Adds the model and its adapters. Every byte of the model is read, since a copy of the same weights has other
+    /// modification times, and other weights may have the same.
     pub fn add_model(&mut self, service: &Service) -> Result<()> {
-        let (began, dir) = (Instant::now(), &service.dir);
+        let began = Instant::now();
+        let dir = &service.dir;
         let mut files = model_files(dir)?;
         if dir.join(TEMPLATE_FOLDER).is_dir() {
             files.extend(model_files(&dir.join(TEMPLATE_FOLDER))?);
@@ -58,18 +68,18 @@ impl Identity {
         // The workers' fingerprint also covers a bundle's programs.
         self.add(
             "the model's files",
-            (digests.collect::<Result<Vec<_>>>()?, service.intake.worker.fingerprint),
+            (digests.collect::<Result<Vec<_>>>()?, service.preprocessor.worker.fingerprint),
         );
         tracing::info!("Took the model's checksum in {:.2} s", began.elapsed().as_secs_f64());
 
-        let adapters = service.intake.adapters.iter().flat_map(|adapters| adapters.list());
+        let adapters = service.preprocessor.adapters.iter().flat_map(|adapters| adapters.list());
         let adapters: Vec<_> =
-            adapters.map(|loaded| (loaded.adapter.name.clone(), loaded.adapter.digest)).collect();
+            adapters.map(|loaded| (loaded.handle.name.clone(), loaded.handle.digest)).collect();
         self.add("the adapters", adapters);
         Ok(())
     }
 
-    /// The names of this one's parts that `earlier` does not share.
+    /// Returns the names of the parts in which `earlier` differs.
     pub fn differences(&self, earlier: &Self) -> Vec<&str> {
         let differing = self.0.iter().filter(|&(name, digest)| earlier.0.get(name) != Some(digest));
         differing.map(|(name, _)| name.as_str()).collect()

@@ -1,4 +1,5 @@
-//! The input of a batch. It is read once into a scratch file, so it may be a pipe and cannot change during the run.
+//! The input of a batch, which is read once into a scratch file. So the input may be a pipe, and cannot change during
+//! the run.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, Seek, Write};
@@ -9,26 +10,30 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use pypto_common::files::check_not_lfs_pointer;
 use pypto_common::{OrRefuse, refuse};
 
-use super::line::{Format, Line, MAX_LINE_BYTES};
+use super::line::{BatchFormat, Line, MAX_LINE_BYTES};
 
-pub struct Input {
+pub struct BatchInput {
     path: PathBuf,
-    /// It has the same lines as the input, trimmed and in UTF-8.
+    /// A scratch file with the same lines as the input, trimmed and in UTF-8.
     copy: File,
-    /// Neither this count nor the digest takes in blank lines or how the file was saved.
+    /// The number of lines that are not blank.
     pub count: u64,
+    /// The hash of the lines, which ignores blank lines and how the file was saved.
     pub digest: blake3::Hash,
-    pub format: Format,
+    pub format: BatchFormat,
 }
 
-impl Input {
+impl BatchInput {
     pub fn read(path: &Path, scratch_folder: &Path) -> Result<Self> {
         let cannot_read = || format!("cannot read {}", path.display());
         let cannot_copy = || format!("cannot copy the input to {}", scratch_folder.display());
         let file = File::open(path).with_context(cannot_read).or_refuse()?;
         let mut text = BufReader::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).build(file));
         let mut copy = BufWriter::new(tempfile::tempfile_in(scratch_folder).with_context(cannot_copy)?);
-        let (mut hasher, mut count, mut plain, mut openai) = (blake3::Hasher::new(), 0, 0u64, 0u64);
+        let mut hasher = blake3::Hasher::new();
+        let mut count = 0;
+        let mut plain = 0u64;
+        let mut openai = 0u64;
         for number in 1.. {
             let Some(bytes) = read_line(&mut text).with_context(cannot_read).or_refuse()? else { break };
             let line = Line { index: count, number, bytes: trim(bytes) };
@@ -42,8 +47,8 @@ impl Input {
             hasher.update(&line.bytes).update(b"\n");
             count += 1;
             match line.format() {
-                Some(Format::Plain) => plain += 1,
-                Some(Format::OpenAi) => openai += 1,
+                Some(BatchFormat::Plain) => plain += 1,
+                Some(BatchFormat::OpenAi) => openai += 1,
                 None => {}
             }
         }
@@ -52,11 +57,11 @@ impl Input {
         }
         let copy = copy.into_inner().map_err(io::Error::from).with_context(cannot_copy)?;
         // The first line could be the bad one, so most lines decide.
-        let format = if openai > 0 && openai >= plain { Format::OpenAi } else { Format::Plain };
+        let format = if openai > 0 && openai >= plain { BatchFormat::OpenAi } else { BatchFormat::Plain };
         Ok(Self { path: path.into(), copy, count, digest: hasher.finalize(), format })
     }
 
-    /// The lines that are not blank. A new pass ends the one before it, since they share a file position.
+    /// Returns the lines that are not blank. A new pass ends the one before it, since they share a file position.
     pub fn lines(&self) -> Result<impl Iterator<Item = Result<Line>> + use<>> {
         let mut copy = self.copy.try_clone()?;
         copy.rewind()?;
@@ -67,7 +72,7 @@ impl Input {
         }))
     }
 
-    /// What messages call a line.
+    /// Returns the name of a line in error messages.
     pub fn name(&self, number: u64) -> String {
         format!("{}, line {number}", self.path.display())
     }
@@ -94,7 +99,7 @@ fn read_line(text: &mut impl BufRead) -> io::Result<Option<Vec<u8>>> {
     }
 }
 
-/// Files that were joined together have a byte-order mark at the start of each part.
+/// Trims blanks and a byte-order mark, which files that were joined together have at the start of each part.
 fn trim(line: Vec<u8>) -> Vec<u8> {
     match str::from_utf8(&line) {
         Ok(text) if line.len() <= MAX_LINE_BYTES => text.trim_start_matches('\u{feff}').trim().into(),

@@ -1,4 +1,4 @@
-//! The answers that have finished, in the order in which they did.
+//! The journal of a batch: the answers that have finished, in the order in which they did.
 //!
 //! ```text
 //! pypto-serving batch journal 1 IDENTITY
@@ -16,9 +16,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use pypto_common::refuse;
 
-use super::identity::Identity;
-use super::line::Answer;
-use super::output::{folder_of, is_same_file, sync_folder_of};
+use super::identity::RunIdentity;
+use super::line::LineAnswer;
+use super::paths::{folder_of, is_same_file, sync_folder_of};
 
 const MAGIC: &str = "pypto-serving batch journal ";
 const VERSION: &str = "1 ";
@@ -26,13 +26,13 @@ const MAX_HEADER_BYTES: u64 = 64 << 10;
 
 pub struct Journal {
     file: File,
-    /// A stream's journal has no path. It only holds the answers that finish before their turn.
+    /// A stream's journal has no path, and only holds the answers that finish before their turn.
     path: Option<PathBuf>,
-    /// This is the identity of the run that began the file.
-    earlier: Identity,
-    /// For each index, this scratch file has the offset and length of its output line, or zeros.
-    places: File,
-    /// The last whole record ends here.
+    /// The identity of the run that began the file.
+    earlier: RunIdentity,
+    /// A scratch file that has the offset and length of each index's output line, or zeros.
+    offsets: File,
+    /// The offset at which the last whole record ends.
     end: u64,
     count: u64,
     errors: u64,
@@ -55,14 +55,15 @@ impl Journal {
     }
 
     fn new(file: File, folder: &Path) -> Result<Self> {
-        let places =
+        let offsets =
             tempfile::tempfile_in(folder).with_context(|| format!("cannot write in {}", folder.display()))?;
-        Ok(Self { file, path: None, earlier: Identity::default(), places, end: 0, count: 0, errors: 0 })
+        Ok(Self { file, path: None, earlier: RunIdentity::default(), offsets, end: 0, count: 0, errors: 0 })
     }
 
     fn read(&mut self, path: &Path) -> Result<()> {
         let cannot_read = || format!("cannot read {}", path.display());
-        let (mut reader, mut record) = (BufReader::new(self.file.try_clone()?), Vec::new());
+        let mut reader = BufReader::new(self.file.try_clone()?);
+        let mut record = Vec::new();
         reader.by_ref().take(MAX_HEADER_BYTES).read_until(b'\n', &mut record).with_context(cannot_read)?;
         let is_ours = record.iter().zip(MAGIC.as_bytes()).all(|(found, expected)| found == expected);
         if is_ours && !record.ends_with(b"\n") {
@@ -91,7 +92,7 @@ impl Journal {
     }
 
     /// Refuses a run that could give other answers than those that are here.
-    pub fn check(&self, identity: &Identity) -> Result<()> {
+    pub fn check(&self, identity: &RunIdentity) -> Result<()> {
         let differences = identity.differences(&self.earlier);
         if self.count > 0 && !differences.is_empty() {
             refuse!(
@@ -105,8 +106,8 @@ impl Journal {
         Ok(())
     }
 
-    /// Makes it ready for the answers of the run with this `identity`.
-    pub fn begin(&mut self, identity: &Identity) -> Result<()> {
+    /// Makes the journal ready for the answers of the run with this `identity`.
+    pub fn begin(&mut self, identity: &RunIdentity) -> Result<()> {
         self.check(identity)?;
         if self.count == 0 {
             self.end = 0;
@@ -129,7 +130,7 @@ impl Journal {
         Ok(())
     }
 
-    pub fn append(&mut self, index: u64, answer: &Answer) -> Result<()> {
+    pub fn append(&mut self, index: u64, answer: &LineAnswer) -> Result<()> {
         let checked = format!("{index} {} {}", if answer.is_error { "error" } else { "ok" }, answer.json);
         self.write(&format!("{} {checked}\n", checksum(&checked)))?;
         self.note_last(index, answer.is_error, &answer.json).with_context(|| self.cannot_write())
@@ -152,18 +153,18 @@ impl Journal {
     }
 
     pub fn has(&self, index: u64) -> Result<bool> {
-        Ok(self.place(index)?.is_some())
+        Ok(self.span(index)?.is_some())
     }
 
-    /// The output line at `index`, with its end.
+    /// Returns the output line at `index`, with its newline.
     pub fn line(&self, index: u64) -> Result<Option<Vec<u8>>> {
-        let Some((offset, length)) = self.place(index)? else { return Ok(None) };
+        let Some((offset, length)) = self.span(index)? else { return Ok(None) };
         let mut line = vec![0; length as usize];
         self.file.read_exact_at(&mut line, offset).with_context(|| format!("cannot read {}", self.name()))?;
         Ok(Some(line))
     }
 
-    /// Deletes it, once its answers are safe elsewhere.
+    /// Deletes the journal, once its answers are safe elsewhere.
     pub fn remove(mut self) {
         self.count = 0;
     }
@@ -178,23 +179,23 @@ impl Journal {
         Ok(())
     }
 
-    /// Takes in the record at the end, whose output line is `json`.
+    /// Indexes the last record of the file, whose output line is `json`.
     fn note_last(&mut self, index: u64, is_error: bool, json: &str) -> io::Result<()> {
         self.count += 1;
         self.errors += u64::from(is_error);
         let length = json.len() as u64 + 1;
-        let place = [self.end - length, length].map(u64::to_le_bytes);
-        self.places.write_all_at(place.as_flattened(), index * size_of_val(&place) as u64)
+        let span = [self.end - length, length].map(u64::to_le_bytes);
+        self.offsets.write_all_at(span.as_flattened(), index * size_of_val(&span) as u64)
     }
 
-    fn place(&self, index: u64) -> io::Result<Option<(u64, u64)>> {
-        let mut place = [[0; 8]; 2];
-        let at = index * size_of_val(&place) as u64;
-        match self.places.read_exact_at(place.as_flattened_mut(), at) {
+    fn span(&self, index: u64) -> io::Result<Option<(u64, u64)>> {
+        let mut span = [[0; 8]; 2];
+        let at = index * size_of_val(&span) as u64;
+        match self.offsets.read_exact_at(span.as_flattened_mut(), at) {
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => return Ok(None),
             outcome => outcome?,
         }
-        let [offset, length] = place.map(u64::from_le_bytes);
+        let [offset, length] = span.map(u64::from_le_bytes);
         Ok((length > 0).then_some((offset, length)))
     }
 
@@ -244,7 +245,7 @@ fn checksum(text: &str) -> String {
     format!("{:.16}", blake3::hash(text.as_bytes()).to_hex())
 }
 
-/// A record's index, whether it is an error, and its output line.
+/// Returns a record's index, whether it is an error, and its output line.
 fn parse_record(record: &[u8]) -> Option<(u64, bool, &str)> {
     let (sum, checked) = str::from_utf8(record).ok()?.split_once(' ')?;
     let (index, rest) = checked.split_once(' ').filter(|_| sum == checksum(checked))?;

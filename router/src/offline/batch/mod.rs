@@ -1,6 +1,6 @@
 //! `generate --input --output`: JSON Lines in, JSON Lines out, in the same order.
 //!
-//! A line's answer depends only on the line, its index and the run's `Identity`. So answers go to a journal in
+//! A line's answer depends only on the line, its index and the run's `RunIdentity`. So answers go to a journal in
 //! whatever order they finish, and any later run with that identity can take them over. Only the lines that are
 //! running are in memory.
 
@@ -11,6 +11,7 @@ mod line;
 mod model;
 mod openai;
 mod output;
+mod paths;
 mod plain;
 
 use std::path::Path;
@@ -22,60 +23,63 @@ use pypto_common::OrRefuse;
 use tokio::runtime::Handle;
 use tokio::task::JoinSet;
 
-use self::identity::Identity;
-use self::input::Input;
+use self::identity::RunIdentity;
+use self::input::BatchInput;
 use self::journal::Journal;
-use self::line::{Answer, Format, Line};
-use self::model::Model;
-use self::output::Output;
-use super::{summary, with_service};
-use crate::launch::{ModelNames, Settings};
-use crate::progress::{Progress, Unit};
+use self::line::{BatchFormat, Line, LineAnswer};
+use self::model::BatchModel;
+use self::output::BatchOutput;
+use super::run::{summary, with_service};
+use crate::launch::Settings;
+use crate::model_source::ModelNames;
+use crate::monitoring::progress::{Progress, Unit};
 use crate::request::Seeds;
 
 /// One line waits for each that runs, so the engine stays full while answers are being written.
 const OPEN_LINES_PER_SEQUENCE: usize = 2;
 
 struct Batch {
-    input: Input,
-    output: Output,
+    input: BatchInput,
+    output: BatchOutput,
     journal: Journal,
-    identity: Identity,
+    identity: RunIdentity,
 }
 
-/// Lines call the base model by `names`.
+/// Answers each line of `input` in `output`. Lines call the base model by `names`.
 pub fn generate_batch(mut settings: Settings, names: ModelNames, input: &Path, output: &Path) -> Result<()> {
-    let output = Output::find(output, input)?;
-    let input = Input::read(input, &output.scratch_folder())?;
+    let output = BatchOutput::find(output, input)?;
+    let input = BatchInput::read(input, &output.scratch_folder())?;
     // What can be refused without the model is refused before it loads.
-    if input.format == Format::Plain {
+    if input.format == BatchFormat::Plain {
         for line in input.lines()? {
             let line = line?;
             plain::read(&line).with_context(|| input.name(line.number)).or_refuse()?;
         }
     }
-    let (journal, identity) = (output.open_journal()?, Identity::new(&input, &settings, &names));
+    let journal = output.open_journal()?;
+    let identity = RunIdentity::new(&input, &settings, &names);
     journal.check(&identity)?;
 
     let batch = Batch { input, output, journal, identity };
     // A random origin would make a run that was resumed differ from one that was not.
-    let (seeds, max_queued) = (Seeds::new(settings.seed.or(Some(0))), settings.engine.max_queued);
+    let seeds = Seeds::new(settings.seed.or(Some(0)));
+    let max_queued = settings.engine.max_queued;
     settings.lora.base_names = Some(names.clone());
     with_service(settings, async |service| {
-        let most_open = (service.engine.capacity() - max_queued) * OPEN_LINES_PER_SEQUENCE;
-        let model = Arc::new(Model { service, names, seeds });
+        let max_open = (service.engine.capacity() - max_queued) * OPEN_LINES_PER_SEQUENCE;
+        let model = Arc::new(BatchModel { service, names, seeds });
         // A slow disk or a full pipe must hold up neither the engine nor the signals.
-        tokio::task::spawn_blocking(move || batch.run(&model, most_open)).await?
+        tokio::task::spawn_blocking(move || batch.run(&model, max_open)).await?
     })
 }
 
 impl Batch {
-    fn run(mut self, model: &Arc<Model>, most_open: usize) -> Result<()> {
+    fn run(mut self, model: &Arc<BatchModel>, max_open: usize) -> Result<()> {
         if self.output.can_resume() {
             self.identity.add_model(&model.service)?;
         }
         self.journal.begin(&self.identity)?;
-        if self.input.format == Format::Plain {
+        if self.input.format == BatchFormat::Plain {
             for line in self.input.lines()? {
                 let line = line?;
                 if !self.journal.has(line.index)? {
@@ -84,7 +88,7 @@ impl Batch {
             }
         }
         let began = Instant::now();
-        let tokens = self.answer_lines(model, most_open)?;
+        let tokens = self.answer_lines(model, max_open)?;
         let errors = self.journal.errors();
         self.output.finish(self.journal)?;
         if errors > 0 {
@@ -95,15 +99,18 @@ impl Batch {
     }
 
     /// Answers the lines that the journal does not have, and returns how many tokens that took.
-    fn answer_lines(&mut self, model: &Arc<Model>, most_open: usize) -> Result<usize> {
-        let (mut lines, mut open, mut tokens) = (self.input.lines()?, JoinSet::new(), 0);
+    fn answer_lines(&mut self, model: &Arc<BatchModel>, max_open: usize) -> Result<usize> {
+        let mut lines = self.input.lines()?;
+        let mut open = JoinSet::new();
+        let mut tokens = 0;
         let mut progress = Progress::new("Generating", Unit::Items);
         loop {
-            while open.len() < most_open
+            while open.len() < max_open
                 && let Some(line) = lines.next().transpose()?
             {
                 if !self.journal.has(line.index)? {
-                    let (index, name) = (line.index, self.input.name(line.number));
+                    let index = line.index;
+                    let name = self.input.name(line.number);
                     let answer = answer(self.input.format, Arc::clone(model), line);
                     open.spawn(async move { (index, answer.await.context(name)) });
                 }
@@ -129,9 +136,9 @@ impl Batch {
     }
 }
 
-async fn answer(format: Format, model: Arc<Model>, line: Line) -> Result<Answer> {
+async fn answer(format: BatchFormat, model: Arc<BatchModel>, line: Line) -> Result<LineAnswer> {
     match format {
-        Format::Plain => plain::answer(model, line).await,
-        Format::OpenAi => openai::answer(model, line).await,
+        BatchFormat::Plain => plain::answer(model, line).await,
+        BatchFormat::OpenAi => openai::answer(model, line).await,
     }
 }

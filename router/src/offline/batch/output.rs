@@ -1,6 +1,7 @@
-//! Where a batch's answers end up. A file is replaced at once by a complete one, and a stream gets each line in turn.
+//! The destination of a batch's answers. A file is replaced at once by a complete one, and a stream gets each line in
+//! turn.
 
-use std::fs::{self, File, Metadata, OpenOptions};
+use std::fs::{self, File, OpenOptions};
 use std::io::{self, BufWriter, ErrorKind, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -9,24 +10,25 @@ use anyhow::{Context, Result, bail, ensure};
 use pypto_common::OrRefuse;
 
 use super::journal::Journal;
+use super::paths::{folder_of, is_same_file, sync_folder_of};
 
 /// Linux follows no more links than this.
 const MAX_LINKS: usize = 40;
 
-pub enum Output {
+pub enum BatchOutput {
     /// The path is not a link, so a link to it survives and every name for it leads to one journal.
     File(PathBuf),
-    /// This is a pipe, a device, or a descriptor such as `/dev/stdout`.
+    /// A pipe, a device, or a descriptor such as `/dev/stdout`.
     Stream {
         path: PathBuf,
-        /// It is opened for the first answer, since opening a pipe just to try it would end its reader.
+        /// The stream is opened for the first answer, since opening a pipe just to try it would end its reader.
         file: Option<File>,
         written: u64,
     },
 }
 
-impl Output {
-    /// Finds out now what would otherwise fail after all the work.
+impl BatchOutput {
+    /// Checks now that `path` can be written, which would otherwise fail after all the work.
     pub fn find(path: &Path, input: &Path) -> Result<Self> {
         let found = Self::check(path, input).with_context(|| cannot_write(path));
         let kind = found.as_ref().err().and_then(|error| error.downcast_ref().map(io::Error::kind));
@@ -66,7 +68,8 @@ impl Output {
         Ok(Self::File(path))
     }
 
-    /// The usual folder for temporary files is often in memory, so it is the second choice.
+    /// Returns the folder for scratch files. The system's temporary folder is often in memory, so that is the second
+    /// choice.
     pub fn scratch_folder(&self) -> PathBuf {
         match self {
             Self::File(path) => folder_of(path).into(),
@@ -100,13 +103,14 @@ impl Output {
         Ok(())
     }
 
-    /// The journal has every answer, and is removed once the output has them too.
+    /// Writes the output from a `journal` that has every answer, and then removes the journal.
     pub fn finish(self, journal: Journal) -> Result<()> {
         if let Self::File(path) = self {
             // The journal's lock covers this name too, so what a killed run left under it is overwritten.
-            let draft = path.with_added_extension("journal.tmp");
-            let replaced = write_draft(&journal, &draft, &path).and_then(|()| Ok(replace(&path, &draft)?));
-            fs::remove_file(draft).ok();
+            let temporary = path.with_added_extension("journal.tmp");
+            let replaced =
+                write_temporary(&journal, &temporary, &path).and_then(|()| Ok(replace(&path, &temporary)?));
+            fs::remove_file(temporary).ok();
             replaced.with_context(|| cannot_write(&path))?;
         }
         journal.remove();
@@ -114,8 +118,8 @@ impl Output {
     }
 }
 
-fn write_draft(journal: &Journal, draft: &Path, output: &Path) -> Result<()> {
-    let mut file = BufWriter::new(File::create(draft)?);
+fn write_temporary(journal: &Journal, temporary: &Path, output: &Path) -> Result<()> {
+    let mut file = BufWriter::new(File::create(temporary)?);
     if let Ok(earlier) = fs::metadata(output) {
         // Some file systems have no permissions to set.
         file.get_ref().set_permissions(earlier.permissions()).ok();
@@ -127,29 +131,16 @@ fn write_draft(journal: &Journal, draft: &Path, output: &Path) -> Result<()> {
     Ok(file.get_ref().sync_all()?)
 }
 
-fn replace(output: &Path, draft: &Path) -> io::Result<()> {
-    match fs::rename(draft, output) {
+fn replace(output: &Path, temporary: &Path) -> io::Result<()> {
+    match fs::rename(temporary, output) {
         // A file that is mounted by itself, as into a container, can only be written in place.
         Err(error) if error.kind() == ErrorKind::ResourceBusy => {
             let mut file = File::create(output)?;
-            io::copy(&mut File::open(draft)?, &mut file)?;
+            io::copy(&mut File::open(temporary)?, &mut file)?;
             file.sync_all()
         }
         renamed => renamed.map(|()| sync_folder_of(output)),
     }
-}
-
-/// Makes a file's name outlast a loss of power, on the file systems that can.
-pub fn sync_folder_of(path: &Path) {
-    File::open(folder_of(path)).and_then(|folder| folder.sync_all()).ok();
-}
-
-pub fn folder_of(path: &Path) -> &Path {
-    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
-}
-
-pub fn is_same_file(one: &Metadata, other: &Metadata) -> bool {
-    (one.dev(), one.ino()) == (other.dev(), other.ino())
 }
 
 fn cannot_write(path: &Path) -> String {

@@ -1,0 +1,50 @@
+//! The server's routes and their handlers.
+
+mod admin;
+mod generate;
+mod responses;
+mod status;
+mod table;
+mod tokenize;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::http::{Method, StatusCode, Uri};
+use axum::middleware::from_fn_with_state;
+
+use self::generate::add_endpoint;
+use self::table::RouteTable;
+use super::guard::guard;
+use super::state::AppState;
+use crate::api::chat::ChatEndpoint;
+use crate::api::completions::CompletionsEndpoint;
+use crate::api::messages::MessagesEndpoint;
+use crate::api::output::error::ApiError;
+use crate::error::brief;
+use crate::launch::Settings;
+
+/// Returns all routes, behind the guards.
+pub fn router(app: Arc<AppState>, settings: &Settings) -> Router {
+    let mut routes = RouteTable::default();
+    add_endpoint::<CompletionsEndpoint>(&mut routes, "/v1/completions", "Continue a text", ());
+    add_endpoint::<ChatEndpoint>(&mut routes, "/v1/chat/completions", "Answer a conversation", ());
+    responses::add_routes(&mut routes, Arc::clone(&app.responses));
+    let summary = "Answer a conversation, in Anthropic's shapes";
+    add_endpoint::<MessagesEndpoint>(&mut routes, "/v1/messages", summary, ());
+    tokenize::add_routes(&mut routes);
+    status::add_routes(&mut routes);
+    admin::add_routes(&mut routes, settings);
+    let router = routes.finish().fallback(no_route).method_not_allowed_fallback(wrong_method);
+    // The layer wraps the whole router, so that the guards run before any routing.
+    let guarded = Router::new().fallback_service(router.with_state(Arc::clone(&app)));
+    guarded.layer(from_fn_with_state(app, guard))
+}
+
+async fn no_route(uri: Uri) -> ApiError {
+    ApiError::new(StatusCode::NOT_FOUND, format!("there is no route {}", brief(uri.path())))
+}
+
+async fn wrong_method(method: Method, uri: Uri) -> ApiError {
+    ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))
+}

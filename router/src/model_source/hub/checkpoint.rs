@@ -1,0 +1,111 @@
+//! Which of a repository's files serving needs, and in which order they are fetched.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use anyhow::Result;
+use pypto_common::shards::{
+    INDEX_FILE, MSMODELSLIM_DESCRIPTION, MSMODELSLIM_INDEX, MSMODELSLIM_WEIGHTS, NamePattern, read_index,
+};
+use pypto_common::{OrRefuse, refuse};
+
+use crate::chat::TEMPLATE_FILES;
+use crate::model_source::hub_model::stays_inside;
+
+pub const CONFIG_FILE: &str = "config.json";
+const OPTIONAL_FILES: [&str; 6] = [
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "generation_config.json",
+    TEMPLATE_FILES[0].1,
+    TEMPLATE_FILES[1].1,
+];
+/// The names that are tried on a hub that does not list a repository's files.
+pub const USUAL_MSMODELSLIM_NAMES: [&str; 9] = [
+    "quant_model_description.json",
+    "quant_model_description_w8a8.json",
+    "quant_model_description_w8a8_dynamic.json",
+    "quant_model_weights.safetensors",
+    "quant_model_weights.safetensors.index.json",
+    "quant_model_weight_w8a8.safetensors",
+    "quant_model_weight_w8a8.safetensors.index.json",
+    "quant_model_weight_w8a8_dynamic.safetensors",
+    "quant_model_weight_w8a8_dynamic.safetensors.index.json",
+];
+
+/// A check of whether a worker could load the model whose config is in a folder.
+pub type CheckConfig = fn(&Path) -> Result<()>;
+
+/// Calls `provide` for each file, which must put it into `dir` or return that the model has no such file.
+/// msModelSlim's files are looked for among `names`.
+///
+/// The weights come last, so a folder that has them has everything else too.
+pub fn gather(
+    dir: &Path,
+    names: &BTreeSet<String>,
+    check_config: CheckConfig,
+    provide: impl FnMut(&str) -> Result<bool>,
+) -> Result<()> {
+    let mut files = CheckpointFiles { dir, names, provide };
+    files.required(CONFIG_FILE)?;
+    files.matching(MSMODELSLIM_DESCRIPTION)?;
+    check_config(dir)?;
+    files.required("tokenizer.json")?;
+    for name in OPTIONAL_FILES {
+        files.optional(name)?;
+    }
+    files.weights()
+}
+
+struct CheckpointFiles<'a, F> {
+    dir: &'a Path,
+    names: &'a BTreeSet<String>,
+    provide: F,
+}
+
+impl<'a, F: FnMut(&str) -> Result<bool>> CheckpointFiles<'a, F> {
+    fn optional(&mut self, name: &str) -> Result<bool> {
+        // A name becomes a path in the cache, and may come from a stranger's index.
+        if !stays_inside(name) {
+            refuse!("it names the file {name:?}, which is outside the model");
+        }
+        (self.provide)(name)
+    }
+
+    fn required(&mut self, name: &str) -> Result<()> {
+        if !self.optional(name)? {
+            refuse!("it has no {name}");
+        }
+        Ok(())
+    }
+
+    /// Returns the names that fit and that the model has.
+    fn matching(&mut self, pattern: NamePattern) -> Result<Vec<&'a str>> {
+        let mut found = Vec::new();
+        for name in self.names.iter().filter(|name| pattern.fits(name)) {
+            if self.optional(name)? {
+                found.push(name.as_str());
+            }
+        }
+        Ok(found)
+    }
+
+    /// Gathers the weight files, in the order in which the worker prefers them.
+    fn weights(&mut self) -> Result<()> {
+        if let Some(index) = self.matching(MSMODELSLIM_INDEX)?.first() {
+            return self.shards(index);
+        }
+        if !self.matching(MSMODELSLIM_WEIGHTS)?.is_empty() || self.optional("model.safetensors")? {
+            return Ok(());
+        }
+        if !self.optional(INDEX_FILE)? {
+            refuse!("it has no model.safetensors; only safetensors checkpoints are read");
+        }
+        self.shards(INDEX_FILE)
+    }
+
+    fn shards(&mut self, index: &str) -> Result<()> {
+        read_index(&self.dir.join(index)).or_refuse()?.iter().try_for_each(|name| self.required(name))
+    }
+}

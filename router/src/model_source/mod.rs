@@ -1,0 +1,99 @@
+//! The model that `--model` names: a folder, or a Hugging Face id that is downloaded.
+
+#[cfg(feature = "hub")]
+mod hub;
+mod hub_model;
+mod names;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use pypto_common::refuse;
+
+use self::hub_model::{HubModel, stays_inside};
+pub use self::names::ModelNames;
+
+#[derive(Debug, PartialEq)]
+pub enum Source {
+    Folder(PathBuf),
+    Hub(HubModel),
+}
+
+impl Source {
+    /// Decides between a folder and an id, without using the network. A name that is more likely a mistyped folder than
+    /// an id fails here.
+    pub fn find(model: &Path, revision: Option<&str>, download_dir: Option<&Path>) -> Result<Self> {
+        let shown = model.display();
+        match model.metadata() {
+            Ok(found) if found.is_dir() => return Ok(Self::Folder(model.into())),
+            Ok(_) => refuse!("--model {shown} is a file; expected the folder that holds config.json"),
+            Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
+                refuse!("cannot open --model {shown}: {error}")
+            }
+            Err(_) => {}
+        }
+        let is_word = |word: &str| {
+            word.starts_with(|first: char| first.is_ascii_alphanumeric())
+                && word.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter))
+        };
+        match model
+            .to_str()
+            .and_then(|id| id.split_once('/'))
+            .filter(|(owner, name)| is_word(owner) && is_word(name))
+        {
+            Some((owner, _)) if Path::new(owner).is_dir() => refuse!(
+                "the model folder {shown} does not exist; to mean a Hugging Face id, run where there is no folder {owner}"
+            ),
+            Some((owner, name)) => {
+                let revision = revision.unwrap_or("main");
+                if !stays_inside(revision) {
+                    refuse!("--revision {revision:?} is no branch, tag or commit");
+                }
+                Ok(Self::Hub(HubModel {
+                    owner: owner.into(),
+                    name: name.into(),
+                    revision: revision.into(),
+                    download_dir: download_dir.map(Path::to_owned),
+                }))
+            }
+            None => {
+                refuse!("the model folder {shown} does not exist, and is no Hugging Face id (OWNER/NAME)")
+            }
+        }
+    }
+
+    /// Returns the model's default names. The API lists the last component of the path or the id.
+    pub fn names(&self) -> ModelNames {
+        match self {
+            Self::Hub(model) => ModelNames { listed: model.name.clone(), alias: Some(model.id()) },
+            Self::Folder(path) => {
+                let named = if path.file_name().is_some() {
+                    path.clone()
+                } else {
+                    path.canonicalize().unwrap_or_default()
+                };
+                let listed = named.file_name().map_or("model".into(), |name| name.to_string_lossy().into());
+                ModelNames { listed, alias: path.to_str().map(String::from) }
+            }
+        }
+    }
+
+    /// Returns the folder that holds the model, after downloading the model if need be.
+    #[cfg_attr(not(feature = "hub"), expect(unused_variables))]
+    pub async fn fetch(&self, check_config: fn(&Path) -> Result<()>) -> Result<PathBuf> {
+        match self {
+            Self::Folder(path) => Ok(path.clone()),
+            #[cfg(feature = "hub")]
+            Self::Hub(model) => {
+                let model = model.clone();
+                tokio::task::spawn_blocking(move || hub::fetch(&model, check_config)).await?
+            }
+            #[cfg(not(feature = "hub"))]
+            Self::Hub(HubModel { owner, name, .. }) => {
+                refuse!(
+                    "the model folder {owner}/{name} does not exist, and this build has no `hub` feature to download it"
+                )
+            }
+        }
+    }
+}

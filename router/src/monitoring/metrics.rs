@@ -1,0 +1,229 @@
+//! The Prometheus series behind `/metrics`. Each DP rank has its own, under the label `engine`.
+
+use std::borrow::Cow;
+use std::collections::BTreeSet;
+use std::sync::atomic::AtomicU64;
+use std::time::UNIX_EPOCH;
+
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::Histogram;
+use prometheus_client::registry::{Metric, Registry};
+use pypto_proto::SleepState;
+use pypto_proto::sleep_state::Weights;
+
+use super::health::HealthWatch;
+use super::rank_metrics::RankMetrics;
+use crate::scheduler::AdaptersInUse;
+
+/// The bucket bounds of the latency histograms.
+const SECONDS: [f64; 18] = [
+    0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 25.0, 50.0, 100.0, 250.0,
+    1000.0,
+];
+
+type MetricLabels = Vec<(&'static str, String)>;
+type Series<M> = Family<MetricLabels, M>;
+
+pub struct Metrics {
+    registry: Registry,
+    pub dp_ranks: Vec<DpRankMetrics>,
+    pub request_memory: Gauge,
+    adapters: Series<Gauge<f64, AtomicU64>>,
+}
+
+/// The series of one DP rank.
+pub struct DpRankMetrics {
+    pub running: Gauge,
+    pub waiting: Gauge,
+    pub cache_usage: Gauge<f64, AtomicU64>,
+    pub prompt_tokens: Counter,
+    pub prefill_tokens: Counter,
+    pub generation_tokens: Counter,
+    pub prefix_queries: Counter,
+    pub prefix_hits: Counter,
+    /// The prompt tokens that were looked up in the host tier of the KV cache.
+    pub host_queries: Counter,
+    pub host_hits: Counter,
+    pub preemptions: Counter,
+    pub drafts: Counter,
+    pub draft_tokens: Counter,
+    pub accepted_tokens: Counter,
+    /// The time to first token (TTFT).
+    pub time_to_first_token: Histogram,
+    /// The inter-token latency (ITL).
+    pub inter_token_latency: Histogram,
+    /// The mean time per output token (TPOT) of each request.
+    pub time_per_output_token: Histogram,
+    pub request_latency: Histogram,
+    sleep_state: Series<Gauge>,
+    finished: Series<Counter>,
+    accepted_at: Series<Counter>,
+    labels: MetricLabels,
+}
+
+/// Registers series under the operator's prefix.
+struct Registrar<'a> {
+    registry: Registry,
+    prefix: &'a str,
+}
+
+impl Registrar<'_> {
+    fn add<M: Metric + Clone + Default>(&mut self, name: &str, help: &str) -> M {
+        self.register(name, help, M::default())
+    }
+
+    fn histogram(&mut self, name: &str, help: &str) -> Series<Histogram> {
+        self.register(
+            &format!("{name}_seconds"),
+            help,
+            Series::new_with_constructor(|| Histogram::new(SECONDS)),
+        )
+    }
+
+    fn register<M: Metric + Clone>(&mut self, name: &str, help: &str, metric: M) -> M {
+        self.registry.register(format!("{}:{name}", self.prefix), help, metric.clone());
+        metric
+    }
+}
+
+impl Metrics {
+    pub fn new(prefix: &str, model_name: &str, dp_ranks: usize) -> Self {
+        let model = (Cow::from("model_name"), Cow::from(model_name.to_owned()));
+        let mut registrar = Registrar { registry: Registry::with_labels([model].into_iter()), prefix };
+        let running: Series<_> = registrar.add("num_requests_running", "Requests that hold cache pages");
+        let waiting: Series<_> = registrar.add("num_requests_waiting", "Requests in the queue");
+        let cache_usage: Series<_> =
+            registrar.add("kv_cache_usage_perc", "Share of the cache that requests hold, 0 to 1");
+        let prompt_tokens: Series<_> =
+            registrar.add("prompt_tokens", "Tokens in prompts that have been read");
+        let prefill_tokens: Series<_> =
+            registrar.add("prefill_tokens", "Prompt tokens computed, and tokens computed again");
+        let generation_tokens: Series<_> = registrar.add("generation_tokens", "Tokens generated");
+        let prefix_queries: Series<_> =
+            registrar.add("prefix_cache_queries", "Prompt tokens looked up in the prefix cache");
+        let prefix_hits: Series<_> =
+            registrar.add("prefix_cache_hits", "Prompt tokens found in the device's prefix cache");
+        let host_queries: Series<_> =
+            registrar.add("external_prefix_cache_queries", "Prompt tokens looked up in the host tier");
+        let host_hits: Series<_> =
+            registrar.add("external_prefix_cache_hits", "Prompt tokens found in the host tier");
+        let sleep_state: Series<_> =
+            registrar.add("engine_sleep_state", "1 for the state that the engine is in");
+        let preemptions: Series<_> =
+            registrar.add("num_preemptions", "Times a request gave its place and pages to another");
+        let drafts: Series<_> =
+            registrar.add("spec_decode_num_drafts", "Runs of guessed tokens that were checked");
+        let draft_tokens: Series<_> = registrar.add("spec_decode_num_draft_tokens", "Tokens in those runs");
+        let accepted_tokens: Series<_> =
+            registrar.add("spec_decode_num_accepted_tokens", "Guesses that were right");
+        let accepted_at: Series<_> = registrar
+            .add("spec_decode_num_accepted_tokens_per_pos", "Guesses that were right, by place in the run");
+        let finished: Series<_> = registrar.add("request_success", "Requests that have ended");
+        let ttft = registrar.histogram("time_to_first_token", "From joining the queue to the first token");
+        let inter_token_latency =
+            registrar.histogram("inter_token_latency", "Between the tokens of a request");
+        let tpot =
+            registrar.histogram("request_time_per_output_token", "A request's mean gap between tokens");
+        let latency = registrar.histogram("e2e_request_latency", "From joining the queue to the last token");
+        let adapters = registrar
+            .add("lora_requests_info", "The adapters that requests have, with the time as its value");
+        let request_memory =
+            registrar.add("request_memory_bytes", "What clients hold of the router's budget of memory");
+
+        let dp_rank = |index: usize| {
+            let labels = vec![("engine", index.to_string())];
+            let metrics = DpRankMetrics {
+                running: running.get_or_create_owned(&labels),
+                waiting: waiting.get_or_create_owned(&labels),
+                cache_usage: cache_usage.get_or_create_owned(&labels),
+                prompt_tokens: prompt_tokens.get_or_create_owned(&labels),
+                prefill_tokens: prefill_tokens.get_or_create_owned(&labels),
+                generation_tokens: generation_tokens.get_or_create_owned(&labels),
+                prefix_queries: prefix_queries.get_or_create_owned(&labels),
+                prefix_hits: prefix_hits.get_or_create_owned(&labels),
+                host_queries: host_queries.get_or_create_owned(&labels),
+                host_hits: host_hits.get_or_create_owned(&labels),
+                sleep_state: sleep_state.clone(),
+                preemptions: preemptions.get_or_create_owned(&labels),
+                drafts: drafts.get_or_create_owned(&labels),
+                draft_tokens: draft_tokens.get_or_create_owned(&labels),
+                accepted_tokens: accepted_tokens.get_or_create_owned(&labels),
+                accepted_at: accepted_at.clone(),
+                time_to_first_token: ttft.get_or_create_owned(&labels),
+                inter_token_latency: inter_token_latency.get_or_create_owned(&labels),
+                time_per_output_token: tpot.get_or_create_owned(&labels),
+                request_latency: latency.get_or_create_owned(&labels),
+                finished: finished.clone(),
+                labels,
+            };
+            for reason in ["stop", "length", "aborted", "error"] {
+                metrics.finished(reason);
+            }
+            metrics.set_sleep_state(SleepState::default());
+            metrics
+        };
+        Self {
+            dp_ranks: (0..dp_ranks).map(dp_rank).collect(),
+            request_memory,
+            registry: registrar.registry,
+            adapters,
+        }
+    }
+
+    /// Reports the LoRA adapters in use. Gateways read the series with the latest time, and expect one for all DP
+    /// ranks.
+    pub fn set_adapters(&self, slots: u32, dp_ranks: &[AdaptersInUse]) {
+        let list = |select: fn(&AdaptersInUse) -> &[String]| {
+            let names: BTreeSet<_> = dp_ranks.iter().flat_map(select).map(String::as_str).collect();
+            Vec::from_iter(names).join(",")
+        };
+        let labels = vec![
+            ("running_lora_adapters", list(|dp_rank| &dp_rank.running)),
+            ("waiting_lora_adapters", list(|dp_rank| &dp_rank.waiting)),
+            ("max_lora", slots.to_string()),
+        ];
+        self.adapters.clear();
+        self.adapters.get_or_create(&labels).set(UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64());
+    }
+
+    /// Adds the series about each rank's state and restarts.
+    pub fn with_ranks(mut self, prefix: &str, health: HealthWatch) -> Self {
+        self.registry.register_collector(Box::new(RankMetrics { prefix: prefix.into(), health }));
+        self
+    }
+
+    /// Returns all series in the OpenMetrics text format.
+    pub fn encode(&self) -> String {
+        let mut text = String::new();
+        prometheus_client::encoding::text::encode(&mut text, &self.registry)
+            .expect("a string takes any text");
+        text
+    }
+}
+
+impl DpRankMetrics {
+    pub fn set_sleep_state(&self, sleep: SleepState) {
+        let states = [
+            ("awake", sleep == SleepState::default()),
+            ("weights_offloaded", sleep.weights() == Weights::OnHost),
+            ("discard_all", sleep.weights() == Weights::Dropped),
+        ];
+        for (state, is_current) in states {
+            let labels = [&self.labels[..], &[("sleep_state", state.into())]].concat();
+            self.sleep_state.get_or_create(&labels).set(is_current.into());
+        }
+    }
+
+    /// Returns the counter of the draft tokens that were accepted at `position` in their draft.
+    pub fn accepted_at(&self, position: usize) -> Counter {
+        self.accepted_at
+            .get_or_create_owned(&[&self.labels[..], &[("position", position.to_string())]].concat())
+    }
+
+    /// Returns the counter of the requests that ended for `reason`.
+    pub fn finished(&self, reason: &str) -> Counter {
+        self.finished.get_or_create_owned(&[&self.labels[..], &[("finished_reason", reason.into())]].concat())
+    }
+}

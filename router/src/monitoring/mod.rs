@@ -1,0 +1,8 @@
+//! How operators see the server: its health, metrics, gRPC probes, progress bars and systemd's notifications.
+
+pub mod grpc_health;
+pub mod health;
+pub mod metrics;
+pub mod progress;
+mod rank_metrics;
+pub mod systemd;
