@@ -28,7 +28,7 @@ def subcommands():
 
 @functools.cache
 def offered():
-    """Each flag in any --help, with the numbers that are given as its default."""
+    """Returns each flag in any --help, with the numbers that are given as its default."""
     flags = {}
     for name in subcommands():
         for entry in re.split(r"\n(?= {2,6}(?:-\w, )?--)", run(name, "--help").stdout)[1:]:
@@ -88,7 +88,7 @@ def test_links_and_paths_lead_somewhere(page):
 
 def test_troubleshooting_has_each_error_code_and_quotes_only_real_messages():
     page = PAGES[ROOT / "docs/troubleshooting.md"]
-    codes = re.findall(r'[sS]ome\("([a-z]+(?:_[a-z]+)+)"\)', (ROOT / "router/src/http/error.rs").read_text())
+    codes = re.findall(r'[sS]ome\("([a-z]+(?:_[a-z]+)+)"\)', (ROOT / "router/src/api/output/error.rs").read_text())
     assert codes and {f"`{code}`" for code in codes} == {row["`code`"] for row in table_rows(page, "Status")} - {""}
     program = source("src", "common", "kernels/src", "router", "worker")
     for row in table_rows(page, "The log says"):

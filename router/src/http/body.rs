@@ -75,7 +75,8 @@ impl AppState {
         }
         let pause = self.settings.client_timeout;
         let began = Instant::now();
-        // A body that says that it is large is charged as one at once, or a flood of them could take the room of small ones.
+        // A body that says that it is large is charged as one at once, or a flood of them could take the room of small
+        // ones.
         let mut reservation = account.reserve(2 * LARGE_BODY_BYTES.min(body.size_hint().lower() as usize))?;
         let mut chunks = body.into_data_stream();
         let mut bytes = Vec::new();

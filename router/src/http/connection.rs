@@ -1,4 +1,5 @@
-//! Accepts connections within the limits of descriptors and memory, and ends those whose client keeps the server waiting.
+//! Accepts connections within the limits of descriptors and memory, and ends those whose client keeps the server
+//! waiting.
 //!
 //! A few surplus connections, past the limits, are served once and briefly. A health probe is then answered, and
 //! anything else gets a 429.

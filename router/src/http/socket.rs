@@ -1,4 +1,5 @@
-//! A client's socket, which is charged for the request head that it buffers and gives up on a client that stops reading.
+//! A client's socket, which is charged for the request head that it buffers and gives up on a client that stops
+//! reading.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;

@@ -12,7 +12,7 @@ pub const JSON_WHITESPACE: &str = r" |\n[ \t]{0,12}";
 
 #[derive(Default)]
 pub struct Lark {
-    /// Each rule and terminal, on a line of its own.
+    /// The rules and terminals so far, each on a line of its own.
     definitions: String,
     names: usize,
     nested: Vec<Value>,

@@ -15,7 +15,7 @@ pub const ESCAPE: char = '\u{fdd0}';
 
 pub struct TurnMarkers {
     finder: AhoCorasick,
-    /// For each marker, whether it marks thinking or a call, and not a turn.
+    /// Whether each marker marks thinking or a call, and not a turn.
     is_markup: Vec<bool>,
 }
 

@@ -133,8 +133,8 @@ impl Tokenizer {
         self.inner.decode(ids, false).map_err(|error| error.to_string())
     }
 
-    /// Returns the bytes of the first `count` tokens, as grammars see them. The `markup` tokens are text to grammars, even
-    /// where they are special.
+    /// Returns the bytes of the first `count` tokens, as grammars see them. The `markup` tokens are text to grammars,
+    /// even where they are special.
     pub fn grammar_tokens(&self, count: u32, markup: &[String]) -> anyhow::Result<Vec<Vec<u8>>> {
         anyhow::ensure!(
             self.byte_level || decode(&self.inner, &["<0x41>"]) == "A",

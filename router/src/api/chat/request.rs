@@ -79,7 +79,7 @@ struct ChatTool {
 #[derive(Deserialize, ToSchema)]
 struct Function {
     name: String,
-    /// A JSON schema.
+    /// The JSON schema of the function's arguments.
     parameters: Option<Value>,
     strict: Option<bool>,
 }

@@ -9,13 +9,13 @@ use crate::api::endpoint::Endpoint;
 use crate::api::input::fields::fields;
 use crate::api::input::template::TemplateFields;
 use crate::api::openapi::{Fields, schema_of};
-use crate::api::output::envelope::{CallInfo, Envelope, Head, ReplyFields, Usage};
+use crate::api::output::envelope::{CallInfo, CompletionUsage, Envelope, ReplyFields, ResponseHead};
 use crate::api::output::error::ApiError;
 use crate::api::output::logprobs::{ChatLogprobs, PromptLogprobs};
 use crate::api::output::sse::{Event, event};
 use crate::budget::Account;
 use crate::chat::Piece;
-use crate::engine::{self, Delta, Finish};
+use crate::engine::{Delta, Finish, Usage};
 use crate::error::RequestError;
 use crate::request::{ApiRequest, Prompt};
 
@@ -35,10 +35,10 @@ pub struct ReasoningField {
 #[derive(Serialize, ToSchema)]
 pub struct ChatCompletion {
     #[serde(flatten)]
-    head: Head,
+    head: ResponseHead,
     choices: Vec<ChatChoice>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    usage: Option<Usage>,
+    usage: Option<CompletionUsage>,
     #[serde(skip_serializing_if = "Option::is_none")]
     prompt_token_ids: Option<Vec<u32>>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -179,7 +179,7 @@ impl Endpoint for ChatEndpoint {
         Ok((request, writer))
     }
 
-    fn response(self, mut answers: Vec<Delta>, usage: engine::Usage) -> ChatCompletion {
+    fn response(self, mut answers: Vec<Delta>, usage: Usage) -> ChatCompletion {
         ChatCompletion {
             head: self.envelope.head("chat.completion"),
             prompt_token_ids: answers[0].prompt.take().filter(|_| self.envelope.token_ids),
@@ -189,7 +189,7 @@ impl Endpoint for ChatEndpoint {
                 .as_ref()
                 .map(|logprobs| logprobs.prompt(&answers[0].prompt_scores)),
             choices: answers.into_iter().map(|answer| self.choice(answer, false)).collect(),
-            usage: Some(Usage::of_chat(usage)),
+            usage: Some(CompletionUsage::of_chat(usage)),
         }
     }
 
@@ -207,9 +207,9 @@ impl Endpoint for ChatEndpoint {
         chunks.into_iter().map(event).collect()
     }
 
-    fn last_events(&mut self, outcome: Result<engine::Usage, ApiError>) -> Vec<Event> {
+    fn last_events(&mut self, outcome: Result<Usage, ApiError>) -> Vec<Event> {
         let with_usage =
-            |usage| ChatCompletion { usage: Some(Usage::of_chat(usage)), ..self.chunk(Vec::new()) };
+            |usage| ChatCompletion { usage: Some(CompletionUsage::of_chat(usage)), ..self.chunk(Vec::new()) };
         self.envelope.last_events(outcome.map(with_usage))
     }
 }

@@ -7,12 +7,12 @@ use utoipa::ToSchema;
 use super::request::{CompletionFields, read_request};
 use crate::api::endpoint::Endpoint;
 use crate::api::openapi::{Fields, schema_of};
-use crate::api::output::envelope::{CallInfo, Envelope, Head, ReplyFields, Usage};
+use crate::api::output::envelope::{CallInfo, CompletionUsage, Envelope, ReplyFields, ResponseHead};
 use crate::api::output::error::ApiError;
 use crate::api::output::logprobs::{CompletionLogprobs, PromptLogprobs};
 use crate::api::output::sse::{Event, event};
 use crate::budget::Account;
-use crate::engine::{self, Delta, Finish};
+use crate::engine::{Delta, Finish, Usage};
 use crate::error::RequestError;
 use crate::request::ApiRequest;
 
@@ -21,10 +21,10 @@ pub struct CompletionsEndpoint(Envelope);
 #[derive(Serialize, ToSchema)]
 pub struct Completion {
     #[serde(flatten)]
-    head: Head,
+    head: ResponseHead,
     choices: Vec<CompletionChoice>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    usage: Option<Usage>,
+    usage: Option<CompletionUsage>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -42,7 +42,7 @@ struct CompletionChoice {
 }
 
 impl CompletionsEndpoint {
-    fn body(&self, deltas: Vec<Delta>, usage: Option<engine::Usage>) -> Completion {
+    fn body(&self, deltas: Vec<Delta>, usage: Option<Usage>) -> Completion {
         let Envelope { logprobs, prompt_logprobs, token_ids, .. } = &self.0;
         let choice = |delta: Delta| CompletionChoice {
             index: delta.index,
@@ -56,7 +56,11 @@ impl CompletionsEndpoint {
             prompt_token_ids: delta.prompt.filter(|_| *token_ids),
         };
         let choices = deltas.into_iter().map(choice).collect();
-        Completion { head: self.0.head("text_completion"), choices, usage: usage.map(Usage::of_completion) }
+        Completion {
+            head: self.0.head("text_completion"),
+            choices,
+            usage: usage.map(CompletionUsage::of_completion),
+        }
     }
 }
 
@@ -74,7 +78,7 @@ impl Endpoint for CompletionsEndpoint {
         Ok((request, Self(envelope)))
     }
 
-    fn response(self, answers: Vec<Delta>, usage: engine::Usage) -> Completion {
+    fn response(self, answers: Vec<Delta>, usage: Usage) -> Completion {
         self.body(answers, Some(usage))
     }
 
@@ -82,7 +86,7 @@ impl Endpoint for CompletionsEndpoint {
         vec![event(self.body(vec![delta], None))]
     }
 
-    fn last_events(&mut self, outcome: Result<engine::Usage, ApiError>) -> Vec<Event> {
+    fn last_events(&mut self, outcome: Result<Usage, ApiError>) -> Vec<Event> {
         self.0.last_events(outcome.map(|usage| self.body(Vec::new(), Some(usage))))
     }
 }

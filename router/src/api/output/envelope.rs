@@ -11,7 +11,7 @@ use super::ids::Ids;
 use super::logprobs::LogprobWriter;
 use super::sse::{Event, event};
 use crate::api::input::fields::fields;
-use crate::engine;
+use crate::engine::Usage;
 use crate::error::RequestError;
 use crate::request::ApiRequest;
 use crate::text::Tokenizer;
@@ -41,7 +41,8 @@ struct StreamOptions {
 }
 
 #[derive(Serialize, ToSchema)]
-pub struct Head {
+#[schema(as = Head)]
+pub struct ResponseHead {
     id: String,
     object: &'static str,
     created: u64,
@@ -49,7 +50,8 @@ pub struct Head {
 }
 
 #[derive(Serialize, ToSchema)]
-pub struct Usage {
+#[schema(as = Usage)]
+pub struct CompletionUsage {
     prompt_tokens: usize,
     completion_tokens: usize,
     total_tokens: usize,
@@ -68,9 +70,9 @@ pub struct CompletionDetails {
     pub reasoning_tokens: usize,
 }
 
-impl Usage {
-    pub fn of_completion(usage: engine::Usage) -> Self {
-        let engine::Usage { prompt_tokens, cached_tokens, completion_tokens, .. } = usage;
+impl CompletionUsage {
+    pub fn of_completion(usage: Usage) -> Self {
+        let Usage { prompt_tokens, cached_tokens, completion_tokens, .. } = usage;
         Self {
             prompt_tokens,
             completion_tokens,
@@ -80,7 +82,7 @@ impl Usage {
         }
     }
 
-    pub fn of_chat(usage: engine::Usage) -> Self {
+    pub fn of_chat(usage: Usage) -> Self {
         let completion_tokens_details = Some(CompletionDetails { reasoning_tokens: usage.reasoning_tokens });
         Self { completion_tokens_details, ..Self::of_completion(usage) }
     }
@@ -116,8 +118,13 @@ impl Envelope {
         })
     }
 
-    pub fn head(&self, object: &'static str) -> Head {
-        Head { id: self.call.id.clone(), object, created: self.call.created, model: self.call.model.clone() }
+    pub fn head(&self, object: &'static str) -> ResponseHead {
+        ResponseHead {
+            id: self.call.id.clone(),
+            object,
+            created: self.call.created,
+            model: self.call.model.clone(),
+        }
     }
 
     /// Returns the error, or else the chunk with the usage if that is wanted, and then `[DONE]`.

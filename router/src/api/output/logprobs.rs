@@ -42,7 +42,8 @@ pub struct ChatLogprobs {
     refusal: Option<Vec<ChatEntry>>,
 }
 
-/// For each token of the prompt, that token and the best alternatives by id. Nothing predicts the first.
+/// The log-probabilities of each token of the prompt and of its best alternatives, by id. The first entry is null,
+/// since nothing predicts the first token.
 #[derive(Serialize, ToSchema)]
 #[schema(value_type = Vec<Option<BTreeMap<String, Ranked>>>)]
 pub struct PromptLogprobs(Vec<Option<Ranking<Ranked>>>);
@@ -88,7 +89,7 @@ impl LogprobWriter {
             out.tokens.push(self.label(token.id));
             out.token_logprobs.push(token.logprob);
             out.text_offset.push(*offset);
-            // This API lists the chosen token too, even when it is not among the best.
+            // Completions list the chosen token too, even when it is not among the best.
             out.top_logprobs.push(token.logprob.map(|logprob| {
                 let mut ranking: Vec<(String, f32)> = Vec::new();
                 for (id, logprob) in

@@ -42,7 +42,7 @@ pub struct ResponsesFields {
     parallel_tool_calls: Option<bool>,
     max_tool_calls: Option<usize>,
     reasoning: Option<ReasoningSettings>,
-    text: Option<TextSettings>,
+    text: Option<TextConfig>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -51,7 +51,8 @@ struct ReasoningSettings {
 }
 
 #[derive(Default, Deserialize, ToSchema)]
-struct TextSettings {
+#[schema(as = TextSettings)]
+struct TextConfig {
     format: Option<ResponseFormat>,
     verbosity: Option<Verbosity>,
 }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::object::{Item, ItemKind, OutputPart, ResponseObject, Status, settings};
 use super::request::{InputFields, ResponsesFields, read_request};
-use super::store::{ResponseStore, Transcript};
+use super::store::{ResponseStore, StoredConversation};
 use super::tools::{OfferedTools, ToolName};
 use crate::api::endpoint::Endpoint;
 use crate::api::input::fields::fields;
@@ -30,7 +30,7 @@ pub struct ResponsesEndpoint {
     /// The model writes a custom tool's input as a function's arguments. They are kept here until they are whole.
     custom_arguments: String,
     /// Where the response is to be stored, and the conversation that led to it.
-    storing: Option<(Arc<ResponseStore>, Transcript)>,
+    storing: Option<(Arc<ResponseStore>, StoredConversation)>,
     /// The events that have been written and not yet sent.
     events: Vec<Event>,
     sequence_number: usize,
@@ -151,13 +151,14 @@ impl ResponsesEndpoint {
     }
 
     fn store(&mut self) {
-        let Some((store, transcript)) = self.storing.take() else { return };
+        let Some((store, conversation)) = self.storing.take() else { return };
         let output = self.response.output.iter().map(|item| (item.id.clone(), json!(item).to_string()));
-        store.insert(&self.response.id, json!(self.response).to_string(), transcript, output.collect());
+        store.insert(&self.response.id, json!(self.response).to_string(), conversation, output.collect());
     }
 }
 
-/// Returns a custom tool's input, and whether it is whole. Arguments that hold more than one text are passed on as they are.
+/// Returns a custom tool's input, and whether it is whole. Arguments that hold more than one text are passed on as they
+/// are.
 fn custom_input(arguments: String) -> (String, bool) {
     let only_text = |parsed: Value| {
         let object = parsed.as_object().filter(|object| object.len() == 1)?;
@@ -187,7 +188,7 @@ impl Endpoint for ResponsesEndpoint {
     ) -> Result<(ApiRequest, Self), RequestError> {
         let mut given: InputFields = fields(body)?;
         let mut input = given.take_items()?;
-        let (transcript, earlier) =
+        let (conversation, earlier) =
             store.expand(given.previous_response_id.as_deref(), &mut input, account)?;
         let (request, offered) = read_request(body, &earlier, &input)?;
         let response = ResponseObject {
@@ -203,7 +204,7 @@ impl Endpoint for ResponsesEndpoint {
             usage: None,
             settings: settings(body),
         };
-        let storing = (given.store != Some(false)).then_some((store, transcript));
+        let storing = (given.store != Some(false)).then_some((store, conversation));
         Ok((
             request,
             Self {
@@ -220,8 +221,8 @@ impl Endpoint for ResponsesEndpoint {
 
     /// Counts the response's settings several times, since each event that holds the whole response copies them.
     fn kept_bytes(&self) -> usize {
-        let transcript = self.storing.as_ref().map_or(0, |(_, transcript)| transcript.bytes());
-        transcript + 3 * self.response.settings.values().map(tree_bytes).sum::<usize>()
+        let conversation = self.storing.as_ref().map_or(0, |(_, conversation)| conversation.bytes());
+        conversation + 3 * self.response.settings.values().map(tree_bytes).sum::<usize>()
     }
 
     fn response(mut self, answers: Vec<Delta>, usage: Usage) -> ResponseObject {
@@ -270,7 +271,8 @@ impl Endpoint for ResponsesEndpoint {
             }
             Err(ApiError { error, .. }) => {
                 // The SDK raises on the `error` key, and agents watch for the failed response.
-                self.emit("error", json!({"message": error.message, "code": error.code, "param": error.param, "error": error}));
+                let fields = json!({"message": error.message, "code": error.code, "param": error.param, "error": error});
+                self.emit("error", fields);
                 self.response.status = Status::Failed;
                 self.response.error = Some(json!({"code": "server_error", "message": error.message}));
                 self.emit_response("failed");

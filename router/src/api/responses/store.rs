@@ -21,7 +21,7 @@ type StoredItem = Arc<str>;
 
 /// The items of a conversation so far.
 #[derive(Default)]
-pub struct Transcript {
+pub struct StoredConversation {
     items: Vec<StoredItem>,
     bytes: usize,
 }
@@ -34,12 +34,12 @@ pub struct ResponseStore {
 #[derive(Default)]
 struct StoreTables {
     responses: HashMap<String, StoredResponse>,
-    /// For the id of each output item, the id of its response and the item.
+    /// The id of each output item's response and the item itself, by the item's id.
     outputs: HashMap<String, (String, StoredItem)>,
     /// The ids of the responses, by the time of their last use.
     by_use: BTreeMap<u64, String>,
     clock: u64,
-    /// For the address of each item, how many times the responses hold it.
+    /// How many times the responses hold each item, by the item's address.
     holders: HashMap<usize, usize>,
     bytes: usize,
 }
@@ -71,39 +71,45 @@ impl ResponseStore {
         previous: Option<&str>,
         input: &mut [Value],
         account: &Account,
-    ) -> Result<(Transcript, Vec<Value>), RequestError> {
-        let mut transcript = Transcript::default();
+    ) -> Result<(StoredConversation, Vec<Value>), RequestError> {
+        let mut conversation = StoredConversation::default();
         if let Some(id) = previous {
             let items =
                 self.lock().touch(id).ok_or_else(|| not_stored("previous_response_id", id))?.items.clone();
             for item in items {
-                transcript.push(item)?;
+                conversation.push(item)?;
             }
         }
-        let earlier = transcript.items.iter().map(|item| parse(item, account)).collect::<Result<_, _>>()?;
+        let earlier = conversation.items.iter().map(|item| parse(item, account)).collect::<Result<_, _>>()?;
         for (index, item) in input.iter_mut().enumerate() {
             let is_reference =
                 item["type"] == "item_reference" || item["type"].is_null() && item["role"].is_null();
             match item["id"].as_str().filter(|_| is_reference) {
-                None => transcript.push(item.to_string().into())?,
+                None => conversation.push(item.to_string().into())?,
                 Some(id) => {
                     let stored = self
                         .lock()
                         .output(id)
                         .ok_or_else(|| not_stored(&format!("input[{index}].id"), id))?;
-                    transcript.push(Arc::clone(&stored))?;
+                    conversation.push(Arc::clone(&stored))?;
                     *item = parse(&stored, account)?;
                 }
             }
         }
-        Ok((transcript, earlier))
+        Ok((conversation, earlier))
     }
 
     /// Stores a response, and evicts others to make room. `output` has the id and the JSON of each output item.
-    pub fn insert(&self, id: &str, json: String, transcript: Transcript, output: Vec<(String, String)>) {
+    pub fn insert(
+        &self,
+        id: &str,
+        json: String,
+        conversation: StoredConversation,
+        output: Vec<(String, String)>,
+    ) {
         let mut stored = StoredResponse {
             json: json.into_boxed_str().into_boxed_bytes().into(),
-            items: transcript.items,
+            items: conversation.items,
             output_ids: Vec::new(),
             last_use: 0,
         };
@@ -133,7 +139,7 @@ impl ResponseStore {
     }
 }
 
-impl Transcript {
+impl StoredConversation {
     pub fn bytes(&self) -> usize {
         self.bytes
     }
@@ -222,14 +228,14 @@ mod tests {
     use super::*;
 
     fn add_turn(store: &ResponseStore, id: &str, previous: Option<&str>, bytes: usize) {
-        let (transcript, _) = store
+        let (conversation, _) = store
             .expand(
                 previous,
                 &mut [json!({"role": "user", "content": "a".repeat(bytes)})],
                 &Account::default(),
             )
             .unwrap();
-        store.insert(id, "{}".into(), transcript, vec![(format!("{id}-output"), "{}".into())]);
+        store.insert(id, "{}".into(), conversation, vec![(format!("{id}-output"), "{}".into())]);
     }
 
     #[test]

@@ -17,7 +17,7 @@ pub struct ResponsesTool {
     r#type: String,
     name: Option<String>,
     description: Option<String>,
-    /// A JSON schema.
+    /// The JSON schema of a function's arguments.
     parameters: Option<Value>,
     strict: Option<bool>,
     format: Option<CustomFormat>,

@@ -156,8 +156,8 @@ async fn generate<E: Endpoint>(
     Ok(off_thread(write).await??)
 }
 
-/// Returns the tokens of an answer that are charged before it begins, so that a refusal comes at once. The others are charged
-/// as they come, since `max_tokens` is often far more than an answer will have.
+/// Returns the tokens of an answer that are charged before it begins, so that a refusal comes at once. The others are
+/// charged as they come, since `max_tokens` is often far more than an answer will have.
 fn precharged_tokens(PreparedRequest { request, text, .. }: &PreparedRequest, streamed: bool) -> usize {
     let has_the_prompt = request.score_prompt || !matches!(text.echo, Echo::Nothing);
     let Sampling { stop_tokens, min_tokens, top_logprobs, .. } = &request.sampling;
