@@ -7,7 +7,7 @@ use super::microkernel::{
     IN_ORDER_ROWS, MAX_ROWS, MAX_STRIPS, Operand, multiply, multiply_in_order, strips_per_pass,
 };
 use super::pack::{Packed, Strip};
-use super::staging::{Input, Staging};
+use super::staging::{Input, Part, Staging};
 use crate::cpu::isa::math::swiglu;
 use crate::cpu::isa::prefetch::{Prefetcher, prefetch_now};
 use crate::cpu::isa::tile::{LANES, Lanes, Tile, Weight};
@@ -45,10 +45,15 @@ pub fn linear<S: Dot<W>, W: Weight>(
     let inputs = staging.inputs.view::<[S::Input; LANES]>();
     let scales = &staging.scales;
 
+    let part_strips = layer.strips.len() / counts.len();
     // A panel has at least two strips, to keep a gate strip with its up strip.
     let passes = staging.parts.iter().map(|part| strips_per_pass::<S, W>(part.rows(0).len()));
-    let panel_strips = passes.fold(2, usize::max);
-    let part_strips = layer.strips.len() / counts.len();
+    let mut panel_strips = passes.fold(2, usize::max);
+    let leaves_threads_idle = staging.parts.len() * part_strips.div_ceil(panel_strips) < pool.threads();
+    if leaves_threads_idle && staging.parts.iter().all(is_read_in_order) {
+        // A narrow layer, such as an MoE router in decode, is cut finer, since its passes take one strip anyway.
+        panel_strips = strips_per_output;
+    }
     let panels = part_strips.div_ceil(panel_strips);
     let tiles = layer.tiles.view::<Tile<W>>();
     pool.run(staging.parts.len() * panels, |task| {
@@ -59,7 +64,7 @@ pub fn linear<S: Dot<W>, W: Weight>(
         let mut sums = [[0.0; LANES]; MAX_ROWS * MAX_STRIPS];
         let panel = &tiles[first * blocks..][..strips.len() * blocks];
         let height = part.rows(0).len();
-        let in_order = part.bands.count == 1 && height <= IN_ORDER_ROWS;
+        let in_order = is_read_in_order(part);
         let mut ahead = if in_order {
             // One row is read fastest by the hardware's own prefetcher.
             let bytes = if height == 1 { 0 } else { size_of_val(panel) };
@@ -106,6 +111,11 @@ pub fn linear<S: Dot<W>, W: Weight>(
             });
         }
     });
+}
+
+/// Returns whether a part has so few rows that its weights are best read as one stream, a strip at a time.
+fn is_read_in_order(part: &Part) -> bool {
+    part.bands.count == 1 && part.rows(0).len() <= IN_ORDER_ROWS
 }
 
 /// Dequantizes one strip's sums, and adds its bias.
