@@ -39,9 +39,9 @@ impl PageLayout {
         (end + self.lookahead).div_ceil(self.page_tokens)
     }
 
-    /// Returns the most pages that one decode token reads or writes, if a sliding window limits them.
+    /// Returns the most pages that a decode holds with two steps in flight, if a sliding window limits them.
     pub fn window_pages(&self) -> Option<usize> {
-        let positions = self.window? + self.stride + self.lookahead;
+        let positions = self.window? + (self.stride - 1) + 2 + self.lookahead;
         // The first of these positions may be the last of its page.
         Some(1 + (positions - 1).div_ceil(self.page_tokens))
     }
@@ -119,8 +119,8 @@ mod tests {
         }
 
         #[test]
-        fn window_pages_cover_a_decode_token_at_any_position(layout in layouts(), position in 0..200_usize) {
-            let used = layout.table_len(position + 1) - layout.first_needed(position);
+        fn window_pages_cover_two_decode_steps_at_any_position(layout in layouts(), position in 0..200_usize) {
+            let used = layout.table_len(position + 2) - layout.first_needed(position);
             prop_assert!(layout.window_pages().is_none_or(|pages| used <= pages));
         }
     }

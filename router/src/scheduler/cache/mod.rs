@@ -45,15 +45,34 @@ impl CacheGroupManager {
     /// The promise covers all the sequence's `known` tokens, or a whole sliding window of them. So a prefill is not
     /// started only to be preempted when the pool turns out too small for it.
     fn pages_lacking(&self, table: &PageTable, end: usize, known: usize) -> usize {
-        let mut prefill_len = self.layout.table_len(known);
-        if let Some(window_pages) = self.layout.window_pages() {
-            prefill_len = prefill_len.min(table.first + window_pages);
-        }
+        let prefill_len = self.layout.table_len(known).min(table.first + self.decode_pages());
         let wanted_len = self.layout.table_len(end).max(prefill_len);
         wanted_len.saturating_sub(table.end() + table.incoming.len() + table.promised)
     }
 
-    /// Returns how many pages the pool is short of for such a step.
+    /// Returns the most pages that one sequence holds while it decodes.
+    fn decode_pages(&self) -> usize {
+        self.layout.window_pages().unwrap_or(usize::MAX).min(self.pool.capacity())
+    }
+
+    /// Frees the pages that have left the window of a sequence with `computed` tokens.
+    ///
+    /// The sequence is promised them back, as far as its decode will need them. Otherwise a preempted job would be
+    /// admitted whenever a window leaves a page, and preempted again whenever that window enters one.
+    fn slide_window(&mut self, table: &mut PageTable, computed: usize) {
+        let slid = self.layout.first_needed(computed) - table.first;
+        for page in table.pages.drain(..slid) {
+            self.pool.release(page);
+        }
+        table.first += slid;
+        let wanted = self.decode_pages().saturating_sub(table.pages.len() + table.promised);
+        // A page that another sequence shares has not become free.
+        let kept = slid.min(wanted).min(self.pool.capacity() - self.pool.taken());
+        self.pool.promise(kept);
+        table.promised += kept;
+    }
+
+    /// Returns how many pages the pool is short of for a step that ends at position `end`.
     fn shortfall(&self, table: &PageTable, end: usize, known: usize) -> usize {
         (self.pool.taken() + self.pages_lacking(table, end, known)).saturating_sub(self.pool.capacity())
     }
@@ -237,11 +256,7 @@ impl KvCacheManager {
             tables.published = from + spacing;
         }
         for (group, table) in self.groups.iter_mut().zip(&mut tables.groups) {
-            let first = group.layout.first_needed(computed);
-            for page in table.pages.drain(..first - table.first) {
-                group.pool.release(page);
-            }
-            table.first = first;
+            group.slide_window(table, computed);
         }
     }
 

@@ -40,7 +40,7 @@ fn a_prefill_does_not_start_until_the_pool_has_room_for_its_window() {
 }
 
 #[test]
-fn decodes_that_outgrow_the_pool_are_preempted_and_all_finish() {
+fn a_preempted_decode_is_not_readmitted_each_time_another_window_slides() {
     let mut harness = harness(LEAST_PAGES, 0, false);
     for first in 0..4 {
         harness.add(request(first..first + 2, 200));
