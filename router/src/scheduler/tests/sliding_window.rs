@@ -34,6 +34,9 @@ fn a_prefill_does_not_start_until_the_pool_has_room_for_its_window() {
     for first in 0..3 {
         harness.add(request(first..first + 100, 60));
     }
+    // The first request is decoding by now, and leaves pages for a few chunks but not for a window.
+    harness.run_steps(40);
+    assert_eq!((harness.scheduler.running(), harness.scheduler.waiting()), (1, 2));
     harness.finish();
     let stats = harness.scheduler.take_stats();
     assert_eq!((stats.prefill_tokens, stats.preemptions), (300, 0));
