@@ -15,7 +15,7 @@ def test_on_a_cpu_host(tmp_path):
     assert result.returncode == 0, result.stdout
     assert "cannot load libascendcl.so" in result.stdout
     assert re.search(r"rank 1, CPU +fits in .*: weights 3.1 MiB", result.stdout) and "Loaded" not in result.stderr
-    assert list(verdicts(result.stdout).values()) == ["ok"] * 8
+    assert list(verdicts(result.stdout).values()) == ["ok"] * 9
 
 
 def test_every_path_on_eight_cards_and_nothing_leaks(tmp_path):
