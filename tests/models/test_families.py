@@ -60,7 +60,7 @@ ONE_RANK = list(product(WITH_W8A8, ["--tp 1"]))
 )
 def test_quantizing_at_load(tmp_path, name, flags):
     with Server("--quantization", "w8a8", *flags.split(), model=families.checkpoint(tmp_path, name)) as server:
-        server.wait_log("to run in int8 and bfloat16")
+        server.wait_log("to run in int8")
         assert_matches_family(server, f"{name}/w8a8", "int8")
 
 
@@ -167,7 +167,7 @@ def test_an_adapter_for_the_experts_or_the_router_is_refused(tmp_path, modules, 
         ("mistral", {"sliding_window": 0}, "", ["sliding_window"]),
         ("mistral", {"sliding_window": -1}, "", ["sliding_window"]),
         ("qwen2-tied-windows", {"sliding_window": 0}, "", ["sliding_window"]),
-        ("qwen2-layer-types", {"layer_types": ["full_attention"] * 2}, "", ["layer_types", "2", "3"]),
+        ("qwen2-layer-types", {"layer_types": ["sliding_attention"] * 2}, "", ["layer_types", "2", "3"]),
         ("qwen2-layer-types", {"layer_types": ["linear_attention"] * 3}, "", ["layer_types", "linear_attention"]),
         ("qwen2-layer-types", {"sliding_window": None}, "", ["sliding_window"]),
     ],

@@ -185,9 +185,16 @@ def test_a_live_worker_reports_a_failed_release_at_once():
             worker = subprocess.Popen([BINARY, "worker", "--rank", "0"], stdin=connection)
         list(loading)
         with pytest.raises(grpc.RpcError, match="cannot release the unknown sequence 5"):
-            list(channel.stream_stream("/pypto.worker.Worker/Run")(iter([b"\x0a\x01\x05"])))
+            list(channel.stream_stream("/pypto.worker.Worker/Run")(iter([b"\x32\x01\x05"])))
         assert worker.poll() is None
     assert worker.wait() == 0
+
+
+def test_a_restart_keeps_the_limits_that_a_small_cache_has_lowered():
+    with Server("--no-enable-chunked-prefill", "--num-kv-blocks", 4) as server:
+        server.wait_log("Lowered --max-model-len")
+        server.kill_and_wait(0)
+        assert server.complete("a", max_tokens=3)["finish_reason"] == "length"
 
 
 def test_a_restart_never_brings_in_other_weights(tmp_path):
