@@ -76,7 +76,13 @@ impl Examination {
     }
 }
 
-fn check_cards(report: &mut Report, cann: &Installation, named: &[u32], operations: &[Operation], is_deepseek: bool) -> Result<()> {
+fn check_cards(
+    report: &mut Report,
+    cann: &Installation,
+    named: &[u32],
+    operations: &[Operation],
+    is_deepseek: bool,
+) -> Result<()> {
     let cards = if named.is_empty() { (0..cann.cards).collect() } else { named.to_vec() };
     report.section("Cards");
     cards::describe(report, cann, &cards);
