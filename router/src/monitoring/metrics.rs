@@ -114,12 +114,14 @@ impl Metrics {
         let preemptions: Series<_> =
             registrar.add("num_preemptions", "Times a request gave its place and pages to another");
         let drafts: Series<_> =
-            registrar.add("spec_decode_num_drafts", "Runs of guessed tokens that were checked");
+            registrar.add("spec_decode_num_drafts", "Runs of draft tokens that were verified");
         let draft_tokens: Series<_> = registrar.add("spec_decode_num_draft_tokens", "Tokens in those runs");
         let accepted_tokens: Series<_> =
-            registrar.add("spec_decode_num_accepted_tokens", "Guesses that were right");
-        let accepted_at: Series<_> = registrar
-            .add("spec_decode_num_accepted_tokens_per_pos", "Guesses that were right, by place in the run");
+            registrar.add("spec_decode_num_accepted_tokens", "Draft tokens that were accepted");
+        let accepted_at: Series<_> = registrar.add(
+            "spec_decode_num_accepted_tokens_per_pos",
+            "Draft tokens that were accepted, by place in the run",
+        );
         let finished: Series<_> = registrar.add("request_success", "Requests that have ended");
         let ttft = registrar.histogram("time_to_first_token", "From joining the queue to the first token");
         let inter_token_latency =
