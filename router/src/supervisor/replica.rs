@@ -125,6 +125,7 @@ impl Replica {
             // Free memory would not come out quite the same again, and the scheduler keeps its limits.
             common.pinned_pages = Some(before.cache_groups[0].pages);
             common.max_sequence_tokens = Some(before.max_sequence_tokens);
+            common.max_step_tokens = Some(before.max_step_tokens);
         }
         let channels: Vec<_> = ranks.iter().map(|rank| rank.channel.clone()).collect();
         let heartbeats = channels

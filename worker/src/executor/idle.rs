@@ -11,6 +11,7 @@ use pypto_proto::{Admission, CacheGroup, Description, LoadRequest, Step, StepRes
 use serde::Deserialize;
 
 use super::Executor;
+use super::stopwatch::Stopwatch;
 
 pub struct Idle {
     step_time: Duration,
@@ -48,6 +49,7 @@ impl Idle {
 
 impl Executor for Idle {
     fn step(&mut self, step: Step) -> Result<StepResult> {
+        let stopwatch = Stopwatch::start(step.timed());
         let due = Instant::now() + self.step_time;
         for id in &step.released {
             self.sequences.remove(id);
@@ -67,6 +69,6 @@ impl Executor for Idle {
             });
         }
         std::thread::sleep(due.saturating_duration_since(Instant::now()));
-        Ok(StepResult { results, ..StepResult::default() })
+        Ok(StepResult { results, timing: stopwatch.stop_on_host(), ..StepResult::default() })
     }
 }

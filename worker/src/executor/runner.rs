@@ -117,7 +117,8 @@ impl<F: Forward> Executor for Runner<F> {
         if let Some(wanted) = step.sleep_state {
             self.sequences = Sequences::default();
             self.forward.set_sleep_state(wanted)?;
-            return Ok(StepResult { sleep_state_changed: true, ..StepResult::default() });
+            let timing = stopwatch.stop_on_host();
+            return Ok(StepResult { results: Vec::new(), timing, sleep_state_changed: true });
         }
         let results = self.compute(step, &mut stopwatch)?;
         self.forward.end_step()?;

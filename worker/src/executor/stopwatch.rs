@@ -51,6 +51,15 @@ impl Stopwatch {
             return Ok(None);
         }
         forward.add_device_times(&mut self.timing.kernels)?;
-        Ok(Some(Timing { pid: std::process::id(), ended_us: now_us(), ..self.timing }))
+        Ok(self.stop_on_host())
+    }
+
+    /// Returns the times of a step that has run no kernel on a device. The router waits for those of every timed step.
+    pub fn stop_on_host(self) -> Option<Timing> {
+        (self.timed != Timed::Nothing).then(|| Timing {
+            pid: std::process::id(),
+            ended_us: now_us(),
+            ..self.timing
+        })
     }
 }

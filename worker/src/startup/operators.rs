@@ -143,5 +143,6 @@ fn warm_up_decode<D: Backend>(start: &Start, runner: &mut Runner<OperatorForward
             began.elapsed().as_secs_f64()
         );
     }
+    tracing::info!("Warmed up in {:.2} s", began.elapsed().as_secs_f64());
     Ok(())
 }
