@@ -10,6 +10,7 @@ mod error;
 pub mod int8;
 mod matrix;
 pub mod ops;
+pub mod process;
 mod shard;
 pub mod simpler;
 

@@ -148,7 +148,12 @@ pub trait DeepseekV4: Moe + Offload {
 
     fn new_workspace(&mut self, shape: &Shape, capacity: Capacity) -> Result<Self::Workspace>;
     fn store_page_bytes(&self, work: &Self::Workspace, shape: &StoreShape) -> u64;
-    fn new_store(&mut self, work: &mut Self::Workspace, shape: &StoreShape, pages: usize) -> Result<Self::Store>;
+    fn new_store(
+        &mut self,
+        work: &mut Self::Workspace,
+        shape: &StoreShape,
+        pages: usize,
+    ) -> Result<Self::Store>;
 
     fn load_hyper_connection(
         &mut self,
@@ -159,7 +164,12 @@ pub trait DeepseekV4: Moe + Offload {
     fn load_indexer(&mut self, shape: &Shape, weights: &IndexerWeights) -> Result<Self::Indexer>;
     fn load_sinks(&mut self, sinks: &[f32]) -> Result<Self::Sinks>;
     /// `weights` is `[groups * group_width, heads * head_dim / groups]`.
-    fn load_grouped(&mut self, shape: &Shape, weights: &Matrix, format: WeightFormat) -> Result<Self::Grouped>;
+    fn load_grouped(
+        &mut self,
+        shape: &Shape,
+        weights: &Matrix,
+        format: WeightFormat,
+    ) -> Result<Self::Grouped>;
 
     /// Works out what all layers of a pass share, such as the angles of its positions.
     fn begin(&mut self, work: &mut Self::Workspace, batch: &Self::Batch) -> Result<()>;

@@ -64,7 +64,12 @@ pub trait Device {
     /// Loads one layer that computes SwiGLU: `silu(gate · x) ⊙ (up · x)`.
     fn load_gated(&mut self, gate: &Matrix, up: &Matrix, format: WeightFormat) -> Result<Self::Linear>;
     /// `table` has the rows from token `first` on. Any other token embeds as zeros.
-    fn load_embedding(&mut self, table: &Matrix, first: usize, format: WeightFormat) -> Result<Self::Embedding>;
+    fn load_embedding(
+        &mut self,
+        table: &Matrix,
+        first: usize,
+        format: WeightFormat,
+    ) -> Result<Self::Embedding>;
     /// Makes an LM head that shares the weights of `table`.
     fn tied_head(&mut self, table: &Self::Embedding) -> Result<Self::Linear>;
     /// Loads an RMS norm. Smoothed checkpoints have a `bias`, which is added to its result.
