@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Checks the Ascend backend's foreign declarations against the vendor's own files. It needs no card.
+"""Checks the Ascend back end's foreign declarations against the vendor's own files. It needs no card.
 
     scripts/check_declarations.py target/debug/pypto-serving [--toolkit $ASCEND_HOME_PATH]
 

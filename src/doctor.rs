@@ -3,7 +3,7 @@
 use clap::Arg;
 use pypto_common::refuse;
 use pypto_router::Source;
-use pypto_worker::doctor::{self, Examination};
+use pypto_worker::doctor::{self, DoctorSettings};
 
 use crate::flags::EngineFlags;
 
@@ -39,7 +39,7 @@ impl Doctor {
         let isa = self.engine.backend.cpu_kernels.clone();
         if !self.engine.has_model() {
             self.engine.logs.start();
-            return Examination {
+            return DoctorSettings {
                 build: crate::VERSION,
                 cards: self.engine.backend.named_cards()?,
                 isa,
@@ -59,7 +59,7 @@ impl Doctor {
             pypto_router::check_text_files(dir, &settings.text).err().map(|error| format!("{error:#}"));
         let cards = settings.ranks.cards.clone();
         let ranks = settings.ranks.requests(&settings.request(dir)?);
-        Examination {
+        DoctorSettings {
             build: crate::VERSION,
             cards: (!cards.is_empty()).then_some(cards),
             isa,

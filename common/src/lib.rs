@@ -1,7 +1,6 @@
 //! What the router, the workers and the clients share, besides the protocol.
 
 pub mod clock;
-pub mod crypto;
 pub mod files;
 pub mod grammar;
 pub mod log;

@@ -10,7 +10,6 @@ mod error;
 pub mod int8;
 mod matrix;
 pub mod ops;
-pub mod process;
 mod shard;
 pub mod simpler;
 

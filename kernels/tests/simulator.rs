@@ -6,8 +6,8 @@ use std::{env, fs};
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use pypto_kernels::simpler::{
-    Argument, Callable, Chip, Data, Direction, Dtype, Error, FLAVOUR, Parameter, Program, Result, Rings,
-    RuntimeFiles, Setup,
+    Argument, Callable, Chip, ChipSetup, Data, Direction, Dtype, Error, FLAVOUR, Parameter, Program, Result,
+    Rings, RuntimeFiles,
 };
 
 /// Simpler's `vector_add` example has a fixed tile.
@@ -22,7 +22,7 @@ fn named_path(variable: &str) -> PathBuf {
     env::var_os(variable).unwrap_or_else(|| panic!("{variable} is not set")).into()
 }
 
-fn open(setup: Setup) -> Result<Chip> {
+fn open(setup: ChipSetup) -> Result<Chip> {
     let lib = named_path("SIMPLER_LIB");
     let runtime = lib.join("a2a3/sim").join(FLAVOUR);
     let files = RuntimeFiles {
@@ -68,7 +68,7 @@ fn add_on_host(chip: &mut Chip, program: &Program) -> Result<Vec<f32>> {
 #[ignore = "needs a built Simpler simulator"]
 fn vector_add_is_exact() {
     let _turn = TURN.lock();
-    let mut chip = open(Setup { rings: SMALL_RINGS, ..Setup::default() }).unwrap();
+    let mut chip = open(ChipSetup { rings: SMALL_RINGS, ..ChipSetup::default() }).unwrap();
     let program = chip.register(vector_add(|_| {})).unwrap();
     let before = chip.committed_bytes();
     let (mut a, sum) = (chip.allocate(BYTES).unwrap(), chip.allocate(BYTES).unwrap());
@@ -100,7 +100,7 @@ fn vector_add_is_exact() {
 fn a_run_that_fails_gives_its_code() {
     let _turn = TURN.lock();
     // One AICPU thread is too few, which the runtime notices only when it runs something.
-    let mut chip = open(Setup { rings: SMALL_RINGS, aicpu_threads: 1, ..Setup::default() }).unwrap();
+    let mut chip = open(ChipSetup { rings: SMALL_RINGS, aicpu_threads: 1, ..ChipSetup::default() }).unwrap();
     let program = chip.register(vector_add(|_| {})).unwrap();
     let error = add_on_host(&mut chip, &program).unwrap_err();
     assert!(error.to_string().starts_with("vector_add failed with code -1"), "{error}");
@@ -110,7 +110,7 @@ fn a_run_that_fails_gives_its_code() {
 #[ignore = "needs a built Simpler simulator"]
 fn a_chip_survives_a_program_that_it_refuses() {
     let _turn = TURN.lock();
-    let mut chip = open(Setup { rings: SMALL_RINGS, ..Setup::default() }).unwrap();
+    let mut chip = open(ChipSetup { rings: SMALL_RINGS, ..ChipSetup::default() }).unwrap();
     // The first letter of the entry point's name.
     let refused = chip.register(vector_add(|bytes| bytes[1032] = b'_'));
     assert!(matches!(refused, Err(Error::Failed { .. })));
@@ -122,6 +122,7 @@ fn a_chip_survives_a_program_that_it_refuses() {
 #[ignore = "needs a built Simpler simulator"]
 fn a_bad_ring_size_fails_the_opening() {
     let _turn = TURN.lock();
-    let opened = open(Setup { rings: Rings { task_window: [5; 4], ..SMALL_RINGS }, ..Setup::default() });
+    let opened =
+        open(ChipSetup { rings: Rings { task_window: [5; 4], ..SMALL_RINGS }, ..ChipSetup::default() });
     assert!(matches!(opened, Err(Error::Failed { call, code: -1 }) if call == "simpler_init"));
 }

@@ -14,6 +14,19 @@ impl From<claim_event::Event> for ClaimEvent {
 /// The receive limit of both ends. A step that admits many long prompts passes gRPC's usual 4 MiB.
 pub const MAX_MESSAGE_BYTES: usize = 1 << 30;
 
+impl Npu {
+    /// Describes those of the settings that can change a token.
+    pub fn numerics(&self) -> String {
+        match &self.backend {
+            Some(npu::Backend::Operators(operators)) => {
+                format!("{} {:?}", operators.weight_layout, operators.unfused)
+            }
+            Some(npu::Backend::Programs(programs)) => programs.bundle.clone(),
+            None => String::new(),
+        }
+    }
+}
+
 impl Sampling {
     /// Returns the settings that always choose the most likely token, with nothing added or reported.
     pub fn greedy() -> Self {

@@ -119,7 +119,7 @@ def trace_full_steps(server: RouterClient, queue: int, context: int) -> list[Jso
 
 
 def steps(args: argparse.Namespace) -> None:
-    print("| Waiting | Context | Plan | Encode | Decode | Settle | Sum of medians, µs | Sum of means |")
+    print("| Waiting | Context | Schedule | Encode | Decode | Apply result | Sum of medians, µs | Sum of means |")
     print("|---" * 8 + "|")
     traces: dict[tuple[int, int], list[Json]] = {(200, 1000): [], (2000, 1000): [], (200, 10_000): []}
     # The loads take turns, so that drift in the machine's speed hits all alike.

@@ -1,4 +1,4 @@
-"""The Ascend backend computes what the references do, on the stand-in for CANN."""
+"""The Ascend back end computes what the references do, on the stand-in for CANN."""
 
 import itertools
 import json

@@ -2,10 +2,12 @@
 
 from itertools import product
 
+import numpy as np
 import pytest
 
-from support import adapters, families, standin
+from support import adapters, checkpoints, families, msmodelslim, standin
 from support.families import CONFIGS, WITH_ADAPTER, WITH_W8A8
+from support.harness import refusal
 from support.matrix import matrix
 from support.references import assert_matches_family
 from support.workloads import answer
@@ -86,3 +88,11 @@ def test_lora_on_the_dense_projections(tmp_path, name, topology, decode):
     lora = adapters.flags({"tuned": families.adapter(tmp_path, name)})
     with serve(families.checkpoint(tmp_path, name), topology, decode, *lora) as server:
         assert_matches_family(server, f"{name}/lora", "bfloat16", "tuned")
+
+
+@pytest.mark.parametrize(("module", "outputs"), [("gate", 7), ("experts.3.up_proj", 40)])
+def test_a_smoothing_bias_in_an_moe_layer_is_refused(tmp_path, module, outputs):
+    model = families.checkpoint(tmp_path, "moe")
+    bias = {f"model.layers.0.mlp.{module}.bias": np.ones(outputs, np.float32)}
+    msmodelslim.save(model, checkpoints.read_tensors(model) | bias, {})
+    assert "have biases" in refusal("--model", model, "--prompt", "a", "--backend", "npu", env=standin.environment())

@@ -1,4 +1,4 @@
-"""The Ascend backend's foreign declarations agree with the vendor's headers and libraries."""
+"""The Ascend back end's foreign declarations agree with the vendor's headers and libraries."""
 
 import copy
 import shutil

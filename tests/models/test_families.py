@@ -196,3 +196,15 @@ def test_a_missing_tensor_is_named(tmp_path, name, tensor):
     checkpoints.write_tensors(model, tensors)
     message = refusal("--model", model, "--prompt", "a", "--tp", 2)
     assert tensor in message and "missing" in message, message
+
+
+def test_a_mistral_that_transformers_has_saved_as_ministral(tmp_path):
+    names = {"model_type": "ministral", "architectures": ["MinistralForCausalLM"]}
+    with Server("--dtype", "float32", model=families.checkpoint(tmp_path, "mistral-layer-types", **names)) as server:
+        assert_matches_family(server, "mistral-layer-types", "float32")
+
+
+def test_dual_chunk_attention_bounds_the_context_to_the_trained_length(tmp_path):
+    chunks = {"chunk_size": 512, "local_size": 64, "original_max_position_embeddings": 512}
+    with Server(model=families.checkpoint(tmp_path, "qwen2", dual_chunk_attention_config=chunks)) as server:
+        assert server.call("/v1/models")[1]["data"][0]["max_model_len"] == 512

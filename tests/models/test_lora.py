@@ -219,7 +219,7 @@ def test_routes_and_settings_name_what_they_need(server, tmp_path):
         status, text = manage(fixed, "load", "a", lora_path=str(LORA))
         assert status == 404 and "--lora-dir" in text
     start = ["--prompt", "a", "--enable-lora", "--model"]
-    assert "dense" in refusal(*start, RELEASED)
+    assert "takes no adapters" in refusal(*start, RELEASED)
     assert "adapter_config.json" in refusal(*start, TINY, "--lora-modules", f"a={tmp_path}")
 
 

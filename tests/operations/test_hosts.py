@@ -269,7 +269,7 @@ def test_flags_that_cannot_work_are_refused(ours, strangers, listener):
         ([*one, "--tls-key", ours.folder / "router.crt"], "no unencrypted private key"),
         ([*one, "--tls-ca", ours.folder / "ca.key"], "holds no certificate"),
         ([*one, "--tls-cert", ours.folder / "absent"], "--tls-cert: cannot read"),
-        ([*one, "--block-size", 5], f"rank 0 at {listener.address}: the CPU backend needs a block size"),
+        ([*one, "--block-size", 5], f"rank 0 at {listener.address}: the CPU back end needs a block size"),
     ]:
         assert expected in refusal(*OFFLINE, *flags)
     assert "only this host" in refusal("doctor", "--model", TINY, *one)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import signal
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -68,3 +69,17 @@ def test_a_rank_that_dies_before_the_hand_over_costs_one_more_restart(tmp_path, 
         server.wait_recovered(2)
         assert re.findall(r"ERROR \[router\] rank (\d) exited", server.log()) == ["0", str(victim)]
         assert server.complete("a", max_tokens=3) == expected
+
+
+def test_ranks_start_although_a_preloaded_library_has_a_thread(tmp_path, server):
+    """Profilers and some allocators start one before the program's first instruction."""
+    source = """
+        #include <pthread.h>
+        #include <unistd.h>
+        static void *idle(void *unused) { for (;;) pause(); }
+        __attribute__((constructor)) static void start(void) { pthread_t id; pthread_create(&id, 0, idle, 0); }
+    """
+    library = tmp_path / "thread.so"
+    subprocess.run(["cc", "-shared", "-fPIC", "-pthread", "-xc", "-", "-o", library], input=source.encode(), check=True)
+    with Server("--tp", 2, env={"LD_PRELOAD": str(library)}) as preloaded:
+        assert preloaded.complete("a", max_tokens=3)["text"] == server.complete("a", max_tokens=3)["text"]

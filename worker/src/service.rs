@@ -44,8 +44,9 @@ use crate::startup::{self, RouterLink};
 const DEVICE_STACK_BYTES: usize = 16 << 20;
 
 /// Serves the router, whose connection is standard input, until it hangs up. A rank that `has_card` keeps its
-/// device's log under `log_dir`, if there is one. The process must not have started a thread yet.
+/// device's log under `log_dir`, if there is one.
 pub fn run(rank: u32, has_card: bool, log_dir: Option<&Path>) -> Result<()> {
+    let device_log = if has_card { device_log::redirect(rank, log_dir) } else { None };
     SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM]).thread_block()?;
     prctl::set_name(&CString::new(format!("pypto-rank-{rank}"))?)?;
     // This signal reaches even a worker that is stopped. The thread below covers a router that has gone already.
@@ -54,7 +55,6 @@ pub fn run(rank: u32, has_card: bool, log_dir: Option<&Path>) -> Result<()> {
     connection.local_addr().context("a worker is started by the router, not by hand")?;
     connection.set_nonblocking(true)?;
     let group_channel = take_group_channel().context("cannot use the socket to the other ranks")?;
-    let device_log = if has_card { device_log::redirect(rank, log_dir) } else { None };
     thread::Builder::new().name("router-watch".into()).spawn(exit_on_hang_up)?;
 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;

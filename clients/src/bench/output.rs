@@ -1,6 +1,7 @@
 //! Reads one response, whole or streamed, and notes when its tokens arrived.
 
 use std::borrow::Cow;
+use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -81,12 +82,13 @@ impl RequestOutput {
     pub async fn read(response: Response, due: Instant) -> Result<Self> {
         let mut output = Self { is_streamed: is_event_stream(&response), ..Self::default() };
         if output.is_streamed {
-            read_events(response, |event, arrived| match event {
-                Event::Json(json) => output.add_chunk(json.as_bytes(), arrived - due),
-                Event::Done => {
-                    output.is_finished = true;
-                    Ok(())
+            // The body is read to its end, so that the next request can use the connection.
+            read_events(response, |event, arrived| {
+                match event {
+                    Event::Json(json) => output.add_chunk(json.as_bytes(), arrived - due)?,
+                    Event::Done => output.is_finished = true,
                 }
+                Ok(ControlFlow::Continue(()))
             })
             .await?;
             ensure!(output.is_finished, "the stream ended before the answer did");

@@ -1,5 +1,6 @@
 //! The chat's calls to the server, with errors worded for the person at the terminal.
 
+use std::ops::ControlFlow;
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
@@ -34,13 +35,13 @@ impl ChatApi {
         read_events(response, |event, _| {
             let Event::Json(json) = event else {
                 is_done = true;
-                return Ok(());
+                return Ok(ControlFlow::Break(()));
             };
             let chunk: Value = serde_json::from_str(json).context("the reply is not OpenAI's JSON")?;
             if let Some(message) = chunk["error"]["message"].as_str() {
                 bail!("{message}");
             }
-            on_chunk(&chunk)
+            on_chunk(&chunk).map(ControlFlow::Continue)
         })
         .await?;
         ensure!(is_done, "the answer broke off");

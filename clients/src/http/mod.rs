@@ -44,13 +44,10 @@ impl ApiClient {
         if proxy == Proxy::Never {
             builder = builder.no_proxy();
         }
+        // Loading the host's certificates fails if it has none, and plain HTTP must work there too.
         #[cfg(feature = "https")]
-        {
-            pypto_common::crypto::install_default_provider();
-            // Loading the host's certificates fails if it has none, and plain HTTP must work there too.
-            if proxy == Proxy::Never && base_url.scheme() == "http" {
-                builder = builder.tls_certs_only([]);
-            }
+        if proxy == Proxy::Never && base_url.scheme() == "http" {
+            builder = builder.tls_certs_only([]);
         }
         Ok(Self { http: builder.build()?, base_url, key })
     }

@@ -1,5 +1,6 @@
 //! Reads the server-sent events (SSE) of a streamed response, and notes when each arrived.
 
+use std::ops::ControlFlow;
 use std::pin::pin;
 use std::sync::Mutex;
 use std::time::Instant;
@@ -29,10 +30,10 @@ pub fn is_event_stream(response: &Response) -> bool {
     response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"))
 }
 
-/// Reads the body to its end, and calls `on_event` with each event and the time at which its last byte arrived.
+/// Calls `on_event` with each event and the time at which its last byte arrived, until it breaks or the body ends.
 pub async fn read_events(
     response: Response,
-    on_event: impl FnMut(Event, Instant) -> Result<()>,
+    on_event: impl FnMut(Event, Instant) -> Result<ControlFlow<()>>,
 ) -> Result<()> {
     let chunks = stream::try_unfold(response, |mut response| async {
         let chunk = response.chunk().await.map_err(HttpError::from_body)?;
@@ -43,7 +44,7 @@ pub async fn read_events(
 
 async fn parse_events<B: AsRef<[u8]> + From<&'static [u8]>>(
     chunks: impl Stream<Item = Result<B>>,
-    mut on_event: impl FnMut(Event, Instant) -> Result<()>,
+    mut on_event: impl FnMut(Event, Instant) -> Result<ControlFlow<()>>,
 ) -> Result<()> {
     let received = Mutex::new(Received { at: Instant::now(), bytes_since_event: 0 });
     let lock = || received.lock().expect("nothing panics while it holds this lock");
@@ -75,10 +76,13 @@ async fn parse_events<B: AsRef<[u8]> + From<&'static [u8]>>(
             received.bytes_since_event = 0;
             received.at
         };
-        match event.data.trim_ascii() {
-            "" => {}
-            "[DONE]" => on_event(Event::Done, arrived)?,
-            json => on_event(Event::Json(json), arrived)?,
+        let event = match event.data.trim_ascii() {
+            "" => continue,
+            "[DONE]" => Event::Done,
+            json => Event::Json(json),
+        };
+        if on_event(event, arrived)?.is_break() {
+            break;
         }
     }
     Ok(())
@@ -99,7 +103,7 @@ mod tests {
                 Event::Done => "done",
             };
             events.push((data.to_owned(), arrived));
-            Ok(())
+            Ok(ControlFlow::Continue(()))
         });
         parsing.now_or_never().expect("all chunks are ready")?;
         Ok(events)
@@ -120,6 +124,12 @@ mod tests {
         let events = parse(&[b"data: 1\n\ndata: 2\n\ndata: ", b"3\n\n"]).unwrap();
         assert_eq!(events[0].1, events[1].1);
         assert!(events[1].1 < events[2].1);
+    }
+
+    #[test]
+    fn a_reader_that_breaks_does_not_wait_for_the_end_of_the_body() {
+        let chunks = stream::iter([Ok(b"data: [DONE]\n\n".to_vec())]).chain(stream::pending());
+        assert!(parse_events(chunks, |_, _| Ok(ControlFlow::Break(()))).now_or_never().is_some());
     }
 
     #[test]

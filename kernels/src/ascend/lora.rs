@@ -12,7 +12,7 @@ use super::cann::{Dtype, Scalar, Tensor};
 use super::runtime::{Batch, Input, Rows};
 use crate::Result;
 use crate::ops::Device;
-use crate::ops::lora::{Among, Lora, LowRank, Slots};
+use crate::ops::lora::{Lora, LowRank, RowSet, Slots};
 
 /// One adapter's matrices, padded with zeros to the slots' rank.
 pub struct Update {
@@ -113,8 +113,8 @@ impl Lora for Ascend {
         selection.indices.replace(slots.iter().map(|slot| slot.map_or(0, |slot| 1 + slot as i32)).collect());
     }
 
-    fn select(&mut self, selection: &mut Selection, batch: &Batch, among: Among) -> Result<()> {
-        if among == Among::Wanted {
+    fn select(&mut self, selection: &mut Selection, batch: &Batch, row_set: RowSet) -> Result<()> {
+        if row_set == RowSet::Wanted {
             return self.keep_wanted(&mut selection.selected, batch);
         }
         let selected = self.resize(&mut selection.selected, batch.rows());

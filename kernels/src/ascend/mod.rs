@@ -1,4 +1,4 @@
-//! The Ascend backend: CANN's stock operators and HCCL, loaded at run time.
+//! The Ascend back end: CANN's stock operators and HCCL, loaded at run time.
 //!
 //! Activations and the KV cache are BF16. An operation only queues work. A step's inputs go up in one
 //! copy, and the host waits once, when it reads the logits. Each trait of [`crate::ops`] is implemented in the

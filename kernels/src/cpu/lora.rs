@@ -10,7 +10,7 @@ use super::isa::tile::{LANES, Lanes, Weight};
 use super::isa::{Simd, vectorised, with_simd};
 use super::runtime::disjoint::Disjoint;
 use super::{Cpu, Rows};
-use crate::ops::lora::{Among, Lora, LowRank, Slots};
+use crate::ops::lora::{Lora, LowRank, RowSet, Slots};
 use crate::{Result, WeightFormat};
 
 /// This many input rows share each load of a weight.
@@ -193,8 +193,8 @@ impl Lora for Cpu {
         selection.wanted = wanted.iter().map(|&row| slots[row]).collect();
     }
 
-    fn select(&mut self, selection: &mut Selection, _: &Self::Batch, among: Among) -> Result<()> {
-        let slots = if among == Among::All { &selection.all } else { &selection.wanted };
+    fn select(&mut self, selection: &mut Selection, _: &Self::Batch, row_set: RowSet) -> Result<()> {
+        let slots = if row_set == RowSet::All { &selection.all } else { &selection.wanted };
         let mut rows: Vec<_> =
             slots.iter().zip(0..).filter_map(|(slot, row)| Some(((*slot)?, row))).collect();
         rows.sort_unstable();

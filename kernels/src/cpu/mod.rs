@@ -1,4 +1,4 @@
-//! The CPU backend.
+//! The CPU back end.
 //!
 //! A row's results are bit-identical whatever else is in its batch, however its sequence was cut
 //! into steps, and on any number of threads. That holds for one instruction set, number format and

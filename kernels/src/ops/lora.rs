@@ -26,7 +26,7 @@ pub struct LowRank {
 
 /// Which of a batch's rows the operations to come will have.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Among {
+pub enum RowSet {
     All,
     /// The rows that [`Device::keep_wanted`] leaves.
     Wanted,
@@ -55,7 +55,8 @@ pub trait Lora: Device {
     /// Before each [`Device::upload`], this gives the slot of each row, and the rows that are wanted.
     fn set_row_slots(&mut self, selection: &mut Self::Selection, slots: &[Option<usize>], wanted: &[usize]);
     /// Within a pass, this says which rows the updates that follow will have.
-    fn select(&mut self, selection: &mut Self::Selection, batch: &Self::Batch, among: Among) -> Result<()>;
+    fn select(&mut self, selection: &mut Self::Selection, batch: &Self::Batch, row_set: RowSet)
+    -> Result<()>;
     /// Computes `out += up · down · input`, for each row with its own slot's matrices.
     fn add_updates(
         &mut self,

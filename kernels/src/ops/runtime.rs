@@ -34,6 +34,16 @@ pub struct DecodeLimits {
     pub sequence_tokens: usize,
 }
 
+/// The passes of a step have different operations, so each has graphs of its own.
+#[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
+pub enum PassKind {
+    Base,
+    /// Some row has a LoRA adapter.
+    Lora,
+    /// A step's draft passes are numbered from 1.
+    Draft(usize),
+}
+
 pub trait Runtime: Device + Offload {
     const MEMORY: MemoryKind;
 
@@ -70,11 +80,11 @@ pub trait Runtime: Device + Offload {
         Vec::new()
     }
     /// Does the operations that `forward` calls. A device may capture them, by calling it a second time,
-    /// and later replay them without calling it. So for one `pass`, which tells a step's passes apart,
+    /// and later replay them without calling it. So for one kind of `pass`
     /// they must be the same for all batches, and read nothing back.
     fn run(
         &mut self,
-        _pass: usize,
+        _pass: PassKind,
         _batch: &Self::Batch,
         mut forward: impl FnMut(&mut Self) -> Result<()>,
     ) -> Result<()> {

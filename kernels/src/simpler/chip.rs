@@ -6,8 +6,10 @@ use std::ptr;
 use std::rc::Rc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::abi::{Api, CallConfig, Handle, MAX_PROGRAMS, MemoryInfo, RunDescriptor, TaskArgs};
+use super::abi::{CallConfig, MAX_PROGRAMS, MemoryInfo, RunDescriptor, TaskArgs};
+use super::buffer::Buffer;
 use super::callable::Callable;
+use super::context::DeviceContext;
 use super::error::{Error, Result, check, require};
 use super::library::RuntimeFiles;
 use super::tensor::{Argument, Data, Parameter};
@@ -22,22 +24,13 @@ pub struct Rings {
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct Setup {
+pub struct ChipSetup {
     pub card: u32,
     /// A count of 0 asks for the runtime's default.
     pub aicpu_threads: u8,
     pub sdma: bool,
     /// The rings' memory is taken when the chip is opened, and every run uses the same.
     pub rings: Rings,
-}
-
-/// Everything on a chip holds one of these, so the chip is closed last.
-struct DeviceContext {
-    api: Api,
-    handle: Handle,
-    programs: Cell<i32>,
-    /// The last run failed. Giving anything back might hang now, so that is left to the end of the process.
-    is_lost: Cell<bool>,
 }
 
 pub struct Chip {
@@ -56,15 +49,8 @@ pub struct Program {
     parameters: Vec<Parameter>,
 }
 
-/// Memory on a chip. It starts with arbitrary contents.
-pub struct Buffer {
-    context: Rc<DeviceContext>,
-    address: *mut u8,
-    bytes: usize,
-}
-
 impl Chip {
-    pub fn open(files: &RuntimeFiles, setup: Setup) -> Result<Self> {
+    pub fn open(files: &RuntimeFiles, setup: ChipSetup) -> Result<Self> {
         let (api, memory_info) = files.open()?;
         // SAFETY: none of them takes an argument.
         let (run_bytes, alignment, handle) = unsafe {
@@ -106,12 +92,7 @@ impl Chip {
     }
 
     pub fn allocate(&self, bytes: usize) -> Result<Buffer> {
-        // SAFETY: the context is open.
-        let address = unsafe { (self.context.api.device_malloc_ctx)(self.context.handle, bytes) };
-        if address.is_null() {
-            return Err(Error::OutOfMemory(bytes));
-        }
-        Ok(Buffer { context: Rc::clone(&self.context), address, bytes })
+        Buffer::new(&self.context, bytes)
     }
 
     /// The program stays until the chip is closed.
@@ -167,7 +148,7 @@ impl Chip {
 }
 
 impl DeviceContext {
-    fn initialize(&self, files: &RuntimeFiles, setup: Setup, config: &CallConfig) -> Result<()> {
+    fn initialize(&self, files: &RuntimeFiles, setup: ChipSetup, config: &CallConfig) -> Result<()> {
         const SDMA: u32 = 1;
         let parts =
             |file: Option<&Vec<u8>>| file.map_or((ptr::null(), 0), |bytes| (bytes.as_ptr(), bytes.len()));
@@ -197,66 +178,5 @@ impl DeviceContext {
             check("simpler_provision_dma_workspace", code)?;
         }
         Ok(())
-    }
-}
-
-impl Drop for DeviceContext {
-    fn drop(&mut self) {
-        if self.is_lost.get() {
-            return;
-        }
-        // SAFETY: no buffer or program is left, or it would hold the context.
-        unsafe {
-            for id in 0..self.programs.get() {
-                (self.api.simpler_unregister_callable)(self.handle, id);
-            }
-            (self.api.finalize_device)(self.handle);
-            (self.api.destroy_device_context)(self.handle);
-        }
-    }
-}
-
-impl Buffer {
-    pub fn bytes(&self) -> usize {
-        self.bytes
-    }
-
-    pub(super) fn address(&self) -> *mut u8 {
-        self.address
-    }
-
-    pub fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
-        let DeviceContext { api, handle, .. } = &*self.context;
-        let to = self.locate(offset, bytes.len())?;
-        // SAFETY: both ranges are in bounds.
-        check("copy_to_device_ctx", unsafe {
-            (api.copy_to_device_ctx)(*handle, to, bytes.as_ptr(), bytes.len())
-        })
-    }
-
-    pub fn read(&self, offset: usize, out: &mut [u8]) -> Result<()> {
-        let DeviceContext { api, handle, .. } = &*self.context;
-        let from = self.locate(offset, out.len())?;
-        // SAFETY: both ranges are in bounds.
-        let code = unsafe { (api.copy_from_device_ctx)(*handle, out.as_mut_ptr(), from, out.len()) };
-        check("copy_from_device_ctx", code)
-    }
-
-    fn locate(&self, offset: usize, len: usize) -> Result<*mut u8> {
-        let held = self.bytes;
-        require!(
-            offset <= held && len <= held - offset,
-            "{len} bytes at {offset} are outside a buffer of {held}"
-        );
-        Ok(self.address.wrapping_add(offset))
-    }
-}
-
-impl Drop for Buffer {
-    fn drop(&mut self) {
-        if !self.context.is_lost.get() {
-            // SAFETY: it came from this context, and no run is open.
-            unsafe { (self.context.api.device_free_ctx)(self.context.handle, self.address) };
-        }
     }
 }

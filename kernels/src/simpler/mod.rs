@@ -7,14 +7,17 @@
 #![allow(unsafe_code, reason = "foreign calls")]
 
 mod abi;
+mod buffer;
 mod callable;
 mod chip;
+mod context;
 mod error;
 mod library;
 mod tensor;
 
+pub use self::buffer::Buffer;
 pub use self::callable::Callable;
-pub use self::chip::{Buffer, Chip, Program, Rings, Setup};
+pub use self::chip::{Chip, ChipSetup, Program, Rings};
 pub use self::error::{Error, Result, Ring};
 pub use self::library::RuntimeFiles;
 pub use self::tensor::{Argument, Data, Direction, Dtype, Parameter};

@@ -6,7 +6,7 @@ use bytemuck::Zeroable;
 use serde::Deserialize;
 
 use super::abi::{self, MAX_DIMS};
-use super::chip::Buffer;
+use super::buffer::Buffer;
 use super::error::{Error, Result, require};
 
 /// The element types, numbered as the runtime numbers them.

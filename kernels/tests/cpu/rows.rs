@@ -2,7 +2,7 @@ use pypto_kernels::WeightFormat;
 use pypto_kernels::cpu::{Cpu, Isa};
 use pypto_kernels::ops::attention::{AttentionInputs, CacheSpec, Heads, KvFormat, Rotary};
 use pypto_kernels::ops::device::Span;
-use pypto_kernels::ops::lora::{Among, LowRank, Slots};
+use pypto_kernels::ops::lora::{LowRank, RowSet, Slots};
 use pypto_kernels::ops::{Attention, Device, Lora};
 
 use crate::linear::{random_matrix, variants};
@@ -97,7 +97,7 @@ fn an_empty_batch_between_two_steps_changes_nothing() {
                 cpu.attention(inputs, &mut cache, &mut hidden).unwrap();
                 cpu.keep_wanted(&mut hidden, &batch).unwrap();
                 cpu.linear(&gate_up_proj, &hidden, &mut gate_up).unwrap();
-                cpu.select(&mut selection, &batch, Among::Wanted).unwrap();
+                cpu.select(&mut selection, &batch, RowSet::Wanted).unwrap();
                 cpu.add_updates(&updates, &selection, &hidden, &mut gate_up).unwrap();
                 cpu.swiglu(&gate_up, &mut hidden).unwrap();
                 cpu.copy_rows(&hidden, 0..wanted.len(), &mut out).unwrap();

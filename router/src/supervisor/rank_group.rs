@@ -30,14 +30,18 @@ pub struct RankGroup {
 impl RankGroup {
     /// Ranks with uneven shards may have room for different numbers of pages. The least holds for all.
     pub(super) fn new(loaded: Vec<(RankClient, Description)>) -> Self {
-        let (clients, descriptions): (_, Vec<_>) = loaded.into_iter().unzip();
-        let pages = |description: &Description| {
-            description.cache_groups.iter().map(|group| group.pages).collect::<Vec<_>>()
-        };
-        let digest =
-            descriptions.iter().fold(0, |sum: u64, description| sum.wrapping_add(description.digest));
-        let smallest = descriptions.into_iter().min_by_key(pages).expect("a group has a rank");
-        Self { clients, description: Description { digest, ..smallest } }
+        let (clients, descriptions): (_, Vec<Description>) = loaded.into_iter().unzip();
+        let shortest = descriptions.iter().min_by_key(|description| description.max_sequence_tokens);
+        let mut description = shortest.expect("a group has a rank").clone();
+        description.digest = 0;
+        for of_rank in &descriptions {
+            description.digest = description.digest.wrapping_add(of_rank.digest);
+            for (group, own) in description.cache_groups.iter_mut().zip(&of_rank.cache_groups) {
+                group.pages = group.pages.min(own.pages);
+                group.host_pages = group.host_pages.min(own.host_pages);
+            }
+        }
+        Self { clients, description }
     }
 
     /// Has every rank run `step`, with no other step in flight.

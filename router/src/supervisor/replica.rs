@@ -123,7 +123,7 @@ impl Replica {
         let mut common = request.clone();
         if let Some(before) = before {
             // Free memory would not come out quite the same again, and the scheduler keeps its limits.
-            common.pinned_pages = Some(before.cache_groups[0].pages);
+            common.pinned_pages = before.cache_groups.iter().map(|group| group.pages).collect();
             common.max_sequence_tokens = Some(before.max_sequence_tokens);
             common.max_step_tokens = Some(before.max_step_tokens);
         }

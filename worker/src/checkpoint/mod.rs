@@ -7,9 +7,9 @@ mod formats;
 mod indices;
 mod marker;
 mod shards;
+mod submatrix;
 mod tensor;
 mod weight;
-mod window;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};

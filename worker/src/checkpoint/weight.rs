@@ -111,7 +111,7 @@ impl Weight {
             rows: rows.len(),
             columns: self.columns.len(),
             element: Element::I8,
-            storage: Arc::new(self.stored.window(&rows, &self.columns)),
+            storage: Arc::new(self.stored.submatrix(&rows, &self.columns)),
             scales: None,
             bias: self.read_bias()?,
             calibration: None,

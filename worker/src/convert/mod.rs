@@ -15,7 +15,7 @@ use pypto_common::OrRefuse;
 use pypto_common::log::Bytes;
 
 use self::folder::Folder;
-use self::plan::Plan;
+use self::plan::ConversionPlan;
 use crate::checkpoint::refuse_bad_values;
 
 pub struct Conversion {
@@ -29,7 +29,7 @@ impl Conversion {
     /// `progress` is told how many bytes are written, and how many there are to write.
     pub fn run(&self, progress: &(dyn Fn(u64, u64) + Sync)) -> Result<()> {
         let began = Instant::now();
-        let plan = Plan::new(&self.input).or_refuse()?;
+        let plan = ConversionPlan::new(&self.input).or_refuse()?;
         let folder = Folder::inspect(self, plan.fingerprint).or_refuse()?;
         let pending: Vec<_> =
             plan.shards.iter().filter(|shard| !shard.is_in(&self.output, &self.input)).collect();

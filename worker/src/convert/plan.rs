@@ -11,7 +11,7 @@ use pypto_common::shards::INDEX_FILE;
 use pypto_kernels::WeightFormat;
 use serde_json::{Value, json};
 
-use super::shard::{Recipe, Shard};
+use super::shard::{OutputShard, Recipe};
 use crate::checkpoint::{Checkpoint, SCALE_NAMES, Weight};
 use crate::models::deepseek_v4::{Config, all_matrices};
 
@@ -20,14 +20,14 @@ const COPIED_EXTENSIONS: [&str; 7] = ["json", "jinja", "txt", "md", "model", "py
 /// This is several times the largest tokenizer.
 const MAX_COPIED_BYTES: u64 = 64 << 20;
 
-pub struct Plan {
-    pub shards: Vec<Shard>,
+pub struct ConversionPlan {
+    pub shards: Vec<OutputShard>,
     /// The name and contents of each file that is not a shard.
     pub small_files: Vec<(OsString, Vec<u8>)>,
     pub fingerprint: u64,
 }
 
-impl Plan {
+impl ConversionPlan {
     pub fn new(input: &Path) -> Result<Self> {
         let path = input.join("config.json");
         let mut json = read_object(&path)?;
@@ -68,7 +68,8 @@ impl Plan {
             };
             shards.entry(file).or_default().push((name, recipe));
         }
-        let shards: Vec<_> = shards.into_iter().map(|(name, tensors)| Shard::new(name, tensors)).collect();
+        let shards: Vec<_> =
+            shards.into_iter().map(|(name, tensors)| OutputShard::new(name, tensors)).collect();
 
         json["quantization_config"] = quantization_config(&matrices);
         let mut small_files = copied_files(input)?;
@@ -84,7 +85,7 @@ impl Plan {
 
     pub fn summary(&self) -> String {
         let count = |is: fn(&Recipe) -> bool| {
-            self.shards.iter().flat_map(Shard::recipes).filter(|recipe| is(recipe)).count()
+            self.shards.iter().flat_map(OutputShard::recipes).filter(|recipe| is(recipe)).count()
         };
         format!(
             "{} matrices become INT8 and {} BF16, and {} tensors are copied",
@@ -117,10 +118,10 @@ fn copied_files(input: &Path) -> Result<Vec<(OsString, Vec<u8>)>> {
     Ok(files)
 }
 
-fn index(shards: &[Shard]) -> Value {
+fn index(shards: &[OutputShard]) -> Value {
     let places =
         shards.iter().flat_map(|shard| shard.names().map(|name| (name, shard.name.to_string_lossy())));
-    let total: u64 = shards.iter().map(Shard::data_bytes).sum();
+    let total: u64 = shards.iter().map(OutputShard::data_bytes).sum();
     json!({"metadata": {"total_size": total}, "weight_map": places.collect::<BTreeMap<_, _>>()})
 }
 

@@ -34,7 +34,7 @@ struct Entry {
     end: u64,
 }
 
-pub struct Shard {
+pub struct OutputShard {
     pub name: OsString,
     /// The header, with its length in front.
     header: Vec<u8>,
@@ -43,7 +43,7 @@ pub struct Shard {
     recipes: Vec<(Recipe, usize, Option<usize>)>,
 }
 
-impl Shard {
+impl OutputShard {
     pub fn new(name: OsString, tensors: Vec<(String, Recipe)>) -> Self {
         let mut entries = Vec::new();
         let mut add = |name, dtype, shape: &[usize]| {

@@ -22,7 +22,7 @@ use self::report::Report;
 use crate::models;
 
 /// What to examine besides the host.
-pub struct Examination {
+pub struct DoctorSettings {
     /// The version and the commit.
     pub build: &'static str,
     /// The cards to check. `None` stands for the CPU, and an empty list for all that CANN sees.
@@ -38,7 +38,7 @@ pub fn has_cards() -> bool {
     Installation::open(false).is_ok()
 }
 
-impl Examination {
+impl DoctorSettings {
     pub fn run(&self) -> Result<()> {
         let mut report = Report::default();
         describe_host(&report, self.build);

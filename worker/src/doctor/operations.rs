@@ -8,6 +8,7 @@ use pypto_kernels::ops::attention::{AttentionInputs, CacheSpec, Heads, Rotary};
 use pypto_kernels::ops::device::{Span, Want};
 use pypto_kernels::ops::moe::{ExpertWeights, MoeSpec, MoeWeights, Routing, Scoring};
 use pypto_kernels::ops::runtime::DecodeLimits;
+use pypto_kernels::ops::runtime::PassKind;
 use pypto_kernels::{Result, Shard, WeightFormat};
 
 use super::harness::{Harness, Measurement};
@@ -186,7 +187,7 @@ impl<D: Backend> Harness<'_, D> {
             let rows = lengths.iter().sum();
             let Self { device, batch, .. } = self;
             device.upload(&spans, &Vec::from_iter(0..rows), batch)?;
-            device.run(0, batch, |device| {
+            device.run(PassKind::Base, batch, |device| {
                 device.embed(&table, batch, &mut qkv)?;
                 device.angles(&rotary, batch, &mut angles)?;
                 let qk_norms = Some((&query_norm, &key_norm));
@@ -251,7 +252,7 @@ impl<D: Backend> Harness<'_, D> {
             let spans: Vec<_> =
                 tokens.chunks(1).map(|tokens| Span { tokens, position: 0, pages: &[] }).collect();
             device.upload(&spans, &rows, batch)?;
-            device.run(0, batch, |device| {
+            device.run(PassKind::Base, batch, |device| {
                 device.embed(&table, batch, &mut input)?;
                 device.moe(&mut workspace, batch, &layer, &input, &mut out)
             })

@@ -34,7 +34,7 @@ pub trait Forward {
     /// Calls `read` with the index and logits of each wanted row of the last pass, in order.
     fn read_logits(&mut self, wants: &[Want], read: &mut dyn FnMut(usize, Logits)) -> Result<()>;
 
-    /// Among tensor-parallel ranks, the first answers the router.
+    /// RowSet tensor-parallel ranks, the first answers the router.
     fn is_first_rank(&self) -> bool {
         true
     }

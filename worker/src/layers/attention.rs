@@ -6,7 +6,7 @@
 use anyhow::Result;
 use pypto_kernels::Shard;
 use pypto_kernels::ops::attention::{AttentionInputs, Heads, Rotary};
-use pypto_kernels::ops::lora::Among;
+use pypto_kernels::ops::lora::RowSet;
 use pypto_kernels::ops::{Attention, Device, Lora};
 
 use super::kv_cache::LayerCache;
@@ -114,14 +114,14 @@ pub struct SelfAttention<D: Device> {
 }
 
 impl<D: Attention + Lora> SelfAttention<D> {
-    /// Every row of `input` is added to the cache, but `out` gets only the rows that `among` names.
+    /// Every row of `input` is added to the cache, but `out` gets only the rows that `row_set` names.
     pub fn forward(
         &self,
         pass: &mut Pass<D>,
         buffers: &mut AttentionBuffers<D>,
         cache: LayerCache<D>,
         input: &D::Rows,
-        among: Among,
+        row_set: RowSet,
         out: &mut D::Rows,
     ) -> pypto_kernels::Result<()> {
         let AttentionBuffers { angles, qkv, attended } = buffers;
@@ -132,12 +132,12 @@ impl<D: Attention + Lora> SelfAttention<D> {
             qk_norms: self.qk_norms.as_ref().map(|(query, key)| (query, key)),
             angles: &*angles,
             batch: pass.batch,
-            wanted_only: among == Among::Wanted,
+            wanted_only: row_set == RowSet::Wanted,
         };
         pass.device.attention(inputs, cache.group, attended)?;
-        if among == Among::Wanted {
+        if row_set == RowSet::Wanted {
             pass.device.keep_wanted(attended, pass.batch)?;
-            pass.select_rows(among)?;
+            pass.select_rows(row_set)?;
         }
         self.output.forward(pass, attended, out)?;
         pass.device.all_reduce(out)

@@ -51,10 +51,13 @@ impl<D: Attention> KvCache<D> {
                 window_tokens: spec.window.map(|window| window as u32 - 1),
                 ..CacheGroup::default()
             };
-            // Beside a group with full attention, a window's pool has no use for more than running sequences hold
-            // and as much again for the prefix cache. That leaves the rest of the memory for longer contexts.
-            let most_pages = match limits.window_pages(&group) {
-                Some(pages) if spec.group > 0 => pages.saturating_mul(2 * limits.sequences),
+            // Beside a group with full attention, a window's pool has no use for more than the steps in flight and
+            // two windows for each sequence, one of them for the prefix cache. The rest goes to longer contexts.
+            let most_pages = match spec.window.zip(limits.window_pages(&group)) {
+                Some((window, one_sequence)) if spec.group > 0 => {
+                    let window_pages = (window as u32).div_ceil(limits.page_tokens) + 1;
+                    window_pages.saturating_mul(2 * limits.sequences).saturating_add(one_sequence)
+                }
                 _ => u32::MAX,
             };
             Ok(CachePool {

@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 use pypto_kernels::ops::Lora;
-use pypto_kernels::ops::lora::{Among, LowRank, Slots};
+use pypto_kernels::ops::lora::{LowRank, RowSet, Slots};
 use pypto_kernels::{Element, WeightFormat};
 use pypto_proto::{AdapterChanges, AdapterWeights, Module, ModuleUpdate, SlotAssignment};
 
@@ -89,10 +89,10 @@ impl<D: Lora> Adapters<D> {
         &mut self,
         device: &mut D,
         batch: &D::Batch,
-        among: Among,
+        row_set: RowSet,
     ) -> pypto_kernels::Result<()> {
         if self.is_needed {
-            device.select(&mut self.selection, batch, among)?;
+            device.select(&mut self.selection, batch, row_set)?;
         }
         Ok(())
     }

@@ -1,7 +1,7 @@
 //! What layers need during one forward pass.
 
 use pypto_kernels::ops::Lora;
-use pypto_kernels::ops::lora::Among;
+use pypto_kernels::ops::lora::RowSet;
 
 use super::lora::Adapters;
 
@@ -14,9 +14,9 @@ pub struct Pass<'a, D: Lora> {
 
 impl<D: Lora> Pass<'_, D> {
     /// Says which of the batch's rows the linear layers will have from here on.
-    pub fn select_rows(&mut self, among: Among) -> pypto_kernels::Result<()> {
+    pub fn select_rows(&mut self, row_set: RowSet) -> pypto_kernels::Result<()> {
         match &mut self.adapters {
-            Some(adapters) => adapters.select(self.device, self.batch, among),
+            Some(adapters) => adapters.select(self.device, self.batch, row_set),
             None => Ok(()),
         }
     }

@@ -31,17 +31,18 @@ pub use self::model::{Head, Load, LoadOptions, Model, ModelLoader, Prepared};
 use crate::checkpoint::{Checkpoint, Digest, Marker, check_declared_format};
 use crate::plan::ModelInfo;
 
-const FAMILIES: &[(Family, Parser)] = &[
-    (llama::FAMILY, Parser::Decoder(llama::parse)),
-    (mistral::FAMILY, Parser::Decoder(mistral::parse)),
-    (qwen2::FAMILY, Parser::Decoder(qwen2::parse)),
-    (qwen3::FAMILY, Parser::Decoder(qwen3::parse)),
-    (qwen3_moe::FAMILY, Parser::Decoder(qwen3_moe::parse)),
-    (deepseek_v4::FAMILY, Parser::DeepseekV4),
+const FAMILIES: &[(Family, ConfigParser)] = &[
+    (llama::FAMILY, ConfigParser::Decoder(llama::parse)),
+    (mistral::FAMILY, ConfigParser::Decoder(mistral::parse)),
+    (mistral::MINISTRAL, ConfigParser::Decoder(mistral::parse)),
+    (qwen2::FAMILY, ConfigParser::Decoder(qwen2::parse)),
+    (qwen3::FAMILY, ConfigParser::Decoder(qwen3::parse)),
+    (qwen3_moe::FAMILY, ConfigParser::Decoder(qwen3_moe::parse)),
+    (deepseek_v4::FAMILY, ConfigParser::DeepseekV4),
 ];
 
 /// How a family's config.json is read.
-enum Parser {
+enum ConfigParser {
     Decoder(fn(&Value) -> Result<decoder::Config>),
     DeepseekV4,
 }
@@ -109,17 +110,17 @@ fn read_config(dir: &Path) -> Result<Config> {
     let path = dir.join("config.json");
     let json = read_object(&path)?;
     let parse = || match find_parser(&json)? {
-        Parser::Decoder(parse) => {
+        ConfigParser::Decoder(parse) => {
             check_declared_format(dir, &json)?;
             parse(&json).map(Config::Decoder)
         }
         // Its conversions often keep the released `quantization_config`, so only the tensors' types count.
-        Parser::DeepseekV4 => deepseek_v4::Config::parse(&json).map(Config::DeepseekV4),
+        ConfigParser::DeepseekV4 => deepseek_v4::Config::parse(&json).map(Config::DeepseekV4),
     };
     parse().with_context(|| path.display().to_string())
 }
 
-fn find_parser(json: &Value) -> Result<&'static Parser> {
+fn find_parser(json: &Value) -> Result<&'static ConfigParser> {
     #[derive(Deserialize)]
     struct Names {
         model_type: Option<String>,

@@ -35,7 +35,7 @@ impl Plan {
     /// Sets the number of pages, and lowers the longest sequence to what they hold.
     pub fn set_pages(&mut self, pages: u32) {
         for pool in &mut self.pools {
-            *pool = pool.beside(pages);
+            *pool = pool.resized(pages);
         }
         if pages < self.sequence_pages() {
             self.limits.sequence_tokens = pages * self.limits.page_tokens;
@@ -44,9 +44,17 @@ impl Plan {
 
     /// Chooses the number of pages.
     pub fn size_cache(&mut self, request: &LoadRequest) -> Result<()> {
-        let pages = match request.pinned_pages {
-            Some(pages) => pages,
-            None => self.choose_pages(request)?,
+        let pages = match request.pinned_pages.first() {
+            Some(&pages) => {
+                for (pool, &pinned) in self.pools.iter_mut().zip(&request.pinned_pages).skip(1) {
+                    pool.limit_to(pinned);
+                }
+                pages
+            }
+            None => {
+                self.make_room(request);
+                self.choose_pages(request)?
+            }
         };
         let wanted_tokens = self.limits.sequence_tokens;
         self.set_pages(pages);
@@ -71,6 +79,29 @@ impl Plan {
             }
         }
         pages
+    }
+
+    /// If the flags ask for more pages or a longer context than fits, the pools of sliding windows give way.
+    /// Each keeps enough for one sequence.
+    fn make_room(&mut self, request: &LoadRequest) {
+        let Some(wanted) = request.pages.or(request.max_sequence_tokens.map(|_| self.sequence_pages()))
+        else {
+            return;
+        };
+        for index in 1..self.pools.len() {
+            let Some(least) = self.limits.window_pages(&self.pools[index].group) else { continue };
+            let mut pages = wanted;
+            while self.spare_room() < wanted && pages > least {
+                pages = least.max(pages / 2);
+                self.pools[index].limit_to(pages);
+            }
+        }
+    }
+
+    /// Returns the most pages that a default may take. The host keeps a tenth of what is free.
+    fn spare_room(&self) -> u32 {
+        let room = self.room();
+        if self.device.memory == MemoryKind::Host { room - room / 10 } else { room }
     }
 
     fn choose_pages(&self, request: &LoadRequest) -> Result<u32> {
@@ -100,7 +131,7 @@ impl Plan {
             // sequence needs it.
             MemoryKind::Host => {
                 let full_batch = self.context_pages().saturating_mul(self.limits.sequences);
-                (room / 2).max(self.sequence_pages().min(room - room / 10)).min(full_batch)
+                (room / 2).max(self.sequence_pages().min(self.spare_room())).min(full_batch)
             }
         };
         let addressable = self.device.defaults.max_cache_tokens / u64::from(self.limits.page_tokens);
@@ -109,7 +140,7 @@ impl Plan {
 
     /// Returns the size of all pools, if the first has this many `pages`.
     fn cache_bytes(&self, pages: u32) -> u64 {
-        self.pools.iter().fold(0, |sum, pool| sum.saturating_add(pool.beside(pages).bytes()))
+        self.pools.iter().fold(0, |sum, pool| sum.saturating_add(pool.resized(pages).bytes()))
     }
 
     /// Returns how many pages the longest sequence spans.
@@ -208,5 +239,20 @@ mod tests {
         let pools = || vec![pool(None, UNLIMITED), pool(Some(63), Sizing::Elastic { most_pages: 30 })];
         assert_eq!(plan_pools(LoadRequest::default(), 40, pools()).unwrap(), (vec![18, 18], 576));
         assert_eq!(plan_pools(LoadRequest::default(), 1030, pools()).unwrap(), (vec![500, 30], 3200));
+    }
+
+    #[test]
+    fn a_windows_pool_gives_way_to_a_longer_context_and_a_restart_keeps_both() {
+        let pools = || vec![pool(None, UNLIMITED), pool(Some(63), UNLIMITED)];
+        let long = LoadRequest {
+            max_sequence_tokens: Some(3200),
+            max_step_tokens: Some(64),
+            ..LoadRequest::default()
+        };
+        assert_eq!(plan_pools(long.clone(), 140, pools()).unwrap(), (vec![100, 25], 3200));
+        assert_eq!(plan_pools(long.clone(), 120, pools()).unwrap(), (vec![100, 8], 3200));
+        assert!(plan_pools(long.clone(), 100, pools()).is_err());
+        let restart = LoadRequest { pinned_pages: vec![100, 25], ..long };
+        assert_eq!(plan_pools(restart, 1000, pools()).unwrap(), (vec![100, 25], 3200));
     }
 }

@@ -22,11 +22,18 @@ pub enum Sizing {
 
 impl CachePool {
     /// Returns the pool as it is when the first pool has this many `pages`.
-    pub fn beside(mut self, pages: u32) -> Self {
+    pub fn resized(mut self, pages: u32) -> Self {
         if let Sizing::Elastic { most_pages } = self.sizing {
             self.group.pages = pages.min(most_pages);
         }
         self
+    }
+
+    /// Lowers the most pages that an elastic pool may get.
+    pub fn limit_to(&mut self, pages: u32) {
+        if let Sizing::Elastic { most_pages } = &mut self.sizing {
+            *most_pages = pages.min(*most_pages);
+        }
     }
 
     pub fn bytes(&self) -> u64 {

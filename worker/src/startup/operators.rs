@@ -16,16 +16,19 @@ use crate::executor::operators::OperatorForward;
 use crate::executor::{Runner, Warmup};
 use crate::layers::Loader;
 use crate::models::{Load, Prepared};
-use crate::plan::{DeviceProfile, Limits, Memory, Plan, size_host_tier};
+use crate::plan::{DeviceProfile, Limits, Memory, Plan, Sizing, size_host_tier};
 
 pub fn start<D: Backend>(start: &Start, device: D) -> Result<Runner<OperatorForward<D>>> {
-    match load_and_warm_up(start, device) {
-        Err(error) if matches!(error.downcast_ref(), Some(Error::OutOfDeviceMemory(_))) => {
+    let outcome = load_and_warm_up(start, device);
+    let Err(error) = &outcome else { return outcome };
+    match error.downcast_ref() {
+        Some(Error::OutOfDeviceMemory(_)) => {
             refuse!(
                 "{error:#}; a lower --max-num-batched-tokens, --max-num-seqs or --npu-memory-utilization needs less"
             )
         }
-        outcome => outcome,
+        Some(Error::Unsupported(_)) => outcome.or_refuse(),
+        _ => outcome,
     }
 }
 
@@ -94,8 +97,7 @@ fn profile_memory<D: Backend>(
     mut forward: OperatorForward<D>,
     plan: &mut Plan,
 ) -> Result<OperatorForward<D>> {
-    // Cards differ in what they have free, and the least holds for all.
-    plan.set_pages(forward.device.all_reduce_min(plan.pages())?);
+    agree_on_pages(&mut forward.device, plan)?;
 
     let began = Instant::now();
     let mut small = plan.clone();
@@ -105,7 +107,7 @@ fn profile_memory<D: Backend>(
     start.warm_up(&mut runner, |warmup| warmup.largest_steps(D::LOGIT_ROWS as u32, Want::MAX_BEST as u32))?;
     let mut forward = runner.forward;
 
-    if start.request.pinned_pages.is_none() {
+    if start.request.pinned_pages.is_empty() {
         for pool in &mut small.pools {
             pool.group.pages = 1;
         }
@@ -113,10 +115,21 @@ fn profile_memory<D: Backend>(
         let accounted = forward.device.free_bytes()? + plan.model.weight_bytes;
         plan.memory.scratch_bytes = plan.memory.free_bytes.saturating_sub(accounted);
         plan.size_cache(start.request).or_refuse()?;
-        plan.set_pages(forward.device.all_reduce_min(plan.pages())?);
+        agree_on_pages(&mut forward.device, plan)?;
         tracing::info!("Measured the largest steps in {:.2} s: {plan}", began.elapsed().as_secs_f64());
     }
     Ok(forward)
+}
+
+/// Cards differ in what they have free, and the least holds for all.
+fn agree_on_pages(device: &mut impl Backend, plan: &mut Plan) -> Result<()> {
+    for pool in &mut plan.pools[1..] {
+        if let Sizing::Elastic { most_pages } = pool.sizing {
+            pool.limit_to(device.all_reduce_min(most_pages)?);
+        }
+    }
+    plan.set_pages(device.all_reduce_min(plan.pages())?);
+    Ok(())
 }
 
 /// Runs the decode steps that the device wants to capture as graphs, or else one token.

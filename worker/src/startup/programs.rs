@@ -8,7 +8,7 @@ use pypto_proto::PyptoPrograms;
 
 use super::start::Start;
 use crate::executor::Runner;
-use crate::executor::pypto::qwen3::{self, Prepared, ProgramForward};
+use crate::executor::pypto::qwen3::{self, OpenedBundle, ProgramForward};
 use crate::models::CheckedModel;
 use crate::models::decoder::DecoderLoader;
 
@@ -17,7 +17,7 @@ pub fn prepare<'a>(
     start: &'a Start,
     card: u32,
     settings: &PyptoPrograms,
-) -> Result<(Prepared, &'a DecoderLoader)> {
+) -> Result<(OpenedBundle, &'a DecoderLoader)> {
     const ADVICE: &str = "leave out --pypto-bundle to use the operator back end";
     let request = start.request;
     for (flag, is_wanted) in [
@@ -32,7 +32,7 @@ pub fn prepare<'a>(
     let CheckedModel::Decoder(model) = &start.model else {
         refuse!("{} cannot run from a PyPTO bundle yet; {ADVICE}", start.model.info().family);
     };
-    Ok((Prepared::new(request, settings, card, model)?, model))
+    Ok((OpenedBundle::new(request, settings, card, model)?, model))
 }
 
 pub fn start(start: &Start, card: u32, settings: &PyptoPrograms) -> Result<Runner<ProgramForward>> {

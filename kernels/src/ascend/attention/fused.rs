@@ -25,14 +25,14 @@ pub fn causal_mask(device: &mut Ascend, spec: &CacheSpec) -> Result<Option<Tenso
     let fits = spec.heads.dim == HEAD_DIM
         && PAGE_TOKENS.contains(&spec.page_tokens)
         && spec.heads.query / spec.heads.key_value <= MAX_GROUP;
-    if !fits && !device.graphs.follow_reach {
+    if !fits && !device.graphs.follow_max_seq_len {
         tracing::warn!(
             "Attention takes the slow, plain path. The fused one needs heads of {HEAD_DIM} channels, up to \
              {MAX_GROUP} for each key-value head, and a --block-size among {PAGE_TOKENS:?}"
         );
     }
     if !fits || !device.options.fuses(Fusion::Attention) {
-        device.graphs.follow_reach = true;
+        device.graphs.follow_max_seq_len = true;
         return Ok(None);
     }
     let is_ahead: Vec<_> =

@@ -24,7 +24,7 @@ pub fn attend(
     let CacheSpec { group, heads, page_tokens, window, .. } = cache.spec;
     let [keys, values] = &cache.layers[layer];
     let metadata = batch.attention_metadata(group);
-    let arange = device.arange(batch.reach)?;
+    let arange = device.arange(batch.max_seq_len)?;
     let stream = &device.stream;
     let query = stream.converted(query, Dtype::F32)?;
     stream.muls(&query, Scalar((heads.dim as f32).sqrt().recip()), &query)?;

@@ -31,7 +31,7 @@ pub fn attend(pass: Pass, op: &Attend<Ascend>, out: &Tensor) -> Result<()> {
     if pass.work.is_fused {
         fused_attention::attend(pass, op, &queries, &out)?;
     } else {
-        for tile in pass.tiles(|reach| cost(pass, op.entries, reach))? {
+        for tile in pass.tiles(|max_seq_len| cost(pass, op.entries, max_seq_len))? {
             let [queries, out] = [&queries, &out].map(|all| all.narrow(0, tile.rows.clone()));
             attend_tile(pass, op, &tile, &queries, &out)?;
         }
@@ -39,20 +39,23 @@ pub fn attend(pass: Pass, op: &Attend<Ascend>, out: &Tensor) -> Result<()> {
     pass.rotate(&out, dim, &inverse_angles)
 }
 
-/// Returns whether some row below `reach` may see more entries than the indexer keeps.
-pub fn exceeds_index_top(pass: Pass, ratio: usize, reach: usize) -> bool {
-    ratio == CSA_RATIO && reach / ratio > pass.shape.index_top
+/// Returns whether some row below `max_seq_len` may see more entries than the indexer keeps.
+pub fn exceeds_index_top(pass: Pass, ratio: usize, max_seq_len: usize) -> bool {
+    ratio == CSA_RATIO && max_seq_len / ratio > pass.shape.index_top
 }
 
-fn cost(pass: Pass, entries: Option<&Store>, reach: usize) -> TileCost {
+fn cost(pass: Pass, entries: Option<&Store>, max_seq_len: usize) -> TileCost {
     let shape = pass.shape;
     let ratio = entries.map_or(usize::MAX, |entries| entries.paging.ratio);
-    let (own, shared) =
-        if exceeds_index_top(pass, ratio, reach) { (shape.index_top, 0) } else { (0, reach / ratio) };
+    let (own, shared) = if exceeds_index_top(pass, ratio, max_seq_len) {
+        (shape.index_top, 0)
+    } else {
+        (0, max_seq_len / ratio)
+    };
     let own = own + shape.window;
     let gathered = shape.head_dim * GATHERED_BYTES;
     TileCost {
-        span: shared * gathered + 4 * (reach / ratio),
+        span: shared * gathered + 4 * (max_seq_len / ratio),
         row: own * gathered + 12 * shape.heads * (own + shared + shape.head_dim),
     }
 }
@@ -71,11 +74,12 @@ fn attend_tile(pass: Pass, op: &Attend<Ascend>, tile: &Tile, queries: &Tensor, o
     let dim = pass.shape.head_dim;
     let window = pass.list(StepList::Window(op.window.paging)).narrow(0, tile.rows.clone());
     let mut parts = vec![AttendedRows { rows: gather(pass, &op.window.rows(), &window)?, ratio: 1 }];
-    if let Some(entries) = op.entries.filter(|entries| tile.reach >= entries.paging.ratio) {
+    if let Some(entries) = op.entries.filter(|entries| tile.max_seq_len >= entries.paging.ratio) {
         let ratio = entries.paging.ratio;
-        let rows = if exceeds_index_top(pass, ratio, tile.reach) { chosen_entries } else { all_entries }(
-            pass, entries, tile,
-        )?;
+        let rows =
+            if exceeds_index_top(pass, ratio, tile.max_seq_len) { chosen_entries } else { all_entries }(
+                pass, entries, tile,
+            )?;
         parts.push(AttendedRows { rows, ratio });
     }
     // The queries that see the same rows are one matrix.
@@ -133,15 +137,15 @@ fn gather(pass: Pass, table: &Tensor, indices: &Tensor) -> Result<Tensor> {
     Ok(widened)
 }
 
-/// Returns `[tile's spans, entries below its reach, width]` in `f32`.
+/// Returns `[tile's spans, entries below its `max_seq_len`, width]` in `f32`.
 pub fn all_entries(pass: Pass, store: &Store, tile: &Tile) -> Result<Tensor> {
     let count = store.pages.shape()[0];
     let width = store.pages.shape()[2];
     let table = pass.list(StepList::Table(store.paging)).narrow(0, tile.spans.clone());
-    let table = table.narrow(1, 0..(tile.reach / store.paging.ratio).div_ceil(store.paging.page_rows));
+    let table = table.narrow(1, 0..(tile.max_seq_len / store.paging.ratio).div_ceil(store.paging.page_rows));
     let pages = gather(pass, &store.pages.reshape(&[count, store.paging.page_rows * width]), &table)?;
     let rows = pages.reshape(&[tile.spans.len(), pages.shape()[1] * store.paging.page_rows, width]);
-    Ok(rows.narrow(1, 0..tile.reach / store.paging.ratio))
+    Ok(rows.narrow(1, 0..tile.max_seq_len / store.paging.ratio))
 }
 
 /// Returns the chosen entries, `[tile's rows, index_top, width]` in `f32`.

@@ -6,7 +6,8 @@ use std::collections::btree_map::Entry;
 use std::ffi::CStr;
 
 use super::Pass;
-use super::lists::{FUSED_PAGE_ROWS, StepList};
+use super::lists::StepList;
+use super::paging::FUSED_PAGE_ROWS;
 use super::store::Store;
 use crate::Result;
 use crate::ascend::Ascend;
@@ -63,16 +64,16 @@ impl OperatorMetadata {
         let none = stream.temp(Dtype::I32, &[0])?;
         let starts = [0].iter().chain(&batch.row_ends);
         let longest = batch.row_ends.iter().zip(starts).map(|(end, start)| end - start).max().unwrap_or(0);
-        let [spans, reach, top] = [batch.sequence_lengths.len(), batch.reach, shape.index_top].map(|size| size as i64);
+        let [spans, max_seq_len, top] = [batch.sequence_lengths.len(), batch.max_seq_len, shape.index_top].map(|size| size as i64);
         self.0.iter().try_for_each(|(&kind, metadata)| match kind {
             MetadataKind::Attention { ratio } => stream.sparse_attention_metadata(
-                &bounds, &none, &none, &none, &ends, shape.heads as i64, 1, shape.head_dim as i64, spans, longest, reach,
+                &bounds, &none, &none, &none, &ends, shape.heads as i64, 1, shape.head_dim as i64, spans, longest, max_seq_len,
                 0, if ratio == CSA_RATIO { top } else { 0 }, ratio as i64, BAND, CAUSAL, shape.window as i64 - 1, 0,
                 QUERY_LAYOUT, ROW_LAYOUT, true, ratio > 1, metadata,
             ),
             MetadataKind::Indexer => stream.indexer_metadata(
                 &pass.list(StepList::RowEnds), &ends, shape.index_heads as i64, 1, shape.index_dim as i64, PER_HEAD, PER_HEAD,
-                spans, longest, reach, QUERY_LAYOUT, KEY_LAYOUT, top, CAUSAL, i64::MAX, i64::MAX, CSA_RATIO as i64,
+                spans, longest, max_seq_len, QUERY_LAYOUT, KEY_LAYOUT, top, CAUSAL, i64::MAX, i64::MAX, CSA_RATIO as i64,
                 metadata,
             ),
         })

@@ -80,7 +80,7 @@ pub fn index(pass: Pass, op: &Index<Ascend>) -> Result<()> {
     let stream = pass.stream;
     let scratch = &pass.work.indexer;
     let is_fused = pass.work.is_fused;
-    if !is_fused && !exceeds_index_top(pass, CSA_RATIO, pass.batch.reach) {
+    if !is_fused && !exceeds_index_top(pass, CSA_RATIO, pass.batch.max_seq_len) {
         return Ok(());
     }
     let rows = op.input.len();
@@ -101,8 +101,8 @@ pub fn index(pass: Pass, op: &Index<Ascend>) -> Result<()> {
         return fused_attention::index(pass, op.keys, &queries.split(0, &[rows, heads]), &scales, &weights);
     }
     stream.wait(&scratch.joined)?;
-    let cost = |reach| {
-        let entries = reach / CSA_RATIO;
+    let cost = |max_seq_len| {
+        let entries = max_seq_len / CSA_RATIO;
         TileCost { span: entries * dim * GATHERED_BYTES, row: 4 * (heads * dim + (heads + 2) * entries) }
     };
     let mut tiles = pass.tiles(cost)?.into_iter();
@@ -122,7 +122,7 @@ fn choose(pass: Pass, keys: &Store, tile: &Tile, queries: &Tensor, weights: &Ten
     let rows = tile.rows.len();
     let heads = pass.shape.index_heads;
     let top = pass.shape.index_top;
-    let entries = tile.reach / CSA_RATIO;
+    let entries = tile.max_seq_len / CSA_RATIO;
     let [queries, weights, chosen] =
         [queries, weights, &pass.work.indexer.chosen].map(|all| all.narrow(0, tile.rows.clone()));
     // The attention's tiles are cut elsewhere, so it may read the choices of rows that keep everything.

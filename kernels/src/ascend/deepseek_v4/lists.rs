@@ -7,15 +7,12 @@ use std::collections::HashMap;
 use std::iter::repeat_n;
 use std::rc::Rc;
 
-use super::store::Paging;
+use super::paging::{FUSED_PAGE_ROWS, Paging};
 use crate::ascend::Ascend;
 use crate::ascend::cann::{Dtype, Tensor};
 use crate::ascend::runtime::{Batch, Input, StepShape};
 use crate::ops::deepseek_v4::{CSA_RATIO, HCA_RATIO, Shape};
 use crate::ops::device::Span;
-
-/// The fused attention takes pages of a multiple of this many rows.
-pub const FUSED_PAGE_ROWS: usize = 16;
 
 /// The lists that a step can carry. A *slot* is a row's number within a store.
 #[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
@@ -53,7 +50,7 @@ pub enum StepList {
     Table(Paging),
     /// The page table from each span's [`origin`] on, for the fused compressor, which writes nothing to page 0.
     StateTable(Paging),
-    /// The slots of each span's rows up to the reach, to be gathered into pages of [`FUSED_PAGE_ROWS`].
+    /// The slots of each span's rows up to the `max_seq_len`, to be gathered into pages of [`FUSED_PAGE_ROWS`].
     Repaged(Paging),
     /// The `[spans, pages]` table of the pages that `Repaged` gathers.
     RepagedTable(Paging),
@@ -124,7 +121,7 @@ fn blocks<'a>(step: &'a StepShape, ratio: usize) -> impl Iterator<Item = Option<
 impl StepList {
     fn fill(self, shape: &Shape, step: &StepShape, out: &mut Vec<i32>) {
         let spans = step.spans.iter();
-        let repaged = |paging: Paging| (step.reach / paging.ratio).max(1).div_ceil(FUSED_PAGE_ROWS);
+        let repaged = |paging: Paging| (step.max_seq_len / paging.ratio).max(1).div_ceil(FUSED_PAGE_ROWS);
         match self {
             Self::RowEnds | Self::RowBounds => {
                 out.extend((self == Self::RowBounds).then_some(0));
@@ -155,7 +152,7 @@ impl StepList {
             }
             Self::Candidates { state, ratio } => candidates(step, state, ratio, out),
             Self::Table(paging) => {
-                let pages = 0..step.reach.div_ceil(paging.page_rows * paging.ratio);
+                let pages = 0..step.max_seq_len.div_ceil(paging.page_rows * paging.ratio);
                 spans.for_each(|span| {
                     out.extend(pages.clone().map(|page| paging.page(span, page).unwrap_or(Paging::ZEROS)))
                 });

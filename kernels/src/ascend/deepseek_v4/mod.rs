@@ -10,6 +10,7 @@ mod fused_attention;
 mod hyper_connection;
 mod indexer;
 mod lists;
+mod paging;
 mod rope;
 mod store;
 mod tiles;
@@ -102,7 +103,7 @@ impl DeepseekV4 for Ascend {
             None => tracing::info!("DeepSeek V4 runs on the fused operators"),
         }
         self.uses_deepseek_package = slow.is_none();
-        self.graphs.follow_reach = true;
+        self.graphs.follow_max_seq_len = true;
         let most_rows = (capacity.sequence_tokens / CSA_RATIO).max(shape.window).max(PADDING_TOKENS);
         Ok(Workspace {
             streams: Streams::new(self, shape, capacity.step_tokens)?,

@@ -16,8 +16,8 @@ const MASK_PENALTY: f32 = -1e30;
 pub struct Tile {
     pub spans: Range<usize>,
     pub rows: Range<usize>,
-    /// No row has a position from `reach` on. In a captured step that is the same for all batches.
-    pub reach: usize,
+    /// No row has a position from `max_seq_len` on. In a captured step that is the same for all batches.
+    pub max_seq_len: usize,
 }
 
 /// The temporaries of a tile, in bytes.
@@ -27,7 +27,7 @@ pub struct TileCost {
 }
 
 impl Pass<'_> {
-    /// Cuts the batch into tiles. `cost` says what a tile of a given reach takes.
+    /// Cuts the batch into tiles. `cost` says what a tile of a given `max_seq_len` takes.
     pub(super) fn tiles(&self, cost: impl Fn(usize) -> TileCost) -> Result<Vec<Tile>> {
         // The most that any tile can take is taken at every step, so that the worst-case step measures it.
         let TileCost { span, row } = cost(self.work.capacity.sequence_tokens);
@@ -41,9 +41,9 @@ impl Pass<'_> {
             let end = end as usize;
             let len = end - start;
             let reach_at =
-                |row| if batch.bucket.is_some() { batch.reach } else { context as usize - (end - row) };
+                |row| if batch.bucket.is_some() { batch.max_seq_len } else { context as usize - (end - row) };
             let joins = |last: &&mut Tile| {
-                let TileCost { span, row } = cost(last.reach.max(reach_at(end)));
+                let TileCost { span, row } = cost(last.max_seq_len.max(reach_at(end)));
                 let is_whole = last.rows.start
                     == last.spans.start.checked_sub(1).map_or(0, |span| batch.row_ends[span] as usize);
                 is_whole
@@ -53,14 +53,14 @@ impl Pass<'_> {
             if let Some(last) = tiles.last_mut().filter(joins) {
                 last.spans.end = index + 1;
                 last.rows.end = end;
-                last.reach = last.reach.max(reach_at(end));
+                last.max_seq_len = last.max_seq_len.max(reach_at(end));
             } else {
                 let TileCost { span, row } = cost(reach_at(end));
                 let height = (TILE_BYTES.saturating_sub(span) / row.max(1)).max(1);
                 let parts = (start..end).step_by(height).map(|first| first..end.min(first + height));
                 tiles.extend(parts.map(|rows| Tile {
                     spans: index..index + 1,
-                    reach: reach_at(rows.end),
+                    max_seq_len: reach_at(rows.end),
                     rows,
                 }));
             }

@@ -16,8 +16,8 @@ use super::cann::operators::Topk;
 use super::cann::{self, Integer, Reduce, Scalar, Tensor};
 use super::runtime::{Batch, Input, Rows};
 use super::{Ascend, WeightLayout};
-use crate::Result;
 use crate::ops::moe::{Moe, MoeSpec, MoeWeights, Scoring};
+use crate::{Error, Result};
 
 pub struct MoeWorkspace {
     /// The token of each row, padded to the most rows that any DP rank has.
@@ -88,6 +88,16 @@ impl Moe for Ascend {
     }
 
     fn load_moe(&mut self, spec: &MoeSpec, weights: &MoeWeights) -> Result<MoeLayer> {
+        let experts = weights.routed.iter().chain(weights.shared.iter().map(|(expert, _)| expert));
+        let mut matrices =
+            experts.flat_map(|expert| [&expert.gate, &expert.up, &expert.down]).chain([&weights.router]);
+        if matrices.any(|matrix| matrix.bias.is_some()) {
+            return Err(Error::Unsupported(
+                "the checkpoint's experts or their router have biases, as smoothing and static W8A8 leave them, and \
+                 the NPU takes none there; quantize the MoE layers as W8A8_DYNAMIC without smoothing"
+                    .into(),
+            ));
+        }
         let shared = weights.shared.as_ref().map(|(expert, format)| Mlp::load(self, expert, *format));
         Ok(MoeLayer {
             spec: *spec,

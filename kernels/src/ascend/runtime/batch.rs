@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
 
-use super::graphs::{BUCKET_STEP, Bucket, MAX_SPANS, PADDING_TOKENS};
+use super::bucket::{BUCKET_STEP, Bucket, MAX_BUCKET_SPANS, PADDING_TOKENS};
 use crate::Result;
 use crate::ascend::Ascend;
 use crate::ascend::cann::{Card, Dtype, Staging, Stream, Tensor, padded};
@@ -18,8 +18,8 @@ pub struct StepShape<'a> {
     pub spans: &'a [Span<'a>],
     /// The number of rows that are not padding.
     pub real_rows: usize,
-    /// No span goes past this position. Steps that share a graph have the same reach.
-    pub reach: usize,
+    /// No span goes past this position. Steps that share a graph have the same `max_seq_len`.
+    pub max_seq_len: usize,
     /// The most rows that any DP rank has. Without DP attention, it is this rank's row count.
     pub dp_rows: usize,
 }
@@ -57,9 +57,10 @@ impl CacheGroup {
 
     /// Returns the longest context, counted from its origin, that a step of this shape can have.
     fn max_context(&self, step: &StepShape) -> usize {
-        let Some(window) = self.window else { return step.reach };
+        let Some(window) = self.window else { return step.max_seq_len };
         let longest_span = step.spans.iter().map(|span| span.tokens.len()).max().unwrap_or(0);
-        step.reach.min(self.page_tokens - 1 + window.min(step.reach).saturating_sub(1) + longest_span)
+        step.max_seq_len
+            .min(self.page_tokens - 1 + window.min(step.max_seq_len).saturating_sub(1) + longest_span)
     }
 
     /// Returns the page table of the padding spans in one run of [`BUCKET_STEP`].
@@ -171,7 +172,7 @@ pub struct Batch {
     pub(in crate::ascend) row_ends: Vec<i64>,
     /// The position after each span's last.
     pub(in crate::ascend) sequence_lengths: Vec<i64>,
-    pub(in crate::ascend) reach: usize,
+    pub(in crate::ascend) max_seq_len: usize,
     pub(in crate::ascend) dp_rows: usize,
     /// A step has a bucket if it has been padded to a shape that graphs have. Operators may then take only that
     /// shape from the host, and nothing else that changes from step to step.
@@ -224,14 +225,14 @@ impl Batch {
             self.row_ends.push(self.row_ends.last().unwrap_or(&0) + span.tokens.len() as i64);
         }
         self.sequence_lengths = step.spans.iter().map(|span| end(span) as i64).collect();
-        self.reach = step.reach;
+        self.max_seq_len = step.max_seq_len;
         self.dp_rows = step.dp_rows;
     }
 }
 
 impl Ascend {
     /// Has every step carry one more list. `fill` appends it, with a length that depends only on the
-    /// number and lengths of the spans and on the reach.
+    /// number and lengths of the spans and on the `max_seq_len`.
     pub(in crate::ascend) fn add_input(
         &mut self,
         fill: impl Fn(&StepShape, &mut Vec<i32>) + 'static,
@@ -246,7 +247,7 @@ impl Ascend {
         // No two rows may write to one slot. A step of an idle DP rank is all padding.
         let padding_runs = match self.options.graphs {
             false => 0,
-            true if self.has_dp_attention() => MAX_SPANS / BUCKET_STEP,
+            true if self.has_dp_attention() => MAX_BUCKET_SPANS / BUCKET_STEP,
             true => 1,
         };
         let all = pages + padding_runs * PADDING_TOKENS.div_ceil(spec.page_tokens);
@@ -267,11 +268,11 @@ impl Ascend {
     ) -> Result<()> {
         self.pass_serial += 1;
         let real_rows: usize = spans.iter().map(|span| span.tokens.len()).sum();
-        let reach = spans.iter().map(|span| span.position + span.tokens.len()).max().unwrap_or(0);
+        let max_seq_len = spans.iter().map(|span| span.position + span.tokens.len()).max().unwrap_or(0);
         batch.bucket =
-            self.agree_on_bucket(self.graphs.bucket(spans, wanted.len(), reach), spans.is_empty())?;
-        let Some(Bucket { spans: span_count, span_tokens, span_wanted, reach }) = batch.bucket else {
-            let step = StepShape { spans, real_rows, reach, dp_rows: real_rows.max(self.dp_rows) };
+            self.agree_on_bucket(self.graphs.bucket(spans, wanted.len(), max_seq_len), spans.is_empty())?;
+        let Some(Bucket { spans: span_count, span_tokens, span_wanted, max_seq_len }) = batch.bucket else {
+            let step = StepShape { spans, real_rows, max_seq_len, dp_rows: real_rows.max(self.dp_rows) };
             return self.send_inputs(&step, wanted, batch);
         };
 
@@ -287,7 +288,7 @@ impl Ascend {
             (spans.len()..span_count).flat_map(|span| (span * span_tokens..).take(span_wanted));
         let wanted: Vec<_> = wanted.iter().copied().chain(padding_wanted).collect();
         let spans: Vec<_> = spans.iter().copied().chain(padding).collect();
-        let step = StepShape { spans: &spans, real_rows, reach, dp_rows: span_count * span_tokens };
+        let step = StepShape { spans: &spans, real_rows, max_seq_len, dp_rows: span_count * span_tokens };
         self.send_inputs(&step, &wanted, batch)
     }
 
@@ -319,7 +320,7 @@ mod tests {
             let group = CacheGroup { page_tokens: 16, window: Some(window), spare: 0..0 };
             for position in 0..100 {
                 let span = Span { tokens: &tokens[..len], position, pages: &[] };
-                let step = StepShape { spans: &[span], real_rows: len, reach: 200, dp_rows: len };
+                let step = StepShape { spans: &[span], real_rows: len, max_seq_len: 200, dp_rows: len };
                 let origin = group.origin(&span);
                 assert!((origin..origin + 16).contains(&(position + 1).saturating_sub(window)));
                 assert!(origin.is_multiple_of(16) && position + len - origin <= group.max_context(&step));

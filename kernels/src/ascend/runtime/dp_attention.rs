@@ -2,10 +2,11 @@
 //! Those must be of one size, and a replayed one may not pair with an eager one. So all ranks pad a step to one
 //! shape or none does, and all replay graphs that they captured together or none does.
 
-use super::graphs::Bucket;
+use super::bucket::Bucket;
 use crate::Result;
 use crate::ascend::Ascend;
 use crate::ascend::cann::{Dtype, Reduce};
+use crate::ops::runtime::PassKind;
 
 impl Ascend {
     /// Returns the shape that holds every DP rank's step, if all are decode steps. This waits for the card.
@@ -15,27 +16,28 @@ impl Ascend {
         }
         // Negating asks for the greatest value, and a size that must be equal on all ranks goes both ways.
         let proposal = match own {
-            Some(Bucket { spans, span_tokens, span_wanted, reach }) => {
-                let [spans, tokens, wanted, reach] =
-                    [spans, span_tokens, span_wanted, reach].map(|size| size as i32);
-                [-spans, -reach, tokens, -tokens, wanted, -wanted]
+            Some(Bucket { spans, span_tokens, span_wanted, max_seq_len }) => {
+                let [spans, tokens, wanted, max_seq_len] =
+                    [spans, span_tokens, span_wanted, max_seq_len].map(|size| size as i32);
+                [-spans, -max_seq_len, tokens, -tokens, wanted, -wanted]
             }
             None if is_idle => [i32::MAX; 6],
             None => [0; 6],
         };
         let minima = self.minima(proposal)?;
-        let [spans, reach, span_tokens, most_tokens, span_wanted, most_wanted] =
+        let [spans, max_seq_len, span_tokens, most_tokens, span_wanted, most_wanted] =
             minima.map(|size| size.unsigned_abs() as usize);
         let all_decode = minima[0] < 0 && span_tokens == most_tokens && span_wanted == most_wanted;
-        Ok(all_decode.then_some(Bucket { spans, span_tokens, span_wanted, reach }))
+        Ok(all_decode.then_some(Bucket { spans, span_tokens, span_wanted, max_seq_len }))
     }
 
     /// Returns whether every DP rank is about to run `pass`. This waits for the card only if they can differ.
-    pub(super) fn all_run_pass(&mut self, pass: usize) -> Result<bool> {
+    pub(super) fn all_run_pass(&mut self, pass: PassKind) -> Result<bool> {
         if !self.has_dp_attention() || !self.graphs.passes_may_differ {
             return Ok(true);
         }
-        let [lowest, negated_highest] = self.minima([pass as i32, -(pass as i32)])?;
+        let has_lora = i32::from(pass == PassKind::Lora);
+        let [lowest, negated_highest] = self.minima([has_lora, -has_lora])?;
         Ok(lowest == -negated_highest)
     }
 

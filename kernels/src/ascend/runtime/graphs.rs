@@ -9,31 +9,15 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use super::batch::Batch;
+use super::bucket::{BUCKET_STEP, Bucket, MAX_BUCKET_SPANS, MAX_SPAN_TOKENS, PADDING_TOKENS};
 use crate::Result;
 use crate::ascend::Ascend;
 use crate::ascend::cann::{Card, Graph, Stream, TaskGroup};
 use crate::ops::device::Span;
-use crate::ops::runtime::{DecodeLimits, Runtime};
+use crate::ops::runtime::{DecodeLimits, PassKind, Runtime};
 
-/// Buckets double up to this many spans, and then grow by it.
-pub const BUCKET_STEP: usize = 16;
-const MAX_SPAN_TOKENS: usize = 8;
-/// Padding rows have positions below this.
-pub const PADDING_TOKENS: usize = BUCKET_STEP * MAX_SPAN_TOKENS;
-/// Larger steps keep the card busy for longer than their launches take.
-pub const MAX_SPANS: usize = 256;
 /// Each graph takes some of the card's streams.
 const MAX_GRAPHS: usize = 128;
-
-/// The shape of a padded step.
-#[derive(Clone, Copy, Debug, Hash, PartialEq, Eq)]
-pub struct Bucket {
-    pub spans: usize,
-    pub span_tokens: usize,
-    /// The number of a span's rows that are wanted: all, or one if they are for a draft.
-    pub span_wanted: usize,
-    pub reach: usize,
-}
 
 type Launch = Box<dyn Fn(&Stream, &Batch) -> Result<()>>;
 
@@ -53,13 +37,13 @@ impl ReplayEffects {
 
 pub struct Graphs {
     /// The graphs, by pass and bucket.
-    recorded: HashMap<(usize, Bucket), (Graph, ReplayEffects)>,
+    recorded: HashMap<(PassKind, Bucket), (Graph, ReplayEffects)>,
     recording: Option<ReplayEffects>,
     /// The limits are set when capture starts.
     limits: Option<DecodeLimits>,
     has_failed: bool,
-    /// Some operator's cost grows with the reach, so a graph is recorded for each doubling of it.
-    pub follow_reach: bool,
+    /// Some operator's cost grows with the `max_seq_len`, so a graph is recorded for each doubling of it.
+    pub follow_max_seq_len: bool,
     /// With LoRA, a DP rank whose rows have adapters runs another pass than a rank whose rows have none.
     pub passes_may_differ: bool,
     /// Updates are queued here, while the replay runs on the main stream.
@@ -73,7 +57,7 @@ impl Graphs {
             recording: None,
             limits: None,
             has_failed: false,
-            follow_reach: false,
+            follow_max_seq_len: false,
             passes_may_differ: false,
             side: Stream::new(card)?,
         })
@@ -82,7 +66,7 @@ impl Graphs {
     /// Returns the span counts of the buckets, largest first.
     pub fn start(&mut self, limits: DecodeLimits) -> Vec<usize> {
         let limits =
-            *self.limits.insert(DecodeLimits { sequences: limits.sequences.min(MAX_SPANS), ..limits });
+            *self.limits.insert(DecodeLimits { sequences: limits.sequences.min(MAX_BUCKET_SPANS), ..limits });
         let mut sizes: Vec<_> =
             (1..=limits.sequences).rev().map(|spans| bucket_size(spans, limits)).collect();
         sizes.dedup();
@@ -94,7 +78,7 @@ impl Graphs {
     }
 
     /// The shape to pad a step to, if it is a decode step. All ranks come to the same answer.
-    pub fn bucket(&self, spans: &[Span], wanted: usize, reach: usize) -> Option<Bucket> {
+    pub fn bucket(&self, spans: &[Span], wanted: usize, max_seq_len: usize) -> Option<Bucket> {
         let limits = self.limits.filter(|_| self.is_on())?;
         let size = bucket_size(spans.len(), limits);
         let span_tokens = spans.first()?.tokens.len();
@@ -103,14 +87,14 @@ impl Graphs {
             && [spans.len(), spans.len() * span_tokens].contains(&wanted);
         let fits = spans.len() <= size
             && size * span_tokens <= limits.step_tokens
-            && reach <= limits.sequence_tokens;
-        let reach = if self.follow_reach { reach.next_power_of_two() } else { usize::MAX };
-        let reach = reach.min(limits.sequence_tokens).max(PADDING_TOKENS);
+            && max_seq_len <= limits.sequence_tokens;
+        let max_seq_len = if self.follow_max_seq_len { max_seq_len.next_power_of_two() } else { usize::MAX };
+        let max_seq_len = max_seq_len.min(limits.sequence_tokens).max(PADDING_TOKENS);
         (is_decode && fits).then_some(Bucket {
             spans: size,
             span_tokens,
             span_wanted: wanted / spans.len(),
-            reach,
+            max_seq_len,
         })
     }
 
@@ -141,7 +125,7 @@ impl Ascend {
 
     pub(super) fn run_or_replay(
         &mut self,
-        pass: usize,
+        pass: PassKind,
         batch: &Batch,
         mut forward: impl FnMut(&mut Self) -> Result<()>,
     ) -> Result<()> {

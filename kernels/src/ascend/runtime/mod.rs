@@ -1,6 +1,7 @@
 //! What surrounds a model's operations on a card: a step's inputs, activations, graphs, memory and timing.
 
 mod batch;
+mod bucket;
 mod dp_attention;
 mod graphs;
 mod offload;
@@ -10,14 +11,15 @@ mod timeline;
 use std::time::{Duration, Instant};
 
 pub(super) use self::batch::{Batch, Input, Inputs, StepShape};
-pub(super) use self::graphs::{Graphs, PADDING_TOKENS};
+pub(super) use self::bucket::PADDING_TOKENS;
+pub(super) use self::graphs::Graphs;
 pub(super) use self::offload::Pages;
 pub(super) use self::rows::Rows;
 pub(super) use self::timeline::Timeline;
 use super::Ascend;
 use super::cann::{CardMemory, Communicator, Dtype, Reduce, Tensor};
 use crate::Result;
-use crate::ops::runtime::{DecodeLimits, Defaults, MemoryKind, Runtime};
+use crate::ops::runtime::{DecodeLimits, Defaults, MemoryKind, PassKind, Runtime};
 
 const SMALL_CARD_BYTES: u64 = 32 << 30;
 /// The page size that the fused attention is most used with.
@@ -90,7 +92,7 @@ impl Runtime for Ascend {
 
     fn run(
         &mut self,
-        pass: usize,
+        pass: PassKind,
         batch: &Batch,
         mut forward: impl FnMut(&mut Self) -> Result<()>,
     ) -> Result<()> {

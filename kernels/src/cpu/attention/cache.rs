@@ -22,7 +22,7 @@ pub struct CacheLayout {
 
 impl CacheLayout {
     pub fn new(spec: &CacheSpec) -> Result<Self> {
-        let refuse = |what: String| Err(Error::Unsupported(format!("the CPU backend needs {what}")));
+        let refuse = |what: String| Err(Error::Unsupported(format!("the CPU back end needs {what}")));
         if spec.page_tokens == 0 || !spec.page_tokens.is_multiple_of(LANES) {
             return refuse(format!("a block size that is a multiple of {LANES}, not {}", spec.page_tokens));
         }

@@ -2,7 +2,7 @@
 //!
 //! A task is one piece of a sequence and one key-value head. Its rows are every (token, query head)
 //! that reads that head, so they share each load of keys and values. The context is taken in
-//! *stretches* that start at fixed positions, and masked positions add exact zeros. A row's result
+//! *segments* that start at fixed positions, and masked positions add exact zeros. A row's result
 //! therefore does not depend on the piece it is in, or on the page size.
 //!
 //! With a sliding window, the runs before the window are never read, so the time does not grow with the context.
@@ -26,8 +26,8 @@ use crate::cpu::runtime::disjoint::Disjoint;
 use crate::cpu::runtime::thread_pool::ThreadPool;
 use crate::ops::attention::AttentionInputs;
 
-/// A stretch has this many runs of 16 tokens.
-const STRETCH_RUNS: usize = 16;
+/// A segment has this many runs of 16 tokens.
+const SEGMENT_RUNS: usize = 16;
 
 /// One thread's memory for one task.
 pub struct AttentionScratch {
@@ -36,9 +36,9 @@ pub struct AttentionScratch {
     /// Each row's weighted sum of the values so far.
     outputs: Memory,
     softmax: Vec<OnlineSoftmax>,
-    /// One band's scores over a stretch, and later the product of its weights with the stretch's values.
+    /// One band's scores over a segment, and later the product of its weights with the segment's values.
     products: Memory,
-    /// One band's encoded softmax weights over a stretch.
+    /// One band's encoded softmax weights over a segment.
     weights: Memory,
 }
 
@@ -50,8 +50,8 @@ impl AttentionScratch {
             queries: vectors(rows * layout.head_blocks)?,
             outputs: vectors(rows * layout.head_blocks)?,
             softmax: vec![OnlineSoftmax::EMPTY; rows],
-            products: vectors(MAX_ROWS * STRETCH_RUNS.max(layout.head_blocks))?,
-            weights: vectors(MAX_ROWS * STRETCH_RUNS)?,
+            products: vectors(MAX_ROWS * SEGMENT_RUNS.max(layout.head_blocks))?,
+            weights: vectors(MAX_ROWS * SEGMENT_RUNS)?,
         })
     }
 }
@@ -97,13 +97,13 @@ pub fn attend<S: Dot<W>, W: Weight>(
     });
 }
 
-/// One stretch of a head's keys and values. The next stretch is prefetched while this one is multiplied.
-struct KvStretch<'a, W> {
+/// One segment of a head's keys and values. The next segment is prefetched while this one is multiplied.
+struct KvSegment<'a, W> {
     tiles: &'a [Tile<W>],
     position: usize,
     /// The first tile of each run.
-    runs: [usize; STRETCH_RUNS],
-    upcoming: Prefetcher<STRETCH_RUNS>,
+    runs: [usize; SEGMENT_RUNS],
+    upcoming: Prefetcher<SEGMENT_RUNS>,
 }
 
 struct AttentionTask<'a> {
@@ -153,16 +153,16 @@ impl AttentionTask<'_> {
         self.seen_from(self.piece.positions.start).start / LANES..self.piece.positions.end.div_ceil(LANES)
     }
 
-    /// Returns the run at which the first stretch that this task reads starts.
+    /// Returns the run at which the first segment that this task reads starts.
     #[inline(always)]
-    fn first_stretch(&self) -> usize {
-        self.context_runs().start / STRETCH_RUNS * STRETCH_RUNS
+    fn first_segment(&self) -> usize {
+        self.context_runs().start / SEGMENT_RUNS * SEGMENT_RUNS
     }
 
-    /// Returns the first tile of each run of the stretch from run `first` on. The nearest run of the context
+    /// Returns the first tile of each run of the segment from run `first` on. The nearest run of the context
     /// stands in for any that is outside it.
     #[inline(always)]
-    fn locate_runs(&self, first: usize) -> [usize; STRETCH_RUNS] {
+    fn locate_runs(&self, first: usize) -> [usize; SEGMENT_RUNS] {
         let context = self.context_runs();
         std::array::from_fn(|run| self.locate((first + run).clamp(context.start, context.end - 1)))
     }
@@ -202,7 +202,7 @@ impl AttentionTask<'_> {
     }
 
     /// Leaves each row's unnormalized output in `scratch`.
-    /// `next` is the task that probably follows, whose first stretch is prefetched.
+    /// `next` is the task that probably follows, whose first segment is prefetched.
     #[inline(always)]
     fn attend<S: Dot<W>, W: Weight>(
         &self,
@@ -217,33 +217,33 @@ impl AttentionTask<'_> {
         scratch.softmax[..self.rows()].fill(OnlineSoftmax::EMPTY);
 
         let context = self.context_runs();
-        let mut runs = self.locate_runs(self.first_stretch());
-        for first_run in (self.first_stretch()..context.end).step_by(STRETCH_RUNS) {
-            let after = first_run + STRETCH_RUNS;
+        let mut runs = self.locate_runs(self.first_segment());
+        for first_run in (self.first_segment()..context.end).step_by(SEGMENT_RUNS) {
+            let after = first_run + SEGMENT_RUNS;
             let upcoming = if after < context.end {
                 self.locate_runs(after)
             } else {
-                next.locate_runs(next.first_stretch())
+                next.locate_runs(next.first_segment())
             };
             let starts = upcoming.map(|first| tiles.as_ptr().wrapping_add(first).addr());
             let runs_read = after.min(context.end) - first_run.max(context.start);
             let tiles_read = bands.count * runs_read * self.layout.run_tiles();
             let steps = tiles_read.div_ceil(strips_per_pass::<S, W>(bands.rows(0).len()));
             let ahead = Prefetcher::new(starts, self.layout.run_bytes(), steps);
-            let mut stretch = KvStretch { tiles, position: first_run * LANES, runs, upcoming: ahead };
+            let mut segment = KvSegment { tiles, position: first_run * LANES, runs, upcoming: ahead };
             for band in 0..bands.count {
-                self.attend_stretch(simd, &mut stretch, bands, band, scratch);
+                self.attend_segment(simd, &mut segment, bands, band, scratch);
             }
             runs = upcoming;
         }
     }
 
-    /// Adds one stretch to the rows of one band: scores, softmax weights, and weighted values.
+    /// Adds one segment to the rows of one band: scores, softmax weights, and weighted values.
     #[inline(always)]
-    fn attend_stretch<S: Dot<W>, W: Weight>(
+    fn attend_segment<S: Dot<W>, W: Weight>(
         &self,
         simd: S,
-        stretch: &mut KvStretch<W>,
+        segment: &mut KvSegment<W>,
         bands: Bands,
         band: usize,
         scratch: &mut AttentionScratch,
@@ -256,24 +256,24 @@ impl AttentionTask<'_> {
             seen.start.saturating_sub(origin)..seen.end.saturating_sub(origin)
         };
         // Runs that no row of the band sees would add exact zeros, so they are not multiplied.
-        let skipped = visible(rows.start, stretch.position).start / LANES;
-        let end = visible(rows.end - 1, stretch.position).end.div_ceil(LANES).min(STRETCH_RUNS);
+        let skipped = visible(rows.start, segment.position).start / LANES;
+        let end = visible(rows.end - 1, segment.position).end.div_ceil(LANES).min(SEGMENT_RUNS);
         if skipped >= end {
             return;
         }
         let runs = end - skipped;
-        let origin = stretch.position + skipped * LANES;
+        let origin = segment.position + skipped * LANES;
         // The remainder only spares the inner loop a bounds check.
-        let key_tile = |run: usize, block: usize| stretch.runs[(skipped + run) % STRETCH_RUNS] + block;
+        let key_tile = |run: usize, block: usize| segment.runs[(skipped + run) % SEGMENT_RUNS] + block;
         let value_tile = |run: usize, block: usize| key_tile(run, block) + blocks;
         let products = scratch.products.view_mut::<Lanes>();
 
         let keys = Operand {
-            tiles: stretch.tiles,
+            tiles: segment.tiles,
             strips: runs,
             blocks,
             locate: key_tile,
-            ahead: &mut stretch.upcoming,
+            ahead: &mut segment.upcoming,
         };
         multiply(simd, rows.len(), &scratch.queries.view()[rows.start * blocks..], keys, products);
 
@@ -292,11 +292,11 @@ impl AttentionTask<'_> {
         }
 
         let values = Operand {
-            tiles: stretch.tiles,
+            tiles: segment.tiles,
             strips: blocks,
             blocks: runs,
             locate: |block, run| value_tile(run, block),
-            ahead: &mut stretch.upcoming,
+            ahead: &mut segment.upcoming,
         };
         multiply(simd, rows.len(), weights, values, products);
 

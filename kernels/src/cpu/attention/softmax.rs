@@ -1,4 +1,4 @@
-//! One row's online softmax, which takes a stretch of scores at a time.
+//! One row's online softmax, which takes a segment of scores at a time.
 
 use std::ops::Range;
 

@@ -4,7 +4,7 @@
 use std::f32::consts::LOG2_E;
 
 use super::Workspace;
-use super::heads::{Channels, HeadScratch, STRETCH, Stretch, transpose};
+use super::heads::{Channels, HeadScratch, SEGMENT, Segment, transpose};
 use crate::cpu::batch::Batch;
 use crate::cpu::isa::math::{dot, exp2, split};
 use crate::cpu::isa::tile::{LANES, Lanes};
@@ -36,7 +36,7 @@ pub fn attend<S: Dot<f32>>(
     let queries = Disjoint::new(queries.all_mut());
     let out = Disjoint::new(out.resize(tokens));
     pool.run_with(&mut work.heads, tokens * strips, |task, scratch| {
-        let HeadScratch { queries: channels, outputs, stretch } = scratch;
+        let HeadScratch { queries: channels, outputs, segment } = scratch;
         let row = task / strips;
         let first_head = task % strips * LANES;
         let position = batch.positions[row];
@@ -64,9 +64,9 @@ pub fn attend<S: Dot<f32>>(
             let mut softmax = SinkSoftmax::new(simd, &sinks[first_head..][..heads]);
 
             let pages = batch.pages_of_row(row, window.shape.group);
-            for start in ((position + 1).saturating_sub(shape.window)..=position).step_by(STRETCH) {
-                stretch.gather(window, pages, start..(start + STRETCH).min(position + 1));
-                softmax.extend(stretch, channels, outputs);
+            for start in ((position + 1).saturating_sub(shape.window)..=position).step_by(SEGMENT) {
+                segment.gather(window, pages, start..(start + SEGMENT).min(position + 1));
+                softmax.extend(segment, channels, outputs);
             }
             if let Some(entries) = entries {
                 let pages = batch.pages_of_row(row, entries.shape.group);
@@ -74,14 +74,14 @@ pub fn attend<S: Dot<f32>>(
                 let chosen = (entries.shape.ratio == CSA_RATIO && visible > shape.index_top)
                     .then(|| work.indexer.chosen(shape, row));
                 let count = chosen.map_or(visible, <[u32]>::len);
-                for start in (0..count).step_by(STRETCH) {
-                    let places = start..count.min(start + STRETCH);
-                    stretch.gather(
+                for start in (0..count).step_by(SEGMENT) {
+                    let places = start..count.min(start + SEGMENT);
+                    segment.gather(
                         entries,
                         pages,
                         places.map(|at| chosen.map_or(at, |chosen| chosen[at] as usize)),
                     );
-                    softmax.extend(stretch, channels, outputs);
+                    softmax.extend(segment, channels, outputs);
                 }
             }
 
@@ -115,10 +115,10 @@ impl<S: Dot<f32>> SinkSoftmax<S> {
     }
 
     #[inline(always)]
-    fn extend(&mut self, stretch: &Stretch, queries: &Channels, outputs: &mut Channels) {
+    fn extend(&mut self, segment: &Segment, queries: &Channels, outputs: &mut Channels) {
         let simd = self.simd;
-        let mut scores = [[0.0; LANES]; STRETCH];
-        let scores = stretch.scores(simd, queries, &mut scores);
+        let mut scores = [[0.0; LANES]; SEGMENT];
+        let scores = segment.scores(simd, queries, &mut scores);
         let mut peak = self.peak;
         for score in &*scores {
             peak = simd.max(simd.load(score), peak);
@@ -131,6 +131,6 @@ impl<S: Dot<f32>> SinkSoftmax<S> {
             *score = simd.lanes(weight);
             self.total = simd.add(self.total, weight);
         }
-        stretch.accumulate(simd, scores, correction, outputs);
+        segment.accumulate(simd, scores, correction, outputs);
     }
 }

@@ -1,14 +1,14 @@
 //! The products of attention and the indexer, where all heads of a token read the same cached rows.
 //!
-//! A vector holds 16 heads. Rows are gathered a *stretch* at a time and broadcast value by value, so
+//! A vector holds 16 heads. Rows are gathered a *segment* at a time and broadcast value by value, so
 //! neither product needs them transposed, and a softmax needs no sums across lanes.
 
 use super::store::Store;
 use crate::cpu::isa::Dot;
 use crate::cpu::isa::tile::{LANES, Lanes};
 
-/// At the real width, a stretch and the queries stay in the L2 cache.
-pub const STRETCH: usize = 64;
+/// At the real width, a segment and the queries stay in the L2 cache.
+pub const SEGMENT: usize = 64;
 
 /// A vector for each channel, with a lane for each of 16 heads.
 pub type Channels = [Lanes];
@@ -18,7 +18,7 @@ pub type Channels = [Lanes];
 pub struct HeadScratch {
     pub queries: Vec<Lanes>,
     pub outputs: Vec<Lanes>,
-    pub stretch: Stretch,
+    pub segment: Segment,
 }
 
 /// Turns up to 16 heads, one after another in `heads`, into `channels`. Lanes without a head are zero.
@@ -34,22 +34,22 @@ pub fn transpose(heads: &[f32], channels: &mut Channels) {
 
 /// Some cached rows, gathered as float32.
 #[derive(Default)]
-pub struct Stretch {
+pub struct Segment {
     rows: Vec<Lanes>,
     /// The number of vectors from one row to the next is one more than in a row, or a column would share a cache set.
     stride: usize,
     len: usize,
 }
 
-impl Stretch {
-    /// Takes the rows of `store` with these indices: at least one, and at most [`STRETCH`].
+impl Segment {
+    /// Takes the rows of `store` with these indices: at least one, and at most [`SEGMENT`].
     #[inline(always)]
     pub fn gather(&mut self, store: &Store, pages: &[u32], indices: impl ExactSizeIterator<Item = usize>) {
         let blocks = store.shape.width / LANES;
         self.stride = blocks + 1;
         self.len = indices.len();
-        if self.rows.len() < STRETCH * self.stride {
-            self.rows.resize(STRETCH * self.stride, [0.0; LANES]);
+        if self.rows.len() < SEGMENT * self.stride {
+            self.rows.resize(SEGMENT * self.stride, [0.0; LANES]);
         }
         for (row, index) in self.rows.chunks_exact_mut(self.stride).zip(indices) {
             store.read(pages, index, &mut row[..blocks]);
@@ -62,7 +62,7 @@ impl Stretch {
         &self,
         simd: S,
         queries: &Channels,
-        out: &'a mut [Lanes; STRETCH],
+        out: &'a mut [Lanes; SEGMENT],
     ) -> &'a mut [Lanes] {
         if const { S::ROWS >= 8 } {
             self.score_by::<S, 8>(simd, queries, out);

@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use super::Workspace;
-use super::heads::{HeadScratch, STRETCH, transpose};
+use super::heads::{HeadScratch, SEGMENT, transpose};
 use super::store::Store;
 use crate::Result;
 use crate::cpu::batch::Batch;
@@ -21,7 +21,7 @@ use crate::ops::deepseek_v4::{CSA_RATIO, Index, IndexerWeights, Shape};
 /// The scores of this many rows are held at once.
 const ROUND_ROWS: usize = 32;
 /// A task scores this many entries, so that threads share the work of a single token too.
-const TASK_ENTRIES: usize = 8 * STRETCH;
+const TASK_ENTRIES: usize = 8 * SEGMENT;
 
 pub struct Indexer {
     query: Arc<Packed>,
@@ -103,7 +103,7 @@ fn choose<S: Dot<f32>>(simd: S, pool: &mut ThreadPool, work: &mut Workspace, bat
             let count = visible(batch, row).saturating_sub(first).min(TASK_ENTRIES);
             // SAFETY: each task has its own entries.
             let out = unsafe { parts.part(task * TASK_ENTRIES, count) };
-            let HeadScratch { queries: channels, stretch, .. } = scratch;
+            let HeadScratch { queries: channels, segment, .. } = scratch;
             let weights = head_weights.row(row);
             channels.resize(weights.len() * dim, [0.0; LANES]);
             vectorised!(simd, {
@@ -111,12 +111,12 @@ fn choose<S: Dot<f32>>(simd: S, pool: &mut ThreadPool, work: &mut Workspace, bat
                 {
                     transpose(heads, channels);
                 }
-                for (first, out) in (first..).step_by(STRETCH).zip(out.chunks_mut(STRETCH)) {
-                    stretch.gather(keys, batch.pages_of_row(row, keys.shape.group), first..first + out.len());
-                    let mut sums = [simd.splat(0.0); STRETCH];
-                    let mut dots = [[0.0; LANES]; STRETCH];
+                for (first, out) in (first..).step_by(SEGMENT).zip(out.chunks_mut(SEGMENT)) {
+                    segment.gather(keys, batch.pages_of_row(row, keys.shape.group), first..first + out.len());
+                    let mut sums = [simd.splat(0.0); SEGMENT];
+                    let mut dots = [[0.0; LANES]; SEGMENT];
                     for (channels, weights) in channels.chunks_exact(dim).zip(weights) {
-                        for (sum, dot) in sums.iter_mut().zip(stretch.scores(simd, channels, &mut dots)) {
+                        for (sum, dot) in sums.iter_mut().zip(segment.scores(simd, channels, &mut dots)) {
                             *sum = simd.mul_add(
                                 simd.max(simd.load(dot), simd.splat(0.0)),
                                 simd.load(weights),

@@ -59,7 +59,7 @@ impl DeepseekV4 for Cpu {
             ("index_head_dim", shape.index_dim),
         ];
         if let Some((key, width)) = widths.iter().find(|(_, width)| !width.is_multiple_of(LANES)) {
-            let message = format!("the CPU backend needs {key} to be a multiple of {LANES}, not {width}");
+            let message = format!("the CPU back end needs {key} to be a multiple of {LANES}, not {width}");
             return Err(Error::Unsupported(message));
         }
         let tokens = capacity.step_tokens;

@@ -118,7 +118,7 @@ impl Cpu {
         }
         if ep_shard != self.shard {
             return refuse(format!(
-                "the CPU backend needs the experts' shard, {ep_shard:?}, to be the rank's own, {:?}",
+                "the CPU back end needs the experts' shard, {ep_shard:?}, to be the rank's own, {:?}",
                 self.shard
             ));
         }

@@ -14,8 +14,9 @@ use ipc_channel::ipc::{self, IpcReceiver, IpcSender, IpcSharedMemory};
 
 use super::shared_memory::SharedMemory;
 use crate::deadline::Deadline;
-use crate::process::ensure_single_threaded;
 use crate::{Error, Result, Shard};
+
+const ATTEMPTS: usize = 16;
 
 /// One rank's end of its group's socket pair. The first rank only sends, and the others only receive.
 pub struct GroupChannel {
@@ -24,29 +25,30 @@ pub struct GroupChannel {
 }
 
 impl GroupChannel {
-    /// Makes a channel of an inherited `SOCK_SEQPACKET` socket. It fails once the process has started a thread.
+    /// Makes a channel of an inherited `SOCK_SEQPACKET` socket.
     ///
     /// ipc-channel cannot wrap a descriptor. So this has it open a channel of its own, and then makes both of that
     /// channel's descriptors refer to `socket`. Their numbers are known beforehand, because a new descriptor always
-    /// gets the lowest free number.
+    /// gets the lowest free number. If another thread opens or closes a file just then, the attempt is repeated.
     pub fn adopt(socket: BorrowedFd) -> Result<Self> {
-        ensure_single_threaded()?;
-        let lowest_free = [socket.try_clone_to_owned()?, socket.try_clone_to_owned()?];
-        let numbers = lowest_free.each_ref().map(AsRawFd::as_raw_fd);
-        drop(lowest_free);
-        let (sender, receiver) = ipc::channel()?;
-        for number in numbers {
-            if !is_socket(number) {
-                return Err(
-                    io::Error::other("ipc-channel has not opened the sockets that were expected").into()
-                );
+        for _ in 0..ATTEMPTS {
+            let lowest_free = [socket.try_clone_to_owned()?, socket.try_clone_to_owned()?];
+            let numbers = lowest_free.each_ref().map(AsRawFd::as_raw_fd);
+            drop(lowest_free);
+            let (sender, receiver) = ipc::channel()?;
+            if !numbers.into_iter().all(is_seqpacket_socket) {
+                continue;
             }
-            // SAFETY: no other thread can have taken `number`, so it belongs to the new channel. It stays open.
-            if unsafe { libc::dup3(socket.as_raw_fd(), number, libc::O_CLOEXEC) } < 0 {
-                return Err(io::Error::last_os_error().into());
+            for number in numbers {
+                // SAFETY: `number` was free a moment ago and is now a socket of the new channel's kind, so it belongs
+                // to that channel. It stays open.
+                if unsafe { libc::dup3(socket.as_raw_fd(), number, libc::O_CLOEXEC) } < 0 {
+                    return Err(io::Error::last_os_error().into());
+                }
             }
+            return Ok(Self { sender, receiver });
         }
-        Ok(Self { sender, receiver })
+        Err(io::Error::other("ipc-channel has not opened the sockets that were expected").into())
     }
 
     /// Returns the group's memory, which the first rank makes and sends. Any other rank waits for it, and fails
@@ -72,9 +74,14 @@ impl GroupChannel {
     }
 }
 
-fn is_socket(descriptor: RawFd) -> bool {
-    let target = std::fs::read_link(format!("/proc/self/fd/{descriptor}"));
-    target.is_ok_and(|target| target.to_string_lossy().starts_with("socket:"))
+fn is_seqpacket_socket(descriptor: RawFd) -> bool {
+    let mut kind: libc::c_int = 0;
+    let mut len = size_of_val(&kind) as libc::socklen_t;
+    // SAFETY: the call writes at most `len` bytes to `kind`, and only fails on a descriptor that is not open.
+    let status = unsafe {
+        libc::getsockopt(descriptor, libc::SOL_SOCKET, libc::SO_TYPE, (&raw mut kind).cast(), &raw mut len)
+    };
+    status == 0 && kind == libc::SOCK_SEQPACKET
 }
 
 #[cfg(test)]

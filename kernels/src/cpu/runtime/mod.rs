@@ -1,4 +1,4 @@
-//! What surrounds the kernels: threads, collectives, NUMA placement, the host tier and the backend's limits.
+//! What surrounds the kernels: threads, collectives, NUMA placement, the host tier and the back end's limits.
 
 pub mod collectives;
 pub mod disjoint;

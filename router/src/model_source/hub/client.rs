@@ -50,7 +50,6 @@ impl HubClient {
         if let Some(value) = &mut authorization {
             value.set_sensitive(true);
         }
-        pypto_common::crypto::install_default_provider();
         let http = reqwest::blocking::Client::builder()
             .user_agent(concat!("pypto-serving/", env!("CARGO_PKG_VERSION")))
             // A redirect's own headers describe the file, so redirects are followed here.

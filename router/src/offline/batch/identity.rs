@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use pypto_proto::npu::Backend;
+use pypto_proto::Npu;
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
@@ -37,14 +37,7 @@ impl RunIdentity {
         identity.add("--max-model-len", worker.max_sequence_tokens);
         identity.add("the precision", (worker.dtype, worker.cache_dtype, worker.quantize));
         identity.add("--tp or --ep", (ranks.ranks_per_replica, ranks.dp_attention, worker.expert_parallel));
-        let (operators, bundle) = match worker.npu.as_ref().and_then(|npu| npu.backend.as_ref()) {
-            Some(Backend::Operators(operators)) => {
-                (Some((operators.weight_layout, &operators.unfused)), None)
-            }
-            Some(Backend::Programs(programs)) => (None, Some(&programs.bundle)),
-            None => (None, None),
-        };
-        identity.add("the back end", (&worker.cpu_kernels, operators, bundle));
+        identity.add("the back end", (&worker.cpu_kernels, worker.npu.as_ref().map(Npu::numerics)));
         let chat = &text.chat;
         let calls = text.chat.calls.map(|syntax| syntax.names[0]);
         identity.add("the chat format", (&chat.template, chat.is_deepseek, calls, chat.padded_thinking));

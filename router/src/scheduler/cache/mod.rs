@@ -153,7 +153,7 @@ impl KvCacheManager {
         TokenHistory::new(tokens, self.boundaries, root)
     }
 
-    /// Returns the share of the first group's pages that sequences hold. The other groups are sized to be filled.
+    /// Returns the share of the first group's pages that sequences hold. That group is the one which bounds the context.
     pub fn usage(&self) -> f64 {
         self.groups.first().map_or(0.0, |group| group.pool.taken() as f64 / group.pool.capacity() as f64)
     }

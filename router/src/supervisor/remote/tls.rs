@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use pypto_common::crypto;
 use pypto_common::files::read_text;
 use tokio_rustls::rustls::client::Resumption;
+use tokio_rustls::rustls::crypto::aws_lc_rs::default_provider;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::rustls::server::WebPkiClientVerifier;
@@ -28,7 +28,7 @@ pub struct TlsFiles {
 
 impl TlsFiles {
     pub(super) fn client(&self) -> Result<Arc<ClientConfig>> {
-        let mut config = ClientConfig::builder_with_provider(crypto::provider().into())
+        let mut config = ClientConfig::builder_with_provider(default_provider().into())
             .with_protocol_versions(&[&TLS13])?
             .with_root_certificates(self.authorities()?)
             .with_client_auth_cert(self.chain()?, self.private_key()?)
@@ -39,7 +39,7 @@ impl TlsFiles {
     }
 
     pub(crate) fn server(&self) -> Result<Arc<ServerConfig>> {
-        let provider = Arc::new(crypto::provider());
+        let provider = Arc::new(default_provider());
         let clients =
             WebPkiClientVerifier::builder_with_provider(self.authorities()?.into(), Arc::clone(&provider));
         let mut config = ServerConfig::builder_with_provider(provider)

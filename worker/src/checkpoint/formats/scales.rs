@@ -23,7 +23,7 @@ impl Scales {
         let names = SCALE_NAMES.map(|name| format!("{module}.{name}"));
         let Some(name) = names.iter().find(|name| checkpoint.has(name)) else {
             bail!(
-                "the scales of the quantized tensor {module}.weight are missing from {}; expected one of {}",
+                "the scale of the quantized tensor {module}.weight is missing from {}; expected one of {}",
                 checkpoint.dir.display(),
                 names.join(", ")
             )

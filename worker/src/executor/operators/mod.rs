@@ -7,16 +7,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use pypto_kernels::ops::Backend;
 use pypto_kernels::ops::device::{Logits, Want};
+use pypto_kernels::ops::runtime::PassKind;
 use pypto_proto::{CacheGroup, KernelTiming, SleepState, Step};
 
 use super::forward::{Forward, ForwardBatch, Stage};
 use crate::models::{Head, Model};
 use crate::plan::CachePool;
-
-/// A device tells the passes that it captures apart by number. Draft passes have their own numbers, from 1 on.
-const BASE_PASS: usize = 0;
-/// A pass has more operations if a row has a LoRA adapter.
-const LORA_PASS: usize = usize::MAX;
 
 pub struct OperatorForward<D: Backend> {
     pub device: D,
@@ -67,13 +63,17 @@ impl<D: Backend> Forward for OperatorForward<D> {
                     adapters.set_row_slots(device, &rows.adapter_slots, &rows.wanted);
                 }
                 device.upload(&rows.spans, &rows.wanted, batch)?;
-                let pass = if rows.adapter_slots.iter().any(Option::is_some) { LORA_PASS } else { BASE_PASS };
+                let pass = if rows.adapter_slots.iter().any(Option::is_some) {
+                    PassKind::Lora
+                } else {
+                    PassKind::Base
+                };
                 device.run(pass, batch, |device| model.forward(device, batch))?;
                 self.head = Head::Target;
             }
             Stage::Draft(pass) => {
                 device.upload(&rows.spans, &rows.wanted, batch)?;
-                device.run(pass, batch, |device| model.draft(device, batch))?;
+                device.run(PassKind::Draft(pass), batch, |device| model.draft(device, batch))?;
                 self.head = Head::Draft;
             }
         }

@@ -56,6 +56,12 @@ struct Keys {
     rms_norm_eps: Option<f32>,
     hidden_act: Option<String>,
     tie_word_embeddings: Option<bool>,
+    dual_chunk_attention_config: Option<DualChunkAttention>,
+}
+
+#[derive(Deserialize)]
+struct DualChunkAttention {
+    original_max_position_embeddings: usize,
 }
 
 impl Config {
@@ -75,7 +81,7 @@ impl Config {
             heads.dim,
             size("max_position_embeddings", keys.max_position_embeddings, MAX_SIZE)?,
         )?;
-        let max_positions = rope.max_positions.min(MAX_SIZE);
+        let max_positions = rope.max_positions.min(keys.plain_attention_positions()?);
         let windows =
             window.of_each_layer(json, size("num_hidden_layers", keys.num_hidden_layers, MAX_COUNT)?)?;
         // A window that covers the whole context never slides.
@@ -115,6 +121,16 @@ impl Config {
 }
 
 impl Keys {
+    /// Qwen's million-token models reach that length only with dual chunk attention, which is not implemented.
+    /// Up to the length that they were trained on, it is plain attention.
+    fn plain_attention_positions(&self) -> Result<usize> {
+        let trained = self
+            .dual_chunk_attention_config
+            .as_ref()
+            .map_or(MAX_SIZE, |keys| keys.original_max_position_embeddings);
+        size("dual_chunk_attention_config.original_max_position_embeddings", trained, MAX_SIZE)
+    }
+
     fn heads(&self) -> Result<Heads> {
         let query = size("num_attention_heads", self.num_attention_heads, MAX_HEAD_SIZE)?;
         let key_value =

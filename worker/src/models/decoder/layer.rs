@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use pypto_kernels::ops::Backend;
-use pypto_kernels::ops::lora::Among;
+use pypto_kernels::ops::lora::RowSet;
 
 use super::config::Config;
 use crate::layers::attention::{AttentionBuffers, AttentionWeights, SelfAttention};
@@ -103,20 +103,20 @@ impl<D: Backend> Layer<D> {
         matches!(self.feed_forward, FeedForward::Moe(_))
     }
 
-    /// Leaves the layer's output in `residual` and `delta`, for the rows that `among` names.
+    /// Leaves the layer's output in `residual` and `delta`, for the rows that `row_set` names.
     pub fn forward(
         &self,
         pass: &mut Pass<D>,
         buffers: &mut Buffers<D>,
         cache: LayerCache<D>,
         is_first: bool,
-        among: Among,
+        row_set: RowSet,
     ) -> pypto_kernels::Result<()> {
         const MADE: &str = "each kind of layer that the config has gets its buffers";
         let Buffers { residual, normed, delta, attention, mlp, moe } = buffers;
         pass.device.add_norm(&self.attention_norm, residual, (!is_first).then_some(delta), normed)?;
-        self.attention.forward(pass, attention, cache, normed, among, delta)?;
-        if among == Among::Wanted {
+        self.attention.forward(pass, attention, cache, normed, row_set, delta)?;
+        if row_set == RowSet::Wanted {
             pass.device.keep_wanted(residual, pass.batch)?;
         }
 

@@ -11,7 +11,7 @@ use std::ops::Range;
 
 use pypto_kernels::Result;
 use pypto_kernels::ops::Backend;
-use pypto_kernels::ops::lora::Among;
+use pypto_kernels::ops::lora::RowSet;
 
 pub use self::config::{Config, flag, with_defaults};
 use self::layer::{Buffers, Layer};
@@ -54,19 +54,19 @@ impl<D: Backend> Model<D> for Decoder<D> {
         let buffers = &mut self.buffers;
         self.vocab.embed(pass, &mut buffers.residual)?; // [tokens, hidden]
         pass.device.angles(&self.rotary, batch, &mut buffers.attention.angles)?;
-        pass.select_rows(Among::All)?;
+        pass.select_rows(RowSet::All)?;
 
-        let mut among = Among::All;
+        let mut row_set = RowSet::All;
         for (index, layer) in self.layers.iter().enumerate() {
             // The last layer's attention completes the cache, and what remains matters only to rows whose logits
             // are wanted. An MoE layer takes all rows, though, since its collectives are sized by the batch.
             if index + 1 == self.layers.len() && !layer.is_moe() {
-                among = Among::Wanted;
+                row_set = RowSet::Wanted;
             }
-            layer.forward(pass, buffers, self.cache.layer(index), index == 0, among)?;
+            layer.forward(pass, buffers, self.cache.layer(index), index == 0, row_set)?;
         }
         pass.device.add_norm(&self.norm, &mut buffers.residual, Some(&buffers.delta), &mut buffers.normed)?;
-        if among == Among::All {
+        if row_set == RowSet::All {
             pass.device.keep_wanted(&mut buffers.normed, batch)?;
         }
         Ok(()) // [wanted, hidden]

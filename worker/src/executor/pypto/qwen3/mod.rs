@@ -19,7 +19,7 @@ use pypto_common::log::Bytes;
 use pypto_common::{OrRefuse, refuse};
 use pypto_kernels::WeightFormat;
 use pypto_kernels::cpu::Isa;
-use pypto_kernels::simpler::{self, Callable, Chip, Ring, Rings, Setup};
+use pypto_kernels::simpler::{self, Callable, Chip, ChipSetup, Ring, Rings};
 use pypto_proto::{LoadRequest, PyptoPrograms};
 
 use self::contract::Fitted;
@@ -33,7 +33,7 @@ use crate::models::decoder::DecoderLoader;
 use crate::plan::{ModelInfo, Plan};
 
 /// An open card, and a bundle that fits it and the model. No weights have been read.
-pub struct Prepared {
+pub struct OpenedBundle {
     pub plan: Plan,
     pub bundle_fingerprint: u64,
     chip: Chip,
@@ -42,7 +42,7 @@ pub struct Prepared {
     callables: [Callable; 3],
 }
 
-impl Prepared {
+impl OpenedBundle {
     pub fn new(
         request: &LoadRequest,
         flags: &PyptoPrograms,
@@ -69,7 +69,7 @@ impl Prepared {
         tracing::info!("Model: {}", plan.model);
         tracing::info!("Back end: Simpler on {} card {card}; executor: PyPTO programs", bundle.platform);
         let setup =
-            Setup { card, aicpu_threads: bundle.runtime.aicpu_threads, sdma: bundle.runtime.sdma, rings };
+            ChipSetup { card, aicpu_threads: bundle.runtime.aicpu_threads, sdma: bundle.runtime.sdma, rings };
         let chip = match Chip::open(&runtime, setup) {
             Err(error @ simpler::Error::Invalid(_)) => Err(error).or_refuse()?,
             opened => opened.with_context(|| format!("cannot open card {card} with {sizes}"))?,

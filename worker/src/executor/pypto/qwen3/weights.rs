@@ -33,30 +33,30 @@ pub fn load(
     let rotary = &model.config.attention.rotary;
     let signature = Signature::new(dimensions);
     let buffers = signature.weights().map(|spec| Ok((spec.name, (chip.allocate(spec.bytes())?, 0))));
-    let mut loader = Loader { buffers: buffers.collect::<Result<_>>()?, loaded };
+    let mut uploader = Uploader { buffers: buffers.collect::<Result<_>>()?, loaded };
     for layer in &model.layers {
-        loader.layer(layer)?;
+        uploader.layer(layer)?;
     }
-    loader.norm("final_norm_weight", &model.norm)?;
-    loader.append("rope_cos", &angles(rotary, dimensions.positions, f32::cos))?;
-    loader.append("rope_sin", &angles(rotary, dimensions.positions, f32::sin))?;
+    uploader.norm("final_norm_weight", &model.norm)?;
+    uploader.append("rope_cos", &angles(rotary, dimensions.positions, f32::cos))?;
+    uploader.append("rope_sin", &angles(rotary, dimensions.positions, f32::sin))?;
 
     let embedding = model.vocab.embedding.matrix()?;
     let head = model.vocab.head.as_ref().unwrap_or(&model.vocab.embedding).matrix()?;
     let padding = dimensions.padded_vocab - dimensions.vocab;
-    loader.table("embed_weight", &embedding, &vec![bf16::ZERO; padding * dimensions.hidden])?;
+    uploader.table("embed_weight", &embedding, &vec![bf16::ZERO; padding * dimensions.hidden])?;
     // A padded column then ties with the first token, and the lowest id wins a tie.
-    loader.table("lm_head_weight", &head, &read_rows(&head, 0, 1)?.repeat(padding))?;
-    Ok(loader.buffers.into_iter().map(|(name, (buffer, _))| (name, buffer)).collect())
+    uploader.table("lm_head_weight", &head, &read_rows(&head, 0, 1)?.repeat(padding))?;
+    Ok(uploader.buffers.into_iter().map(|(name, (buffer, _))| (name, buffer)).collect())
 }
 
-struct Loader<'a> {
+struct Uploader<'a> {
     /// Each buffer comes with the number of bytes that have been written to it.
     buffers: HashMap<&'static str, (Buffer, usize)>,
     loaded: &'a mut dyn FnMut(u64),
 }
 
-impl Loader<'_> {
+impl Uploader<'_> {
     fn append<T: Pod>(&mut self, name: &str, values: &[T]) -> Result<()> {
         let (buffer, written) = self.buffers.get_mut(name).expect("the name is in the signature");
         buffer.write(*written, cast_slice(values)).with_context(|| format!("cannot upload {name}"))?;

@@ -7,9 +7,9 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use aws_lc_rs::digest::{SHA256, digest};
 use pypto_common::files::{check_not_lfs_pointer, from_value, read_object};
 use pypto_kernels::simpler::{Callable, Parameter, REVISIONS, Rings, RuntimeFiles};
-use ring::digest::{SHA256, digest};
 use serde::Deserialize;
 use serde_json::Value;
 

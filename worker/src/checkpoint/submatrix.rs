@@ -7,7 +7,7 @@ use pypto_kernels::Storage;
 
 use super::Stored;
 
-pub struct Window {
+pub struct Submatrix {
     stored: Stored,
     start: usize,
     row_bytes: usize,
@@ -15,15 +15,15 @@ pub struct Window {
 }
 
 impl Stored {
-    pub fn window(&self, rows: &Range<usize>, columns: &Range<usize>) -> Window {
+    pub fn submatrix(&self, rows: &Range<usize>, columns: &Range<usize>) -> Submatrix {
         let bytes = self.dtype.bitsize() / 8;
         let stride = self.shape[1] * bytes;
         let start = rows.start * stride + columns.start * bytes;
-        Window { stored: self.clone(), start, row_bytes: columns.len() * bytes, stride }
+        Submatrix { stored: self.clone(), start, row_bytes: columns.len() * bytes, stride }
     }
 }
 
-impl Storage for Window {
+impl Storage for Submatrix {
     /// Devices read whole rows.
     fn read(&self, offset: usize, out: &mut [u8]) -> io::Result<()> {
         if self.row_bytes == self.stride {
