@@ -70,7 +70,7 @@ def test_text_that_only_looks_like_a_call_stays_text(caller):
     assert (choice["message"]["content"], calls_of(choice)) == ('{"name": "Ada", "likes": [1, 2]} is no call.', [])
 
 
-@pytest.mark.parametrize("syntax", [*SYNTAXES, "hermes", "deepseek_v4"])
+@pytest.mark.parametrize("syntax", [*SYNTAXES, "hermes", "mistral", "deepseek_v4"])
 def test_random_weights_can_only_write_a_valid_call(syntax):
     properties = {
         "word": {"type": "string", "maxLength": 4},

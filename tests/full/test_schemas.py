@@ -60,7 +60,7 @@ def test_200_answers_all_validate_unless_cut_by_length(smollm2):
 
 
 @pytest.mark.timeout(3000)
-@pytest.mark.parametrize("syntax", ["hermes", "llama3_json", "pythonic", "qwen3_xml", "deepseek_v4"])
+@pytest.mark.parametrize("syntax", ["hermes", "llama3_json", "pythonic", "qwen3_xml", "mistral", "deepseek_v4"])
 def test_the_parser_reads_whatever_call_the_grammar_lets_random_weights_write(syntax):
     def outcome(seed):
         rng = random.Random(seed)

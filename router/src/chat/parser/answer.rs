@@ -69,19 +69,26 @@ impl AnswerParser {
     /// Ends the output, which stopped by itself or was `cut` short.
     pub fn finish(&mut self, cut: bool) {
         let held = match replace(&mut self.state, AnswerState::Plain) {
+            // The character that ended the last call allowed may have begun the marker of another.
+            AnswerState::Text(_) if self.has_enough() => return,
             AnswerState::Text(mut scanner) => scanner.take_held(),
             AnswerState::Calls(mut calls) => {
                 if !cut {
                     calls.reader.finish(&mut self.out);
                 }
-                // What follows a tag was not meant as text, but a bracket may open anything.
-                Some(take(&mut self.out.held))
-                    .filter(|_| !cut || !calls.opening.starts_with('<'))
-                    .unwrap_or_default()
+                // What follows a marker was not meant as text, but a bare bracket may open anything.
+                let is_marked = calls.opening.starts_with('<') || self.layout.is_markup(calls.opening);
+                let held = take(&mut self.out.held);
+                if cut && is_marked { String::new() } else { held }
             }
             AnswerState::Plain => return,
         };
         self.out.text(if self.out.calls_begun > 0 { held.trim_end() } else { &held });
+    }
+
+    /// Returns whether all the calls that are allowed have been made.
+    pub fn has_enough(&self) -> bool {
+        self.layout.max_calls.is_some_and(|most| self.out.whole_calls >= most)
     }
 
     /// Returns how many of the last bytes are held back, unless the parser is inside a call.

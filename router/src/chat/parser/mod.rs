@@ -120,8 +120,7 @@ impl Parser {
 
     /// Returns whether all the calls that are allowed have been made.
     pub fn has_enough(&self) -> bool {
-        matches!(self.state, ParserState::Answer)
-            && self.layout.max_calls.is_some_and(|most| self.answer.out.whole_calls >= most)
+        matches!(self.state, ParserState::Answer) && self.answer.has_enough()
     }
 
     pub fn is_thinking(&self) -> bool {

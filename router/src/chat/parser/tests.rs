@@ -311,6 +311,36 @@ fn xml_values_take_their_types_from_the_schema() {
     assert_parses(xml(), r#"<tool_call>{"name": "f"}</tool_call>"#, &["Cf", "A{}"]);
 }
 
+/// Returns calls in the form of Mistral's later models, which the syntax reads but does not write.
+fn mistral_series(calls: &[(&str, Value)]) -> String {
+    calls
+        .iter()
+        .map(|(name, arguments)| format!("[TOOL_CALLS]{name}[CALL_ID]a1b2c3d4e[ARGS]{arguments}"))
+        .collect()
+}
+
+#[test]
+fn mistral_calls_in_both_forms() {
+    let mistral = || layout("mistral");
+    let both = ["THi", "Cf", r#"A{"text": "[ARGS]}"}"#, "Cg", "A{}", "T\nBye"];
+    for calls in [
+        r#" [{"name": "f", "arguments": {"text": "[ARGS]}"}, "id": "a1b2c3d4e"}, {"name": "g", "arguments": {}}]"#,
+        r#"[{"name": "f", "arguments": {"text": "[ARGS]}"}}][TOOL_CALLS][{"name": "g"}]"#,
+        r#"f[ARGS]{"text": "[ARGS]}"}[TOOL_CALLS]g[ARGS]{}"#,
+        r#" f[CALL_ID]a1b2c3d4e[ARGS] {"text": "[ARGS]}"} [TOOL_CALLS]g[ARGS]{}"#,
+    ] {
+        assert_parses(mistral(), &format!("Hi[TOOL_CALLS]{calls}\nBye"), &both);
+    }
+    for text in
+        ["[TOOL_CALLS]", "[TOOL_CALLS][]", "[TOOL_CALLS] is a marker.", "[TOOL_CALLS]f[ARGS]1", "f[ARGS]{}"]
+    {
+        assert_parses(mistral(), text, &[&format!("T{text}")]);
+    }
+    assert_parses(mistral(), "[TOOL_CALLS]x[TOOL_CALLS]f[ARGS]{}", &["T[TOOL_CALLS]x", "Cf", "A{}"]);
+    assert_calls(mistral(), "[TOOL_CALLS]f[ARGS]{'count': 1", json!({"count": 1}));
+    assert!(!parse(&mistral(), &[r#"[TOOL_CALLS]f[ARGS]{"text": "print("}")"}"#], false).1);
+}
+
 #[test]
 fn dsml_calls_become_json() {
     let dsml = |calls: &[(&str, Value)]| written(syntax("deepseek_v4"), calls);
@@ -373,33 +403,53 @@ const FRAGMENTS: [&str; 29] = [
 /// Outputs in which the pieces of a well-written call are dropped, repeated and mixed with other fragments.
 fn layouts_and_outputs() -> impl Strategy<Value = (Layout, Vec<String>)> {
     let thinking = select(&[Thinking::Never, Thinking::Off, Thinking::Optional, Thinking::Begun][..]);
-    let layouts = (syntaxes(), thinking, any::<[bool; 3]>()).prop_map(
-        |(name, thinking, [padded, one_call, formatted])| Layout {
-            thinking,
-            padded,
-            max_calls: one_call.then_some(1),
-            formatted,
-            ..layout(name)
+    (forms(), thinking, any::<[bool; 3]>()).prop_flat_map(
+        |(form, thinking, [padded, one_call, formatted])| {
+            let layout =
+                Layout { thinking, padded, max_calls: one_call.then_some(1), formatted, ..form.layout() };
+            let call = form.write(&[("f", json!({"text": "t", "count": 1})), ("g", json!({}))]);
+            let mut pieces: Vec<_> =
+                call.split_inclusive(['>', '{', ',', '(', '=', ']']).map(String::from).collect();
+            let whole = pieces.clone();
+            pieces.extend(FRAGMENTS.map(String::from));
+            let edits = vec((0..whole.len(), select(pieces), any::<bool>()), 0..10).prop_map(move |edits| {
+                edits.into_iter().fold(whole.clone(), |mut output, (place, piece, replaces)| {
+                    output[place] = if replaces { piece } else { piece + &output[place] };
+                    output
+                })
+            });
+            (Just(layout), edits)
         },
-    );
-    layouts.prop_flat_map(|layout| {
-        let call =
-            written(layout.calls.unwrap(), &[("f", json!({"text": "t", "count": 1})), ("g", json!({}))]);
-        let mut pieces: Vec<_> = call.split_inclusive(['>', '{', ',', '(', '=']).map(String::from).collect();
-        let whole = pieces.clone();
-        pieces.extend(FRAGMENTS.map(String::from));
-        let edits = vec((0..whole.len(), select(pieces), any::<bool>()), 0..10).prop_map(move |edits| {
-            edits.into_iter().fold(whole.clone(), |mut output, (place, piece, replaces)| {
-                output[place] = if replaces { piece } else { piece + &output[place] };
-                output
-            })
-        });
-        (Just(layout), edits)
-    })
+    )
 }
 
-fn syntaxes() -> impl Strategy<Value = &'static str> {
-    select(CallSyntax::all().map(|syntax| syntax.names[0]).collect::<Vec<_>>())
+/// A way in which a model writes calls.
+#[derive(Clone, Copy, Debug)]
+enum WrittenForm {
+    /// The form that the syntax of this name writes.
+    Own(&'static str),
+    MistralSeries,
+}
+
+impl WrittenForm {
+    fn layout(self) -> Layout {
+        match self {
+            Self::Own(name) => layout(name),
+            Self::MistralSeries => layout("mistral"),
+        }
+    }
+
+    fn write(self, calls: &[(&str, Value)]) -> String {
+        match self {
+            Self::Own(name) => written(syntax(name), calls),
+            Self::MistralSeries => mistral_series(calls),
+        }
+    }
+}
+
+fn forms() -> impl Strategy<Value = WrittenForm> {
+    let own = CallSyntax::all().map(|syntax| WrittenForm::Own(syntax.names[0]));
+    select(own.chain([WrittenForm::MistralSeries]).collect::<Vec<_>>())
 }
 
 fn arguments() -> impl Strategy<Value = Value> {
@@ -445,7 +495,7 @@ proptest! {
     #[test]
     fn calls_come_back_as_written_and_a_truncated_output_leaks_no_markup(
         calls in vec((select(&["f", "get.天气"][..]), arguments()), 1..3),
-        name in syntaxes(),
+        form in forms(),
     ) {
         // One syntax does not write a value's type, so the schemas say which values are strings.
         let names: Vec<_> = calls.iter().enumerate().map(|(index, (name, _))| format!("{name}{index}")).collect();
@@ -455,8 +505,8 @@ proptest! {
             let properties = Value::from_iter(arguments.as_object().unwrap().iter().map(|(key, value)| (key, schema(value))));
             Tool::function((*name).into(), Some(json!({"properties": properties})), None)
         });
-        let layout = Layout { tools: tools.collect(), ..layout(name) };
-        let output = format!("<think>\nr\n</think>\n\nt\n{}", written(syntax(name), &calls));
+        let layout = Layout { tools: tools.collect(), ..form.layout() };
+        let output = format!("<think>\nr\n</think>\n\nt\n{}", form.write(&calls));
         let (pieces, is_whole) = parse(&layout, &[&output], false);
         prop_assert!(is_whole && pieces[..2] == [Piece::Reasoning("r".into()), Piece::Text("t".into())]);
         let parsed = pieces[2..].chunks(2).map(|call| match call {
@@ -464,9 +514,10 @@ proptest! {
             other => panic!("{other:?}"),
         });
         prop_assert_eq!(parsed.collect::<Vec<(_, Value)>>(), calls);
+        let markers = ["｜DSML｜", "tool_call>", "[TOOL_CALLS]", "[ARGS]"];
         for (start, _) in cuts(&output) {
             let shown = format!("{:?}", parse(&layout, &[start], true).0);
-            prop_assert!(!shown.contains("｜DSML｜") && !shown.contains("tool_call>"), "{}", shown);
+            prop_assert!(!markers.iter().any(|marker| shown.contains(marker)), "{}", shown);
         }
     }
 }

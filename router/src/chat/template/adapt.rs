@@ -11,6 +11,11 @@ use crate::chat::conversation::{Conversation, calls, content, enclose, paragraph
 use crate::chat::python::dumps;
 use crate::chat::tool_parsers::{CallSyntax, HistoryCall};
 
+/// How many letters or digits a call id has, for a template that refuses long ones.
+const SHORT_ID_LENGTH: usize = 9;
+/// The assistant's answer to tool results, for a template that demands one before the user speaks again.
+const ANSWER_TO_RESULTS: &str = "Noted.";
+
 impl Capabilities {
     pub fn adapt(&self, conversation: &mut Conversation, syntax: &CallSyntax) {
         if self.omits_tools {
@@ -19,6 +24,9 @@ impl Capabilities {
         let mut messages = take(&mut conversation.messages);
         if self.one_call_per_message && !self.omits_calls {
             messages = messages.chunk_by(|_, next| next["role"] == "tool").flat_map(one_call_each).collect();
+        }
+        if self.needs_short_ids {
+            messages.iter_mut().for_each(shorten_ids);
         }
         if self.needs_text_apart {
             messages = messages.into_iter().flat_map(text_apart).collect();
@@ -45,17 +53,26 @@ impl Capabilities {
             } else if is_moved && !follows_system {
                 message["role"] = "user".into();
             }
-            match last.filter(|last| last["role"] == message["role"] && (is_moved || joins_next)) {
-                Some(last) => append(last, content(&message)),
-                None => conversation.messages.push(message),
+            let is_user = message["role"] == "user";
+            let is_joined = is_moved || joins_next || is_user && self.needs_users_joined;
+            match last {
+                Some(last) if last["role"] == message["role"] && is_joined => append(last, content(&message)),
+                Some(last) if last["role"] == "tool" && is_user && self.needs_answer_to_results => {
+                    let answer = json!({"role": "assistant", "content": ANSWER_TO_RESULTS});
+                    conversation.messages.extend([answer, message]);
+                }
+                _ => conversation.messages.push(message),
             }
             joins_next = is_moved;
         }
         let messages = &mut conversation.messages;
-        if let Some(place) =
-            missing_user(messages).filter(|&place| self.needs_user_first && place < messages.len())
+        if let Some(place) = missing_user(messages)
+            && if place < messages.len() { self.needs_user_first } else { self.system_needs_user_last }
         {
             messages.insert(place, json!({"role": "user", "content": ""}));
+        }
+        if self.system_needs_user_last && messages.last().is_some_and(|last| last["role"] != "user") {
+            move_system_to_last_user(messages);
         }
     }
 
@@ -84,6 +101,36 @@ impl Capabilities {
 pub fn missing_user(messages: &[Value]) -> Option<usize> {
     let place = messages.iter().take_while(|message| message["role"] == "system").count();
     messages.get(place).is_none_or(|first| first["role"] != "user").then_some(place)
+}
+
+/// Puts the opening system message before the user's last words. That is where the template showed it while those
+/// words ended the conversation, so the prompt keeps its cached prefix.
+fn move_system_to_last_user(messages: &mut Vec<Value>) {
+    if let [system, rest @ ..] = &mut messages[..]
+        && system["role"] == "system"
+        && let Some(user) = rest.iter_mut().rfind(|message| message["role"] == "user")
+    {
+        user["content"] = paragraphs(content(system), content(user)).into();
+        messages.remove(0);
+    }
+}
+
+/// Replaces the ids of a message's calls, or of its result, with short ones.
+fn shorten_ids(message: &mut Value) {
+    if message["role"] == "tool" {
+        shorten_id(&mut message["tool_call_id"]);
+    }
+    for call in message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten() {
+        shorten_id(&mut call["id"]);
+    }
+}
+
+/// Hashes an id that does not fit, so that a call and its result still match, in every request alike.
+fn shorten_id(id: &mut Value) {
+    let text = id.as_str().unwrap_or_default();
+    if text.len() != SHORT_ID_LENGTH || !text.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
+        *id = blake3::hash(text.as_bytes()).to_hex()[..SHORT_ID_LENGTH].into();
+    }
 }
 
 /// Splits a message that has both text and calls in two.

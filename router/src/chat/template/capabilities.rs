@@ -17,6 +17,7 @@ const RULE: &str = "made-up rule";
 const LATER_RULE: &str = "made-up reminder";
 const RESULT: &str = "made-up result";
 const FUNCTION: &str = "made_up_function";
+const LONG_ID: &str = "call_0123456789abcdef01234567";
 const VALUES: [&str; 2] = ["first_value", "second_value"];
 
 /// What a template can show. The default value stands for a template that can show everything.
@@ -33,7 +34,15 @@ pub struct Capabilities {
     pub needs_text_apart: bool,
     /// Whether the template drops an opening message of the assistant's, or takes it for the user's.
     pub needs_user_first: bool,
+    /// Whether the template refuses call ids as long as OpenAI's. Mistral's take only nine letters or digits.
+    pub needs_short_ids: bool,
+    /// Whether the template refuses a user message right after another.
+    pub needs_users_joined: bool,
+    /// Whether the template refuses a user message right after a tool result.
+    pub needs_answer_to_results: bool,
     pub system: SystemPlace,
+    /// Whether the template shows the system message only if the last message is the user's.
+    pub system_needs_user_last: bool,
 }
 
 /// What a message must be like for the template to show its calls.
@@ -80,7 +89,7 @@ impl Capabilities {
         let system = if !shows(&[rule.clone(), question.clone()], &[RULE]) {
             SystemPlace::Nowhere
         } else if !shows(
-            &[rule, question.clone(), answer.clone(), later, question.clone()],
+            &[rule.clone(), question.clone(), answer.clone(), later, question.clone()],
             &[RULE, LATER_RULE],
         ) {
             SystemPlace::First
@@ -96,7 +105,7 @@ impl Capabilities {
             message("assistant", REMARK),
             calling(shown, 1),
             result(0),
-            answer,
+            answer.clone(),
             question.clone(),
         ];
         // This closure says whether the assistant's words after `earlier` are shown, and not as the user's would be.
@@ -110,7 +119,21 @@ impl Capabilities {
             });
             ours.contains(ANSWER) && ours != theirs
         };
+        let refuses =
+            |messages: &[Value]| template.render_probe(messages, with_tools, Ending::NewTurn).is_empty();
+        let one_exchange = exchange(calling(shown, 1), 1);
+        let shows_results = shows(&one_exchange, &[RESULT]);
+        let mut with_long_ids = one_exchange.clone();
+        with_long_ids[1]["tool_calls"][0]["id"] = LONG_ID.into();
+        with_long_ids[2]["tool_call_id"] = LONG_ID.into();
+        let followed_by = |later: &[Value]| [&one_exchange, later].concat();
+        let answered = [rule, question.clone(), answer.clone()];
         Self {
+            needs_short_ids: shows_results && refuses(&with_long_ids),
+            needs_users_joined: refuses(&[question.clone(), question.clone()]),
+            needs_answer_to_results: refuses(&followed_by(std::slice::from_ref(&question)))
+                && !refuses(&followed_by(&[answer, question.clone()])),
+            system_needs_user_last: shows(&answered, &[ANSWER]) && !shows(&answered, &[RULE]),
             needs_text_apart: form.is_some()
                 && (shown.null_content || !shows(&exchange(talking, 1), &[REMARK]))
                 && shows(&apart, &[REMARK, ANSWER]),
@@ -118,8 +141,7 @@ impl Capabilities {
             omits_tools: with_tools && !lists_tools,
             omits_calls: form.is_none(),
             // A template that knows nothing of tools may still print any role, but its model has not seen that one.
-            omits_results: !shows(&exchange(calling(shown, 1), 1), &[RESULT])
-                || !lists_tools && form.is_none(),
+            omits_results: !shows_results || !lists_tools && form.is_none(),
             form: shown,
             one_call_per_message: !shows_calls(calling(shown, 2), 2),
             needs_objects: !shows_calls(calling(CallForm { text_arguments: true, ..shown }, 1), 1),
@@ -206,7 +228,7 @@ fn arguments(index: usize) -> Value {
     json!({"key": VALUES[index]})
 }
 
-/// Returns a call's id. Mistral's templates insist on nine letters or digits.
+/// Returns a call's id, which has the nine letters or digits that Mistral's templates insist on.
 fn id(index: usize) -> String {
     format!("call0000{index}")
 }

@@ -6,6 +6,7 @@ mod call_grammar;
 mod dsml;
 mod hermes;
 mod llama3_json;
+mod mistral;
 mod pythonic;
 mod qwen3_xml;
 mod readers;
@@ -18,8 +19,14 @@ pub use self::readers::CallReader;
 pub use self::syntax::{CallSyntax, HistoryCall};
 
 /// A syntax comes before another whose openings are among its own.
-static SYNTAXES: [&CallSyntax; 5] =
-    [&qwen3_xml::QWEN3_XML, &HERMES, &llama3_json::LLAMA3_JSON, &pythonic::PYTHONIC, &DSML];
+static SYNTAXES: [&CallSyntax; 6] = [
+    &qwen3_xml::QWEN3_XML,
+    &HERMES,
+    &llama3_json::LLAMA3_JSON,
+    &pythonic::PYTHONIC,
+    &mistral::MISTRAL,
+    &DSML,
+];
 
 impl CallSyntax {
     pub fn all() -> impl Iterator<Item = &'static Self> {

@@ -83,6 +83,7 @@ impl JsonReader {
     fn between_objects(&mut self, character: char, out: &mut ParsedOutput) -> Option<usize> {
         match character {
             _ if !self.word.is_empty() => {}
+            _ if self.closings.iter().any(|closing| closing.starts_with(character)) => {}
             '{' => {
                 self.object = Some(CallObject::default());
                 return self.push(character, out);
