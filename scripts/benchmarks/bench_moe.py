@@ -5,7 +5,8 @@
     bench_moe.py target/release/pypto-serving models/qwen3-30b-a3b-shape
 
 A token's active weights are the attention, the router and the chosen experts of each layer, and the output head.
-Without --bandwidth, roofline.c is compiled and run first, which needs x86-64 and a C compiler.
+A shared host's bandwidth drifts, so roofline.c measures it before and after each request, and the higher figure
+counts. That needs x86-64 and a C compiler.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from __future__ import annotations
 import argparse
 import json
 import re
+import statistics
 import subprocess
 import tempfile
 from pathlib import Path
@@ -62,7 +64,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("binary", type=Path)
     parser.add_argument("model", type=Path)
-    parser.add_argument("--bandwidth", type=float, metavar="GB/s", help="an earlier result of roofline.c")
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=list(PRECISIONS))
     args = parser.parse_args()
     config = json.loads((args.model / "config.json").read_text())
@@ -73,17 +75,21 @@ def main() -> None:
     ):
         parser.error(f"{args.model} is not a Qwen3-MoE checkpoint with experts in every layer")
 
-    bandwidth = args.bandwidth or measure_bandwidth()
-    print(f"read bandwidth: {bandwidth:.1f} GB/s", flush=True)
     for precision in args.precisions:
-        with serve(args.binary, args.model, config["vocab_size"], *PRECISIONS[precision]) as server:
-            step = server.median(PROMPT_TOKENS).step
         parts = active_bytes(config, precision)
-        rate = sum(parts.values()) / step / 1e9
-        sizes = ", ".join(f"{part} {size / 1e6:.0f} MB" for part, size in parts.items())
-        print(
-            f"{precision}: {step * 1e3:.1f} ms a token ({sizes}), {rate:.1f} GB/s, {rate / bandwidth:.0%} of bandwidth"
-        )
+        print(f"{precision}:", ", ".join(f"{part} {size / 1e6:.0f} MB" for part, size in parts.items()), flush=True)
+        shares = []
+        with serve(args.binary, args.model, config["vocab_size"], *PRECISIONS[precision]) as server:
+            before = measure_bandwidth()
+            for _ in range(args.rounds):
+                step = server.time(PROMPT_TOKENS).step
+                after = measure_bandwidth()
+                rate = sum(parts.values()) / step / 1e9
+                bandwidth = max(before, after)
+                shares.append(rate / bandwidth)
+                print(f"  {step * 1e3:.1f} ms a token, {rate:.1f} of {bandwidth:.1f} GB/s", flush=True)
+                before = after
+        print(f"  median: {statistics.median(shares):.0%} of the bandwidth")
 
 
 if __name__ == "__main__":

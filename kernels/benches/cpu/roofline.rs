@@ -60,13 +60,15 @@ impl Roofline {
         );
     }
 
+    /// Some processors read one stream fastest and others several, so this returns the better rate.
     fn bandwidth(&self) -> f64 {
         let values: &[f32] = bytemuck::cast_slice(&self.buffer);
         let shares: Vec<_> = values.chunks_exact(values.len() / self.threads).collect();
-        self.rate(|thread| {
+        let one_stream = self.rate(|thread| {
             black_box(self.isa.argmax(shares[thread]));
             size_of_val(shares[thread])
-        })
+        });
+        one_stream.max(self.rate(|thread| read_side_by_side(shares[thread])))
     }
 
     fn peak(&self, format: WeightFormat) -> f64 {
@@ -84,4 +86,20 @@ impl Roofline {
             timed(0) + others.into_iter().map(|other| other.join().unwrap()).sum::<f64>()
         })
     }
+}
+
+/// Touches each cache line of `values`, in several streams at once. Returns the bytes that this has brought in.
+fn read_side_by_side(values: &[f32]) -> usize {
+    const STREAMS: usize = 8;
+    let lines = values.as_chunks::<16>().0;
+    // An odd number of lines apart, the streams do not compete for one cache set.
+    let stream_lines = (lines.len() / STREAMS - 1) | 1;
+    let mut sum = 0;
+    for line in 0..stream_lines {
+        for stream in 0..STREAMS {
+            sum ^= lines[stream * stream_lines + line][0].to_bits();
+        }
+    }
+    black_box(sum);
+    size_of_val(&lines[..STREAMS * stream_lines])
 }

@@ -65,6 +65,7 @@ pub fn linear<S: Dot<W>, W: Weight>(
         let panel = &tiles[first * blocks..][..strips.len() * blocks];
         let height = part.rows(0).len();
         let in_order = is_read_in_order(part);
+        let is_interleaved = S::INTERLEAVES_ONE_ROW && height == 1 && strips.len() == MAX_STRIPS;
         let mut ahead = if in_order {
             // One row is read fastest by the hardware's own prefetcher.
             let bytes = if height == 1 { 0 } else { size_of_val(panel) };
@@ -88,7 +89,7 @@ pub fn linear<S: Dot<W>, W: Weight>(
             let inputs = &inputs[rows.start * blocks..];
             let locate = move |strip, block| strip * blocks + block;
             let operand = Operand { tiles: panel, strips: strips.len(), blocks, locate, ahead: &mut ahead };
-            if in_order {
+            if in_order && !is_interleaved {
                 multiply_in_order(simd, rows.len(), inputs, operand, &mut sums);
             } else {
                 multiply(simd, rows.len(), inputs, operand, &mut sums);

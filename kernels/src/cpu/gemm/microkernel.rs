@@ -86,8 +86,8 @@ pub fn multiply<S: Dot<W>, W: Weight, const K: usize>(
 /// The most rows that [`multiply_in_order`] takes. With more, one strip leaves the multipliers waiting.
 pub const IN_ORDER_ROWS: usize = 6;
 
-/// Gives the same results as [`multiply`], but takes a strip at a time. Hardware prefetchers follow one
-/// long stream best: on Zen 4 it is read 12 to 25% faster than four short ones.
+/// Gives the same results as [`multiply`], but takes a strip at a time. Zen 4's prefetchers follow one
+/// long stream best, and read it 12 to 25% faster than four short ones.
 #[inline(always)]
 pub fn multiply_in_order<S: Dot<W>, W: Weight, const K: usize>(
     simd: S,

@@ -48,6 +48,9 @@ type Integers = [__m256i; 2];
 impl Simd for Avx2 {
     type Vector = Vector;
 
+    /// Zen 3 reads four streams of weights 1.3 to 1.4 times as fast as one, and software prefetching only slows that.
+    const INTERLEAVES_ONE_ROW: bool = true;
+
     #[inline(always)]
     fn enter<R>(self, work: impl FnOnce() -> R) -> R {
         #[target_feature(enable = "avx2,fma")]

@@ -124,6 +124,9 @@ pub(crate) use vectorised;
 pub trait Simd: Copy + Send + Sync {
     type Vector: Copy;
 
+    /// Whether a product of one row reads several strips side by side, and not one after another.
+    const INTERLEAVES_ONE_ROW: bool = false;
+
     /// Calls `work` from a function that may use this set's instructions. See [`vectorised`].
     fn enter<R>(self, work: impl FnOnce() -> R) -> R;
 
