@@ -34,8 +34,12 @@ def sentencepiece_model(folder, **settings):
 
 
 @pytest.mark.parametrize("settings", [{"legacy": False}, {"legacy": True}, {"add_prefix_space": False}])
-def test_a_sentencepiece_tokenizer(tmp_path, settings):
-    reference = AutoTokenizer.from_pretrained(sentencepiece_model(tmp_path, **settings))
+@pytest.mark.parametrize("family", ["Llama", "Mistral"])
+def test_a_sentencepiece_tokenizer(tmp_path, settings, family):
+    """transformers rebuilds Llama's from its settings, and takes Mistral's as it is saved."""
+    names = {"model_type": family.lower(), "architectures": [f"{family}ForCausalLM"]}
+    checkpoints.edit_json(sentencepiece_model(tmp_path, **settings) / "config.json", **names)
+    reference = AutoTokenizer.from_pretrained(tmp_path)
     word = reference.convert_tokens_to_ids("▁hi")
     messages = [{"role": "user", "content": "hi"}]
     with Server(model=tmp_path) as server:

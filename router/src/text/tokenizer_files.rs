@@ -15,6 +15,15 @@ const QWEN2_SPLIT: &str = concat!(
     r"|\s*[\r\n]+|\s+(?!\S)|\s+",
 );
 
+/// For these model types, transformers takes tokenizer.json as it is, whatever class the config names.
+const CLASS_IS_IGNORED: [&str; 2] = ["mistral", "ministral"];
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct ModelType {
+    model_type: Value,
+}
+
 /// The keys of tokenizer_config.json, or of special_tokens_map.json, that decide a text's tokens.
 #[derive(Default, Deserialize)]
 struct TokenizerSettings {
@@ -57,7 +66,10 @@ impl TokenizerFiles {
         let named = named_tokens.values().filter_map(Value::as_str);
         let special: Vec<_> = named.chain(config.extra_tokens()).chain(older.extra_tokens()).collect();
         add_tokens(&mut json, listed.into_values(), &special);
-        config.rebuild(&mut json);
+        let model: ModelType = read_optional_json(&dir.join("config.json"))?;
+        if !model.model_type.as_str().is_some_and(|name| CLASS_IS_IGNORED.contains(&name)) {
+            config.rebuild(&mut json);
+        }
         Ok(Self { json, named_tokens })
     }
 }
