@@ -114,6 +114,14 @@ impl Config {
         })
     }
 
+    /// Honours `attention_bias`, which gives all four of attention's projections a bias.
+    pub fn read_attention_bias(&mut self, json: &Value) -> Result<()> {
+        let has_bias = flag(json, "attention_bias")?;
+        self.attention.qkv_bias = has_bias;
+        self.attention.output_bias = has_bias;
+        Ok(())
+    }
+
     /// Tells whether any layer has a dense MLP.
     pub fn has_mlp(&self) -> bool {
         self.layers.iter().any(|layer| !layer.is_moe)

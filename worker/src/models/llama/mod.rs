@@ -11,8 +11,7 @@ pub const FAMILY: Family = Family { name: "Llama", model_type: "llama", architec
 pub fn parse(json: &Value) -> Result<Config> {
     let json = &with_defaults(json, json!({"max_position_embeddings": 2048}));
     let mut config = Config::parse(FAMILY, json, SlidingWindow::NONE)?;
-    config.attention.qkv_bias = flag(json, "attention_bias")?;
-    config.attention.output_bias = config.attention.qkv_bias;
+    config.read_attention_bias(json)?;
     config.mlp.bias = flag(json, "mlp_bias")?;
     Ok(config)
 }

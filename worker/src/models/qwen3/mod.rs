@@ -3,7 +3,7 @@
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::decoder::{Config, SlidingWindow, flag, with_defaults};
+use super::decoder::{Config, SlidingWindow, with_defaults};
 use super::family::Family;
 
 pub const FAMILY: Family = Family { name: "Qwen3", model_type: "qwen3", architecture: "Qwen3ForCausalLM" };
@@ -13,7 +13,6 @@ pub fn parse(json: &Value) -> Result<Config> {
     let json = &with_defaults(json, defaults);
     let mut config = Config::parse(FAMILY, json, SlidingWindow::in_upper_layers(json)?)?;
     config.attention.qk_norm = Some(config.epsilon);
-    config.attention.qkv_bias = flag(json, "attention_bias")?;
-    config.attention.output_bias = config.attention.qkv_bias;
+    config.read_attention_bias(json)?;
     Ok(config)
 }

@@ -42,8 +42,7 @@ pub fn parse(json: &Value) -> Result<Config> {
     let json = &with_defaults(json, defaults);
     let mut config = Config::parse(FAMILY, json, SlidingWindow::if_enabled(json)?)?;
     config.attention.qk_norm = Some(config.epsilon);
-    config.attention.qkv_bias = flag(json, "attention_bias")?;
-    config.attention.output_bias = config.attention.qkv_bias;
+    config.read_attention_bias(json)?;
 
     let keys: Keys = from_value(json)?;
     let experts = match (keys.num_experts, keys.num_local_experts) {
