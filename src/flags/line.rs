@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail};
 use clap::{Arg, Command};
 use serde_json::{Value, json};
 
-use super::{count, foreign, secrets};
+use super::{count, secrets};
 
 /// vLLM's short flags and short forms, each with what it stands for.
 const SHORT_FORMS: [(&str, &str); 27] = [
@@ -87,17 +87,21 @@ impl Flag {
     }
 }
 
+/// Returns the most values that a flag of another server takes.
+type ForeignArity = fn(&str) -> Option<usize>;
+
 pub struct Line<'a> {
     /// The command or subcommand that the flags belong to.
     pub command: &'a Command,
     /// The words before the first flag.
     pub head: Vec<OsString>,
     pub flags: Vec<Flag>,
+    pub foreign_arity: ForeignArity,
 }
 
 impl<'a> Line<'a> {
-    pub fn new(command: &'a Command, words: Vec<OsString>) -> Self {
-        let mut line = Self { command, head: Vec::new(), flags: Vec::new() };
+    pub fn new(command: &'a Command, words: Vec<OsString>, foreign_arity: ForeignArity) -> Self {
+        let mut line = Self { command, head: Vec::new(), flags: Vec::new(), foreign_arity };
         for word in words {
             let awaits_any_word = line.flags.last().is_some_and(|last| {
                 last.name == "--"
@@ -134,7 +138,7 @@ impl<'a> Line<'a> {
 
     /// Returns the most values that a flag takes, whether it is ours or another server's.
     pub fn most_values(&self, name: &str) -> Option<usize> {
-        let Some(own) = self.own(name) else { return foreign::most_values(name) };
+        let Some(own) = self.own(name) else { return (self.foreign_arity)(name) };
         Some(own.get_num_args().map_or(own.get_action().takes_values().into(), |range| range.max_values()))
     }
 

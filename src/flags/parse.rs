@@ -41,9 +41,10 @@ fn read_line(root: &Command) -> Result<Line<'_>> {
     if find_flag(command, "--config").is_none() {
         // This subcommand runs no model, so it has short flags of its own and none of another server.
         secrets::check_none_embedded(&words)?;
-        return Ok(Line { command, head: words.iter().map(with_dashes).collect(), flags: Vec::new() });
+        let head = words.iter().map(with_dashes).collect();
+        return Ok(Line { command, head, flags: Vec::new(), foreign_arity: |_| None });
     }
-    let mut line = Line::new(command, words);
+    let mut line = Line::new(command, words, foreign::most_values);
     secrets::check_none_embedded(&line.words())?;
     if ["serve", "doctor"].contains(&command.get_name()) {
         line.name_the_model();

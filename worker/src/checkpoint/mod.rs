@@ -7,6 +7,7 @@ mod fingerprint;
 mod formats;
 mod indices;
 mod marker;
+mod scales;
 mod shards;
 mod submatrix;
 mod tensor;
@@ -19,10 +20,11 @@ use anyhow::{Context, Result, bail};
 
 pub use self::file::Stored;
 pub use self::fingerprint::Digest;
+pub use self::formats::Declared;
 use self::formats::msmodelslim::Description;
-pub use self::formats::{Declared, SCALE_NAMES};
 pub use self::indices::Indices;
 pub use self::marker::Marker;
+pub use self::scales::SCALE_NAMES;
 pub use self::tensor::{Tensor, refuse_bad_values};
 pub use self::weight::Weight;
 

@@ -9,11 +9,10 @@ use std::sync::{Arc, Mutex};
 
 use pypto_kernels::CodedRows;
 
-use super::Coded;
 use super::number::IN_ORDER;
 use super::rectangle::Rectangle;
+use super::{Coded, Packing};
 use crate::checkpoint::Stored;
-use crate::checkpoint::formats::Packing;
 
 /// AWQ puts the even outputs in the low half of a word, and the odd ones in the high half.
 const AWQ_PLACES: [usize; 8] = [0, 4, 1, 5, 2, 6, 3, 7];

@@ -21,7 +21,7 @@ use self::by_columns::ColumnReader;
 pub use self::grouping::Grouping;
 pub use self::number::Number;
 use super::Stored;
-use super::formats::{Packing, Scales};
+use super::scales::Scales;
 use super::tensor::bad_values;
 
 /// This many rows are decoded at a time.
@@ -45,6 +45,16 @@ pub enum Layout {
     Rows { block_rows: usize, zeros: Option<Stored> },
     /// Each stored column is an output, as in AWQ and GPTQ.
     Columns { packing: Packing, zeros: Stored },
+}
+
+/// How integers are packed into 32-bit words.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Packing {
+    Awq,
+    /// GPTQ's first format stores each zero point less one.
+    GptqV1,
+    GptqV2,
+    CompressedTensors,
 }
 
 /// Gives some outputs of the whole matrix, with the codes of the kept inputs and the scales of all groups.

@@ -12,23 +12,12 @@ use pypto_common::shards::QUANTIZATION_FILES;
 use serde_json::{Value, json};
 
 use super::msmodelslim;
-
-/// The outputs and the inputs that share a scale.
-pub type Block = [usize; 2];
+use crate::checkpoint::coded::Packing;
+use crate::checkpoint::scales::Block;
 
 const WHOLE: usize = usize::MAX;
 const BY_CHANNEL: Block = [1, WHOLE];
 const BY_TENSOR: Block = [WHOLE, WHOLE];
-
-/// How integers are packed into 32-bit words.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Packing {
-    Awq,
-    /// GPTQ's first format stores each zero point less one.
-    GptqV1,
-    GptqV2,
-    CompressedTensors,
-}
 
 #[derive(Clone, Debug)]
 pub struct Declared {

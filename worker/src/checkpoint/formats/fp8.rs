@@ -2,10 +2,9 @@
 
 use anyhow::Result;
 
-use super::declared::Block;
-use super::scales::Scales;
 use crate::checkpoint::Stored;
 use crate::checkpoint::coded::{Coded, Grouping, Layout, Number};
+use crate::checkpoint::scales::{Block, Scales};
 
 /// The matrix must have one of the `blocks`.
 pub fn coded(

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::scales::Scales;
+use crate::checkpoint::scales::Scales;
 
 #[derive(Clone)]
 pub struct Int8(Scales);

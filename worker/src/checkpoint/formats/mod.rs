@@ -8,7 +8,6 @@ mod int8;
 pub mod msmodelslim;
 mod mxfp4;
 mod packed;
-mod scales;
 
 use std::io;
 use std::ops::Range;
@@ -18,11 +17,11 @@ use anyhow::{Result, bail};
 use pypto_kernels::Element;
 use safetensors::Dtype;
 
-pub use self::declared::{Declared, Packing};
+pub use self::declared::Declared;
 use self::int8::Int8;
 use self::msmodelslim::Calibrated;
-pub use self::scales::{SCALE_NAMES, Scales};
 use super::coded::Coded;
+use super::scales::Scales;
 use super::{Checkpoint, Stored};
 
 #[derive(Clone)]

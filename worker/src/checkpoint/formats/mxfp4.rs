@@ -2,9 +2,9 @@
 
 use anyhow::{Result, ensure};
 
-use super::scales::Scales;
 use crate::checkpoint::Stored;
 use crate::checkpoint::coded::{Coded, Grouping, Layout, Number};
+use crate::checkpoint::scales::Scales;
 
 const BLOCK: usize = 32;
 

@@ -11,9 +11,8 @@
 use anyhow::{Result, bail, ensure};
 use safetensors::Dtype;
 
-use super::declared::Packing;
-use super::scales::Scales;
-use crate::checkpoint::coded::{Coded, Grouping, Layout, Number};
+use crate::checkpoint::coded::{Coded, Grouping, Layout, Number, Packing};
+use crate::checkpoint::scales::Scales;
 use crate::checkpoint::{Checkpoint, Stored};
 
 /// AWQ and GPTQ give the codes the first of these names, and compressed-tensors the second.

@@ -7,8 +7,10 @@ use anyhow::{Result, bail, ensure};
 use pypto_kernels::Storage;
 use safetensors::Dtype;
 
-use super::declared::Block;
-use crate::checkpoint::{Checkpoint, Stored};
+use super::{Checkpoint, Stored};
+
+/// The outputs and the inputs that share a scale.
+pub type Block = [usize; 2];
 
 /// These are the names that compressed-tensors and msModelSlim, Qwen's FP8, and DeepSeek give it.
 pub const SCALE_NAMES: [&str; 3] = ["weight_scale", "weight_scale_inv", "scale"];
