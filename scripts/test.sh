@@ -19,7 +19,9 @@ cargo test --locked --workspace
 PYPTO_SERVING_BIN=$target_dir/debug/pypto-serving pytest --numprocesses 2 --dist loadfile
 
 if [[ $# == 1 ]]; then
-  PROPTEST_CASES=20000 PROPTEST_RNG_SEED=2 cargo test --locked --workspace --lib -- scheduler chat:: structure::
+  # So many cases need optimized code. The release profile would drop the assertions and the checks for overflow.
+  PROPTEST_CASES=20000 PROPTEST_RNG_SEED=2 cargo test --locked --workspace --lib \
+    --config=profile.dev.package.{pypto-router,proptest}.opt-level=2 -- scheduler:: chat::parser:: structured_output::gbnf::
   cargo build --locked --release
   PYPTO_SERVING_BIN=$target_dir/release/pypto-serving pytest --numprocesses 2 --dist loadfile -m 'full or not full'
   pip install --quiet --requirement tests/full/requirements.txt
