@@ -90,8 +90,8 @@ pub fn serve(mut settings: Settings, server: ServerSettings) -> Result<()> {
         }
         tokio::spawn(Arc::clone(&app.calls).report_floods());
         tokio::spawn(return_freed_memory(Arc::clone(app.budget())));
-        let http =
-            tokio::spawn(http::serve(listener, http::router(Arc::clone(&app), &settings), limits, closing));
+        let routes = http::router(Arc::clone(&app), &settings);
+        let http = tokio::spawn(http::serve(listener, routes, Arc::clone(&app.calls), limits, closing));
 
         let launch = Launch::begin(settings, Fallback::Checkpoint, health.clone(), metrics);
         let (outcome, deadline) = run(launch, &app, &health, &mut signals, server.drain_timeout).await;

@@ -70,6 +70,7 @@ def test_https_streams_beside_slow_handshakes_and_takes_a_renewed_certificate(tm
             assert "".join(event["choices"][0]["text"] for event in answer) == expected
         plain = Server.send(secure, "/health").getresponse()
         assert plain.status == 400 and b"https://" in plain.read()
+        secure.wait_log('cause=bad_handshake detail="the client speaks plain HTTP"')
 
         shutil.copyfile(others.folder / "worker.key", current.folder / "worker.key")
         assert secure.call("/health")[0] == 200 and "goes on with the earlier certificate" in secure.log()
@@ -88,6 +89,8 @@ def test_clients_need_a_certificate_and_may_not_stall(ours, others):
                 secure.call("/health")
             secure.context.load_cert_chain(signer.folder / "router.crt", signer.folder / "router.key")
         assert secure.call("/health")[0] == 200
+        for detail in ("no certificates", "invalid peer certificate"):
+            secure.wait_log(f"cause=bad_handshake detail=.*{detail}")
         with start_handshake(secure) as stalled:
             assert stalled.recv(1) == b""
         endless = {"prompt": ["a"] * 8, "max_tokens": 4000, "ignore_eos": True, "stream": True}

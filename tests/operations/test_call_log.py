@@ -6,11 +6,12 @@ import json
 import os
 import re
 import signal
+import socket
 import time
 
 import pytest
 
-from support.harness import CHAT, COMPLETIONS, Server, run, wait_for
+from support.harness import CHAT, COMPLETIONS, PATIENCE, Server, run, wait_for
 
 KEY = {"Authorization": "Bearer sesame"}
 SHORT = {"prompt": [5, 6, 7], "max_tokens": 4, "ignore_eos": True}
@@ -126,6 +127,31 @@ def test_a_refusal_names_its_cause_and_none_of_the_clients_values(narrow):
         assert " ".join(line.get(name, "") for name in ("route", "status", "cause", "detail")).startswith(expected)
         assert narrow.metric("http_requests_total", route=line["route"], status=line["status"]) >= 1
     assert "hush" not in narrow.log() and "sesame" not in narrow.log()
+
+
+@pytest.mark.parametrize(
+    ("sent", "status", "cause"),
+    [
+        (b"GET /hush\x00 HTTP/1.1\r\n\r\n", "400", "malformed_http"),
+        (b"GET / HTTP/1.1\r\nhush hush\r\n\r\n", "400", "malformed_http"),
+        (b"\x16\x03\x01\x00\x04hush", "400", "malformed_http"),
+        (b"GET / HTTP/1.1\r\nCookie: " + b"hush" * 50_000 + b"\r\n\r\n", "431", "too_large"),
+    ],
+    ids=["path", "header", "TLS", "large head"],
+)
+def test_a_request_that_cannot_be_read_leaves_one_line_and_a_bare_connection_none(narrow, sent, status, cause):
+    def unread():
+        return [line for line in lines_of(narrow, "") if line["method"] == "_OTHER"]
+
+    earlier = len(unread())
+    socket.create_connection(("127.0.0.1", narrow.port), PATIENCE).close()
+    with socket.create_connection(("127.0.0.1", narrow.port), PATIENCE) as connection:
+        connection.sendall(sent)
+        assert connection.makefile().read().split()[1] == status
+    (line,) = wait_for(lambda: unread()[earlier:], "the request's line")
+    assert {"route": "unknown", "status": status, "cause": cause, "client": "127.0.0.1"}.items() <= line.items()
+    assert narrow.metric("http_requests_total", route="unknown", status=status) >= 1
+    assert line["detail"] and "hush" not in narrow.log()
 
 
 def test_probes_and_scrapes_leave_no_line_and_other_calls_one(narrow):

@@ -1,11 +1,12 @@
 //! The outermost layer, which gives each request its id and opens its [`Call`]. So the guards' refusals, and clients
 //! that hang up, are accounted for like any answer.
 
+use std::fmt::Display;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use axum::extract::{ConnectInfo, Request, State};
-use axum::http::Method;
+use axum::http::{HeaderMap, Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::Response;
 
@@ -13,9 +14,11 @@ use super::guard::CallId;
 use super::state::AppState;
 use crate::api::output::error::ApiError;
 use crate::error::brief;
-use crate::monitoring::calls::{Arrival, Call, CallLog};
+use crate::monitoring::calls::{Arrival, Call, CallLog, Failure};
 
 const METHODS: [&str; 7] = ["GET", "POST", "DELETE", "HEAD", "OPTIONS", "PUT", "PATCH"];
+const OTHER_METHOD: &str = "_OTHER";
+const UNKNOWN_ROUTE: &str = "unknown";
 /// The statuses that alerts watch. Their counters start at 0, since Prometheus misses the first rise of a new one.
 const ALERTED_STATUSES: [u16; 4] = [200, 429, 500, 503];
 /// The routes that have such counters start with one of these.
@@ -53,8 +56,8 @@ impl CallRecorder {
         let peer = request.extensions().get::<ConnectInfo<SocketAddr>>();
         Arrival {
             id,
-            method: METHODS.into_iter().find(|&name| request.method() == name).unwrap_or("_OTHER"),
-            route: route.unwrap_or("unknown"),
+            method: METHODS.into_iter().find(|&name| request.method() == name).unwrap_or(OTHER_METHOD),
+            route: route.unwrap_or(UNKNOWN_ROUTE),
             unknown_path: route.is_none().then(|| brief(path)),
             client: peer.map(|peer| peer.ip().to_canonical()),
             is_routine: is_polled || request.method() == Method::OPTIONS,
@@ -77,4 +80,30 @@ pub async fn record_call(
         call.fail(error.failure());
     }
     response
+}
+
+/// Why a connection was ended before any request of it reached the routes.
+pub enum Unreadable {
+    Handshake,
+    MalformedHead,
+    LargeHead,
+}
+
+/// Accounts for such a connection as a refused call. The library's `error` quotes nothing that the client sent.
+pub fn record_unreadable(log: &Arc<CallLog>, peer: SocketAddr, what: Unreadable, error: impl Display) {
+    let (status, cause) = match what {
+        Unreadable::Handshake => (StatusCode::BAD_REQUEST, "bad_handshake"),
+        Unreadable::MalformedHead => (StatusCode::BAD_REQUEST, "malformed_http"),
+        Unreadable::LargeHead => (StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, "too_large"),
+    };
+    let arrival = Arrival {
+        id: CallId::of(&HeaderMap::new()).0,
+        method: OTHER_METHOD,
+        route: UNKNOWN_ROUTE,
+        client: Some(peer.ip().to_canonical()),
+        ..Arrival::default()
+    };
+    let call = Call::begin(Arc::clone(log), arrival);
+    call.set_status(status.as_u16());
+    call.fail(Failure { cause, detail: Some(brief(&error.to_string())), is_ours: false });
 }

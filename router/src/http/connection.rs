@@ -23,9 +23,11 @@ use tokio::sync::{Semaphore, watch};
 use tokio::time::timeout;
 use tower::ServiceExt;
 
+use super::call_log::{Unreadable, record_unreadable};
 use super::https::{Https, TLS_BYTES};
 use super::socket::{CONNECTION_BYTES, HeadCounter, Socket, Stream};
 use crate::budget::{Budget, Reservation};
+use crate::monitoring::calls::CallLog;
 
 /// A whole body, or a pause in reading the answer, may take this many client timeouts.
 pub const WHOLE_TIMEOUTS: u32 = 10;
@@ -74,6 +76,7 @@ impl ConnectionLimits {
 pub async fn serve(
     mut listener: TcpListener,
     routes: Router,
+    calls: Arc<CallLog>,
     limits: ConnectionLimits,
     closing: impl Future,
 ) {
@@ -100,10 +103,11 @@ pub async fn serve(
             _ = &mut closing => break,
         };
         let routes = routes.clone();
+        let calls = Arc::clone(&calls);
         let limits = Arc::clone(&limits);
         let close = close.subscribe();
         tokio::spawn(async move {
-            connection.serve(routes, &limits, close).await;
+            connection.serve(routes, &calls, &limits, close).await;
             drop(permit);
         });
     }
@@ -113,7 +117,13 @@ pub async fn serve(
 }
 
 impl Connection {
-    async fn serve(self, routes: Router, limits: &ConnectionLimits, mut close: watch::Receiver<()>) {
+    async fn serve(
+        self,
+        routes: Router,
+        calls: &Arc<CallLog>,
+        limits: &ConnectionLimits,
+        mut close: watch::Receiver<()>,
+    ) {
         // Tokens are small writes, and none should wait for the next.
         let _ = self.stream.set_nodelay(true);
         let is_surplus = self.reservation.is_none();
@@ -128,6 +138,10 @@ impl Connection {
             Some(https) => tokio::select! {
                 shaken = timeout(reading, https.accept(self.stream)) => match shaken.map_err(io::Error::from).flatten() {
                     Ok(stream) => stream,
+                    Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+                        return record_unreadable(calls, self.peer, Unreadable::Handshake, error);
+                    }
+                    // A probe that only connects is no call.
                     Err(error) => return tracing::debug!("No TLS handshake with {}: {error}", self.peer),
                 },
                 _ = close.changed() => return,
@@ -165,7 +179,10 @@ impl Connection {
                 .keep_alive(!is_surplus);
             let mut connection = pin!(http.serve_connection(TokioIo::new(socket), service));
             tokio::select! {
-                _ = connection.as_mut() => {}
+                served = connection.as_mut() => if let Some(error) = served.err().filter(hyper::Error::is_parse) {
+                    let what = if error.is_parse_too_large() { Unreadable::LargeHead } else { Unreadable::MalformedHead };
+                    record_unreadable(calls, self.peer, what, error);
+                },
                 _ = close.changed() => {
                     connection.as_mut().graceful_shutdown();
                     let _ = connection.await;

@@ -93,8 +93,8 @@ impl Https {
             stream.write_all(NOT_PLAIN_HTTP).await?;
             stream.shutdown().await?;
             // Closing with the request unread would reset the connection before the client had read this.
-            tokio::io::copy(&mut stream, &mut tokio::io::sink()).await?;
-            return Err(io::Error::other("the client speaks plain HTTP"));
+            let _ = tokio::io::copy(&mut stream, &mut tokio::io::sink()).await;
+            return Err(io::Error::new(io::ErrorKind::InvalidData, "the client speaks plain HTTP"));
         }
         let handshake = TlsAcceptor::from(self.config())
             .accept_with(stream, |connection| connection.set_buffer_limit(Some(SEND_BUFFER_BYTES)));

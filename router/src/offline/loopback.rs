@@ -54,7 +54,8 @@ pub fn with_loopback_server(settings: Settings, client: LoopbackClient) -> Resul
         let address = listener.local_addr()?;
         // The sender lives until the client has returned, and the server closes when it is dropped.
         let (_close, closing) = tokio::sync::oneshot::channel::<()>();
-        tokio::spawn(http::serve(listener, http::router(Arc::clone(&app), &settings), limits, closing));
+        let routes = http::router(Arc::clone(&app), &settings);
+        tokio::spawn(http::serve(listener, routes, Arc::clone(&app.calls), limits, closing));
 
         let mut launch = Launch::begin(settings, Fallback::Checkpoint, health.clone(), metrics);
         let Some(service) = launch.loaded().await else { return launch.ended().await };
