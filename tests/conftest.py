@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import anthropic
@@ -7,6 +8,16 @@ from tokenizers import Tokenizer
 
 from support import deepseek, scripted
 from support.harness import SMOLLM2, TINY, Server
+
+SERVER_VARIABLES = ("PYPTO_", "PTO_", "PTO2_", "VLLM_", "OTEL_", "TASK_DEVICE", "TASKQUEUE_", "ASCEND_RT_VISIBLE")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_environment():
+    """Hides the developer's variables that would change a server, or make it warn."""
+    for name in os.environ.keys() - {"PYPTO_SERVING_BIN", "PYPTO_CACHE"}:
+        if name.startswith(SERVER_VARIABLES):
+            del os.environ[name]
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from pypto_export import deepseek_v4
-from support.harness import ROOT
+from support.harness import OUTER_ENV, ROOT
 from support.signatures import FILES, real_signatures
 
 PYTHON = os.environ.get("PYPTO_PYTHON")
@@ -26,7 +26,7 @@ REPLY = "reply_buffer = pld.alloc_window_buffer([ROWS, COLUMNS], dtype=pl.FP32)"
 
 def export(folder, *args):
     command = [PYTHON, "-B", ROOT / "scripts/export_pypto_bundle.py", "--signatures", folder / "out.json", *args]
-    return subprocess.run(command, capture_output=True, text=True)
+    return subprocess.run(command, env=OUTER_ENV, capture_output=True, text=True)
 
 
 def signatures(folder, *args):

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from check_reference import p90
-from support.harness import COMPLETIONS, ROOT, TINY, Server
+from support.harness import COMPLETIONS, OUTER_ENV, ROOT, TINY, Server
 from support.traces import Trace
 
 PYTHON = os.environ.get("PYPTO_PYTHON")
@@ -32,7 +32,7 @@ SCORED = GENERATE | {"logprobs": 5, "return_tokens_as_token_ids": True}
 def export(model, out):
     script, kernels = ROOT / "scripts/export_pypto_bundle.py", ROOT / "examples/pypto/qwen3"
     command = [PYTHON, "-B", script, "--platform", "a2a3sim", "--kernels", kernels, out]
-    return subprocess.run(command, env=os.environ | {"QWEN3_MODEL": str(model)}, capture_output=True, text=True)
+    return subprocess.run(command, env=OUTER_ENV | {"QWEN3_MODEL": str(model)}, capture_output=True, text=True)
 
 
 @pytest.fixture(scope="module")

@@ -13,14 +13,14 @@ import pytest
 
 from check_reference import p90
 from support import bundles
-from support.harness import ROOT
+from support.harness import OUTER_ENV, ROOT
 from support.workloads import crowded
 
 PYTHON = os.environ.get("GOLDEN_PYTHON", sys.executable)
 
 
 def require_checkout():
-    if not os.environ.get("PYPTO_LIB_ROOT"):
+    if not OUTER_ENV.get("PYPTO_LIB_ROOT"):
         pytest.skip("PYPTO_LIB_ROOT does not name a pypto-lib checkout")
     if subprocess.run([PYTHON, "-c", "import torch"], capture_output=True).returncode:
         pytest.skip(f"{PYTHON} has no torch; GOLDEN_PYTHON can name another Python")
@@ -54,7 +54,7 @@ def serve(bundle, model, *args):
     # The path of a socket must be short, and pytest's folders are not.
     with tempfile.TemporaryDirectory() as folder:
         command = [PYTHON, "-B", "-m", "oracle", bundle, folder]
-        env = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT / "tests/golden")}
+        env = OUTER_ENV | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT / "tests/golden")}
         with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as process:
             try:
                 assert process.stdout.readline() == "listening\n"

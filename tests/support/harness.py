@@ -22,6 +22,8 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
 PATIENCE = 240
+# The PyPTO toolchain needs the whole environment, of which conftest.py hides a part from servers.
+OUTER_ENV = dict(os.environ)
 
 
 def wait_for(condition, what):
