@@ -70,13 +70,15 @@ def test_unfinished_requests_stay_within_the_budget(unfinished):
         if unfinished == "body"
         else HEAD + "X: " + "a" * 60_000
     )
-    with Server("--request-memory-mib", 32, "--client-timeout", PATIENCE) as server:
+    with Server("--request-memory-mib", 32, "--client-timeout", 2 * PATIENCE) as server:
         idle = status_mib(server, "VmHWM")
         with contextlib.ExitStack() as stack:
-            clients = [connect(stack, server, sent.encode()) for _ in range(700)]
+            for _ in range(700):
+                connect(stack, server, sent.encode())
             if unfinished == "body":
                 wait_for(lambda: server.call(COMPLETIONS, SHORT)[0] == 200, "a small request to pass")
-                assert clients[0].recv(12) == b"HTTP/1.1 429", "a body that has stalled gives way"
+                # Only as many go as it takes to free half of the budget, and any of them may stay.
+                wait_for(lambda: server.metric("request_memory_bytes") <= 16 * MIB, "stalled bodies to give way")
             assert server.call("/health")[0] == 200
         wait_released(server)
         assert status_mib(server, "VmHWM") < idle + 32
