@@ -24,11 +24,15 @@ if [[ $# == 1 ]]; then
     --config=profile.dev.package.{pypto-router,proptest}.opt-level=2 -- scheduler:: chat::parser:: structured_output::gbnf::
   cargo build --locked --release
   PYPTO_SERVING_BIN=$target_dir/release/pypto-serving pytest --numprocesses 2 --dist loadfile -m 'full or not full'
+
+  # The soak takes its time however fast the machine is, so the remaining parts run beside it.
+  scripts/checks/soak.py --minutes 30 --stall-seconds 10 -- "$target_dir/release/pypto-serving" \
+    --model tests/fixtures/qwen3-tiny --tp 2 --dp 2 --enable-lora --lora-modules tuned=tests/fixtures/qwen3-tiny-lora &
+  soak=$!
+  trap 'kill "$soak"' EXIT
   pip install --quiet --requirement tests/full/requirements.txt
   PYPTO_SERVING_BIN=$target_dir/release/pypto-serving pytest -rP tests/full
   PYPTO_SERVING_BIN=$target_dir/release/pypto-serving pytest -rPs -m full tests/golden
-  scripts/checks/soak.py --minutes 30 -- "$target_dir/release/pypto-serving" --model tests/fixtures/qwen3-tiny --tp 2 --dp 2 \
-    --enable-lora --lora-modules tuned=tests/fixtures/qwen3-tiny-lora
   if [[ -d $(rustc --print target-libdir --target aarch64-unknown-linux-gnu) ]]; then
     scripts/checks/test-arm.sh
     scripts/release.sh x86_64 aarch64
@@ -36,4 +40,6 @@ if [[ $# == 1 ]]; then
     echo "Rust has no aarch64 target here, so the NEON kernels and that archive are not tested" >&2
     scripts/release.sh "$(uname -m)"
   fi
+  trap - EXIT
+  wait "$soak"
 fi
