@@ -254,6 +254,10 @@ class Soak:
                 if with_faults:
                     self.three_faults()
                 self.traffic.overload()
+            except BaseException:
+                # The pool waits for the clients, and they would wait for a server that may be paused.
+                self.server.kill()
+                raise
             finally:
                 done.set()
         for finished in self.clients:
