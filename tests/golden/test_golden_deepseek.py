@@ -49,11 +49,11 @@ def assert_matches(oracle, cpu, requests):
     return choices, runs
 
 
-def assert_cases_match(oracle, cpu, **fields):
+def assert_cases_match(oracle, cpu, new_tokens=NEW_TOKENS, **fields):
     """Runs the fixture's prompts at once, on all ranks but one. Three are far past 4 * index_topk tokens."""
-    choices, runs = assert_matches(oracle, cpu, [request(case["prompt_ids"], NEW_TOKENS, **fields) for case in CASES])
+    choices, runs = assert_matches(oracle, cpu, [request(case["prompt_ids"], new_tokens, **fields) for case in CASES])
     assert any(start % 4 and start // 128 < (start + count - 1) // 128 for start, count in chunks(runs))
-    assert max(start + count for start, count in chunks(runs)) <= RAW_TOKEN_CAP < len(LONGEST) + NEW_TOKENS - 1
+    assert max(start + count for start, count in chunks(runs)) <= RAW_TOKEN_CAP < len(LONGEST) + new_tokens - 1
     return choices, runs
 
 
@@ -147,7 +147,8 @@ class TestThreeDrafts:
             yield running
 
     def test_tokens_and_drafts_match(self, oracle, cpu):
-        choices, runs = assert_cases_match(oracle, cpu)
+        # Fewer rows start a chain here than with one draft, and a 90th percentile of two dozen is the second worst.
+        choices, runs = assert_cases_match(oracle, cpu, 2 * NEW_TOKENS)
         assert not beyond(compare_drafts(CASES, choices, runs), DRAFT_LIMITS)
         assert_prefix_hit_changes_nothing(oracle, choices, runs)
 
