@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import select
 import socket
 from pathlib import Path
 
@@ -73,12 +74,14 @@ def test_unfinished_requests_stay_within_the_budget(unfinished):
     with Server("--request-memory-mib", 32, "--client-timeout", 2 * PATIENCE) as server:
         idle = status_mib(server, "VmHWM")
         with contextlib.ExitStack() as stack:
-            for _ in range(700):
-                connect(stack, server, sent.encode())
+            clients = [connect(stack, server, sent.encode()) for _ in range(700)]
             if unfinished == "body":
                 wait_for(lambda: server.call(COMPLETIONS, SHORT)[0] == 200, "a small request to pass")
                 # Only as many go as it takes to free half of the budget, and any of them may stay.
                 wait_for(lambda: server.metric("request_memory_bytes") <= 16 * MIB, "stalled bodies to give way")
+                # Half of the budget holds fewer than 40 of them.
+                answered, _, _ = select.select(clients[:40], [], [], PATIENCE)
+                assert {client.recv(12) for client in answered} == {b"HTTP/1.1 429"}
             assert server.call("/health")[0] == 200
         wait_released(server)
         assert status_mib(server, "VmHWM") < idle + 32
