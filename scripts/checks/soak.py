@@ -75,8 +75,9 @@ class Footprint(NamedTuple):
             for task in (process / "task").iterdir():
                 with contextlib.suppress(FileNotFoundError, ProcessLookupError):
                     children += len((task / "children").read_text().split())
-                    # The pool for tokenizing grows and shrinks by itself.
-                    threads += not (task / "comm").read_text().startswith("tokio")
+                    # The pool for tokenizing grows and shrinks by itself. Those for grammars have a fixed size, but
+                    # start at their first use, which may come in any round.
+                    threads += not (task / "comm").read_text().startswith(("tokio", "grammar-pool"))
             return memory, len(list((process / "fd").iterdir())), threads, children
 
         return Footprint(*map(sum, zip(*(count(Path(f"/proc/{pid}")) for pid in pids), strict=True)))
@@ -281,7 +282,10 @@ class Soak:
 
         def check() -> str:
             # The last connections may still be closing.
-            self.wait(lambda: all(map(int.__le__, Footprint.of(pids())[1:], early[1:])), f"{name} to return to {early}")
+            self.wait(
+                lambda: all(map(int.__le__, Footprint.of(pids())[1:], early[1:])),
+                f"{name} to return from {Footprint.of(pids())} to {early}",
+            )
             late = Footprint.of(pids())
             growth = max(Footprint.of([pid]).memory_kib - kib for pid, kib in each.items())
             require(growth <= ALLOWED_GROWTH_KIB, f"a process of {name} grew by {growth} KiB: {early}, then {late}")
@@ -314,7 +318,9 @@ class Soak:
         ]
         self.rounds(2 / 3, faults)
         if self.plan.minutes:
-            checks.append(self.stays_flat("the ranks", workers, lambda: self.rounds(7 / 9, None)))
+            # The last round with faults may have run long, and new ranks need all of their warm-up.
+            warm = self.elapsed() / (60 * self.plan.minutes) + 1 / 9
+            checks.append(self.stays_flat("the ranks", workers, lambda: self.rounds(warm, None)))
             self.rounds(1, None)
             require(self.traffic.counts["turned away"], "no flood filled the queue")
         counts = ", ".join(f"{count} {kind}" for kind, count in sorted(self.traffic.counts.items()))

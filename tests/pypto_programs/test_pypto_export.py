@@ -19,7 +19,7 @@ ALWAYS = {"prefill_fwd", "lm_head_test"}
 def export(folder, *args, **env):
     command = [sys.executable, "-B", ROOT / "scripts/export_pypto_bundle.py", *args]
     # No toolchain is found, even if the tests' environment has one.
-    unset = {"PYTHONPATH": "", "PYPTO_LIB_ROOT": "", "DSV4_HC_PRE_IMPL": "separate"}
+    unset = {"PYTHONPATH": "", "DSV4_HC_PRE_IMPL": "separate"}
     return subprocess.run(command, cwd=folder, env=os.environ | unset | env, capture_output=True, text=True)
 
 

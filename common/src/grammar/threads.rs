@@ -47,7 +47,7 @@ impl TaskPool {
                 }
             };
             // If no thread starts, the channel is closed, and `run` says so.
-            let _ = thread::Builder::new().name("grammar".into()).stack_size(stack_bytes).spawn(work);
+            let _ = thread::Builder::new().name("grammar-pool".into()).stack_size(stack_bytes).spawn(work);
         }
         Self(tasks)
     }
