@@ -76,11 +76,13 @@ REQUESTS = [
 def mixed_load(server):
     """Sends all the requests at once, beside some that their clients abandon. Returns the tokens and finish reasons."""
 
-    def answer(index):
-        prompt = [(7 * index + place) % 900 for place in range(3 + 4 * index)]
+    def complete(prompt, fields):
         body = {"prompt": prompt, "temperature": 0, "max_tokens": 16, "ignore_eos": True, "return_token_ids": True}
-        reply = server.post(COMPLETIONS, body | REQUESTS[index])
+        reply = server.post(COMPLETIONS, body | fields)
         return [(choice["token_ids"], choice["finish_reason"]) for choice in reply["choices"]]
+
+    def answer(index):
+        return complete([(7 * index + place) % 900 for place in range(3 + 4 * index)], REQUESTS[index])
 
     def abandon():
         body = {"prompt": [1], "max_tokens": 60, "ignore_eos": True, "stream": True}
@@ -93,7 +95,8 @@ def mixed_load(server):
     for client in abandoned:
         client.result()
     server.wait_open(0)
-    return answers
+    # The order of arrival decides whether those were preempted. These four come together, and need eight pages.
+    return [*answers, complete([[index, 1, 2] for index in range(4)], SAMPLED | {"max_tokens": 28})]
 
 
 # Sequences outgrow these pages, so some are preempted.
