@@ -185,10 +185,14 @@ def test_a_long_query_costs_no_work_for_each_document(embedder, reranker):
 @pytest.mark.full
 def test_a_call_does_not_wait_until_a_larger_one_is_tokenized(embedder):
     # The last input is refused, so the large call ends as soon as all the others are tokenized.
-    large = {"input": ["a page " * 2100] * 300 + [[128]], "truncation": True}
+    large = {"input": ["a page " * 2100] * 1000 + [[128]], "truncation": True}
+    start = cpu_seconds(embedder)
+    assert embedder.error(EMBEDDINGS, large)["param"] == "input[1000]"
     before = cpu_seconds(embedder)
+    # The first call shows what the work costs on this machine, and a tenth of that is well past reading the body.
+    under_way = before + (before - start) / 10
     with contextlib.closing(embedder.send(EMBEDDINGS, large)) as connection:
-        wait_for(lambda: cpu_seconds(embedder) > before + 1, "the tokenizing")
+        wait_for(lambda: cpu_seconds(embedder) > under_way, "the tokenizing")
         for text in ("a", "a page " * 100):
             assert len(embed(embedder, [text] * 64)) == 64
         assert not select.select([connection.sock], [], [], 0)[0]
