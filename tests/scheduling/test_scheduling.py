@@ -7,7 +7,7 @@ import socket
 
 import pytest
 
-from support.harness import COMPLETIONS, Server, events
+from support.harness import COMPLETIONS, Server, events, wait_for
 
 NEVER_ENDING = {"max_tokens": 40_000, "ignore_eos": True}
 ENDLESS = {"prompt": "a"} | NEVER_ENDING
@@ -27,8 +27,9 @@ def test_hanging_up_frees_a_running_or_queued_request_at_once(stream):
             server.wait_requests(1, 0)
             running.close()
             server.wait_requests(0, 0)
-            assert server.metric("kv_cache_usage_perc") == 0
+            assert server.metric("kv_cache_usage_perc") == 0 and server.metric("num_steps_in_flight") == 2
         assert server.complete(**SHORT)["finish_reason"] == "length"
+        wait_for(lambda: server.metric("num_steps_in_flight") == 0, "the worker to be idle")
         assert server.metric("request_success_total", finished_reason="aborted") == 3
 
 

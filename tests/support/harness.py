@@ -175,9 +175,15 @@ class Server(Process):
     def worker(self, rank=0):
         return self.workers()[rank]
 
+    def has_leftover_steps(self):
+        """Returns whether steps are in flight though no request is open. The step that releases one follows its end."""
+        busy = {sample.name.partition(":")[2] for sample in self.samples() if sample.value}
+        return "num_steps_in_flight" in busy and not busy & {"num_requests_running", "num_requests_waiting"}
+
     @contextlib.contextmanager
     def frozen(self):
-        """Stops every worker, so that requests stay where they are."""
+        """Stops every worker, so that requests stay where they are. An idle server first ends its steps."""
+        wait_for(lambda: not self.has_leftover_steps(), "the last requests' steps to be answered")
         workers = self.workers()
         for worker in workers:
             os.kill(worker, signal.SIGSTOP)

@@ -353,6 +353,7 @@ impl Driver {
             }
             metrics.running.set(scheduler.running() as i64);
             metrics.waiting.set(scheduler.waiting() as i64);
+            metrics.steps_in_flight.set(scheduler.steps_in_flight() as i64);
             metrics.cache_usage.set(scheduler.cache_usage());
             metrics.prefix_queries.inc_by(stats.prefix_queries);
             metrics.prefix_hits.inc_by(stats.prefix_hits);

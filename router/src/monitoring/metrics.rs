@@ -41,6 +41,7 @@ pub struct Metrics {
 pub struct DpRankMetrics {
     pub running: Gauge,
     pub waiting: Gauge,
+    pub steps_in_flight: Gauge,
     pub cache_usage: Gauge<f64, AtomicU64>,
     pub prompt_tokens: Counter,
     pub prefill_tokens: Counter,
@@ -124,6 +125,8 @@ impl Metrics {
             registrar.add(&format!("{per_rank}num_requests_waiting"), "Requests in the queue");
         let cache_usage: Series<_> = registrar
             .add(&format!("{per_rank}kv_cache_usage_perc"), "Share of the cache that requests hold, 0 to 1");
+        let steps_in_flight: Series<_> =
+            registrar.add("num_steps_in_flight", "Steps that the workers have not answered yet");
         let prompt_tokens: Series<_> =
             registrar.add("prompt_tokens", "Tokens in prompts that have been read");
         let prefill_tokens: Series<_> =
@@ -184,6 +187,7 @@ impl Metrics {
             let metrics = DpRankMetrics {
                 running: running.get_or_create_owned(&labels),
                 waiting: waiting.get_or_create_owned(&labels),
+                steps_in_flight: steps_in_flight.get_or_create_owned(&labels),
                 cache_usage: cache_usage.get_or_create_owned(&labels),
                 prompt_tokens: prompt_tokens.get_or_create_owned(&labels),
                 prefill_tokens: prefill_tokens.get_or_create_owned(&labels),
